@@ -79,6 +79,14 @@ def _sparse(name: str, workload: str, method: Method) -> Times:
     return method.race(ours, theirs)
 
 
+def _averaging(method: Method) -> Times:
+    gradients = method.table("table").gradients()
+    param = torch.nn.Parameter(torch.randn(gradients[0].shape))
+    ours = stepwell.torch.SparseAdam([param], ema_decay=0.999, **ON_KERNELS)
+    plain = stepwell.torch.SparseAdam([param], **ON_KERNELS)
+    return method.race(rotating(ours, gradients), rotating(plain, gradients, len(gradients) // 2))
+
+
 def _row_wise(workload: str, method: Method) -> Times:
     gradients = method.table(workload).gradients()
     theirs = peers.fbgemm_rowwise_adagrad(gradients, len(gradients) // 2)
@@ -122,7 +130,7 @@ def _dense_cases() -> Iterator[Case]:
 
     int8 = {"state_dtype": "int8"}
     for title, target, dtype, options in (
-        ("bf16, stochastic", 1.6, torch.bfloat16, {"rounding": "stochastic"}),
+        ("bf16, stochastic", 1.6, torch.bfloat16, {}),
         ("int8 state", 1.3, torch.float32, int8),
         ("bf16, compensated, int8 state", None, torch.bfloat16, {"rounding": "compensated"} | int8),
     ):
@@ -143,6 +151,7 @@ def _sparse_cases() -> Iterator[Case]:
     for name in ("table", "table-uniform"):
         measure = partial(_sparse, "SparseAdam", name)
         yield Case(f"lazy Adam {name}", "torch SparseAdam", 7.0, measure)
+    yield Case("lazy Adam table, with ema_decay", "the same without", 0.6, _averaging)
     for name in ("table", "table-uniform"):
         yield Case(f"row-wise Adagrad {name}", "FBGEMM", 1.3, partial(_row_wise, name))
 

@@ -23,8 +23,8 @@ SETTINGS: list[tuple[torch.dtype, dict[str, Any]]] = [
     (torch.float32, {"state_dtype": "int8"}),
     (torch.bfloat16, {"rounding": "compensated"}),
     (torch.bfloat16, {"rounding": "compensated", "state_dtype": "int8"}),
-    (torch.bfloat16, {"rounding": "stochastic"}),
-    (torch.bfloat16, {"rounding": "stochastic", "state_dtype": "int8"}),
+    (torch.bfloat16, {}),
+    (torch.bfloat16, {"state_dtype": "int8"}),
 ]
 
 
@@ -36,13 +36,12 @@ def resident(field: str) -> int:
 def train(shapes: Shapes, dtype: torch.dtype, options: dict[str, Any], in_backward: bool) -> None:
     params = [torch.nn.Parameter(torch.randn(shape, dtype=dtype)) for shape in shapes]
     optimizer = stepwell.torch.AdamW(params, **options)
-    if in_backward:
-        optimizer.step_in_backward()
     for _ in range(3):
+        if in_backward:
+            optimizer.step_in_backward(sum(param.sum() for param in params))
+            continue
         for param in params:
-            if in_backward:
-                param.backward(torch.ones((), dtype=dtype).expand(param.shape))
-            elif param.grad is None:
+            if param.grad is None:
                 param.grad = torch.randn_like(param)
         optimizer.step()
     assert sw.explain(optimizer).backends == {"cpu"}

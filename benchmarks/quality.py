@@ -29,8 +29,8 @@ SETTINGS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
         torch.bfloat16,
         {"rounding": "compensated", "state_dtype": "int8"},
     ),
-    "bf16, stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
-    "bf16, nearest": (torch.bfloat16, {}),
+    "bf16, stochastic": (torch.bfloat16, {}),
+    "bf16, nearest": (torch.bfloat16, {"rounding": "nearest"}),
 }
 
 

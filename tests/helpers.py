@@ -8,12 +8,14 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import stepwell as sw
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = ("cpu", "interpret")
 DTYPES = (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)
+skips_steps = pytest.mark.filterwarnings("ignore:stepwell. a step was skipped")
 
 
 def assert_ran_on(optimizer, backend):

@@ -9,7 +9,7 @@ import torch
 
 import stepwell as sw
 import stepwell.torch as optim
-from tests.helpers import BACKENDS, assert_ran_on, assert_same, assert_same_state
+from tests.helpers import BACKENDS, assert_ran_on, assert_same, assert_same_state, skips_steps
 from tests.pytorch.common import assert_close, assert_equal, random
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -90,6 +90,7 @@ def test_a_float32_norm_neither_overflows_nor_underflows(backend):
 @each_backend
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("where", [0, 1])
+@skips_steps
 def test_a_skipped_step_is_as_if_it_had_not_happened(backend, bad, where):
     def make(**options):
         params = [np.ones((4, 2), "f"), np.ones(40_001, "f")]
@@ -112,6 +113,7 @@ def test_a_skipped_step_is_as_if_it_had_not_happened(backend, bad, where):
     assert_ran_on(opt, backend)
 
 
+@skips_steps
 def test_a_skipped_step_leaves_a_pending_backward_valid():
     param = torch.ones(2, requires_grad=True)
     optimizer = optim.Adam([param], skip_nonfinite=True)
@@ -125,7 +127,7 @@ def test_a_skipped_step_leaves_a_pending_backward_valid():
 
 def test_without_skipping_a_nan_norm_spreads_as_in_torch():
     params = [np.zeros(1), np.zeros(1)]
-    sw.Optimizer(params, sw.sgd(), clip_norm=1).step([[math.nan], [1.0]])
+    sw.Optimizer(params, sw.sgd(), clip_norm=1, skip_nonfinite=False).step([[math.nan], [1.0]])
     assert np.isnan(params).all()
 
 
@@ -174,6 +176,6 @@ def test_torch_groups_must_agree_and_new_ones_follow():
 
 def test_an_infinite_limit_only_measures():
     params = [np.zeros(1), np.zeros(1)]
-    opt = sw.Optimizer(params, sw.sgd(lr=1), clip_norm=math.inf, clip_value=2)
+    opt = sw.Optimizer(params, sw.sgd(lr=1), clip_norm=math.inf, clip_value=2, skip_nonfinite=False)
     opt.step([[math.inf], [1.0]])
     assert (opt.grad_norm, np.ravel(params).tolist()) == (math.inf, [-2, -1])

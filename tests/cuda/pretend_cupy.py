@@ -100,10 +100,11 @@ def play_cupy(machine, monkeypatch):
         setattr(ndarray, name, property(operator.attrgetter(f"_values.{name}")))
     for name in ("take", "copy", "sum", "min", "max"):
         setattr(ndarray, name, on_device(getattr(np, name)))
-    for name in "add sub mul truediv floordiv mod lt gt ge abs and or xor lshift rshift".split():  # noqa: SIM905
+    for name in "add sub mul truediv floordiv mod eq lt gt ge abs and or xor lshift rshift".split():  # noqa: SIM905
         setattr(ndarray, f"__{name}__", on_device(getattr(operator, f"__{name}__")))
     ndarray.get, ndarray.item = waiting(np.array), waiting(np.ndarray.item)
     ndarray.__float__, ndarray.__int__ = waiting(float), waiting(int)
+    ndarray.tolist = waiting(np.ndarray.tolist)
 
     cupy = types.ModuleType("cupy")
     cupy.__getattr__ = lambda name: on_device(getattr(np, name))

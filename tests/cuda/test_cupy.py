@@ -8,7 +8,7 @@ from stepwell import dialects, ops
 from stepwell.runtime.cuda import kinds
 from tests.core.strategies import BUILT_IN
 from tests.cuda.rigs import SimulatedCuPy, interpreted
-from tests.helpers import assert_ran_on
+from tests.helpers import assert_ran_on, skips_steps
 
 pytestmark = pytest.mark.slow
 SHAPES = [(6, 8), (2100,), (3,)]
@@ -127,6 +127,7 @@ def test_graph_replay(cupy_gpu):
 
 
 @pytest.mark.parametrize("devices", [(0, 1, 0), (1, 1, 1), (0, None, 1), (None, 0, 0)], ids=str)
+@skips_steps
 def test_devices_reach_one_verdict(cupy_gpu, devices):
     twins = Twins(cupy_gpu, BUILT_IN[1], devices, clip_norm=1.0, skip_nonfinite=True, lazy=True)
     backends = {"cpu" if device is None else "cuda" for device in devices}
@@ -165,6 +166,7 @@ def test_what_the_host_can_see_is_refused_at_once(cupy_gpu):
     twins.check()
 
 
+@skips_steps
 def test_a_slot_that_is_set_after_a_skipped_first_step_is_not_new(cupy_gpu):
     twins = Twins(cupy_gpu, BUILT_IN[1], skip_nonfinite=True)
     ours, _ = twins.grads()
@@ -250,6 +252,7 @@ def test_a_fault_is_reported_once_a_lagging_device_has_reached_it(monkeypatch):
 
 
 @pytest.mark.parametrize("backend", [None, "interpret"])
+@skips_steps
 def test_state_goes_to_8_bits_after_a_skipped_first_step(cupy_gpu, backend):
     recipe = sw.sgd(lr=0.1, momentum=0.9, dampening=0.5)
     twins = Twins(cupy_gpu, recipe, skip_nonfinite=True, ema_decay=0.5, backend=backend)

@@ -165,7 +165,7 @@ def test_rounding_to_16_bits(dtype):
     values = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
     param = np.zeros(len(values), dtype)
     copy = sw.rule(lambda p, g, s, t, *, lr: sw.Assign(g))
-    sw.Optimizer([param], copy.using(lr=0), backend="cuda").step([values])
+    sw.Optimizer([param], copy.using(lr=0), rounding="nearest", backend="cuda").step([values])
     with np.errstate(all="ignore"):
         assert_same(param, values.astype(dtype))
 

@@ -8,7 +8,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.cuda import test_cupy
 from tests.cuda.test_torch import Twins
-from tests.helpers import assert_ran_on
+from tests.helpers import assert_ran_on, skips_steps
 from tests.pytorch.common import assert_equal
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,7 @@ def check(twins, ours, theirs):
         assert_equal({name: x.cpu() for name, x in ours.state[a].items()}, theirs.state[b])
 
 
+@skips_steps
 def test_a_skipped_first_step_leaves_no_trace_in_narrow_state(gpu):
     twins, *pair = make(gpu, skip_nonfinite=True, **NARROW)
     for poison in (True, False, False):

@@ -6,6 +6,7 @@ import torch
 import stepwell as sw
 import stepwell.torch as optim
 from tests.cuda.test_torch import Twins
+from tests.helpers import skips_steps
 from tests.pytorch.common import ADDITIONS, CONFIGURED, STAGED
 
 pytestmark = pytest.mark.slow
@@ -30,6 +31,7 @@ def test_the_kernels_agree_with_the_interpreter(gpu, name):
 
 
 @pytest.mark.parametrize("name", STAGED)
+@skips_steps
 def test_a_stage_is_clipped_and_skipped_with_the_step(gpu, name):
     # With no iterations, Muon's result does not depend on how a device rounds its products.
     kwargs = {**CONFIGURED[name], **({"ns_steps": 0} if name == "Muon" else {})}

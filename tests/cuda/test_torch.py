@@ -13,7 +13,7 @@ from stepwell import ops
 from stepwell.torch.tensors import TORCH
 from tests.core.strategies import random_rule
 from tests.cuda.rigs import ON_GPU, SimulatedTorch, interpreted
-from tests.helpers import assert_ran_on, assert_same
+from tests.helpers import assert_ran_on, assert_same, skips_steps
 from tests.pytorch.common import NAMES, STATEFUL, assert_close, assert_equal, random
 
 pytestmark = pytest.mark.slow
@@ -169,6 +169,7 @@ def test_a_parameter_listed_twice_is_updated_in_turn(gpu, name, options):
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam"])
+@skips_steps
 def test_a_skipped_first_step_leaves_no_trace(gpu, name):
     twins = Twins(gpu)
     ours = getattr(optim, name)(twins.here, **STATEFUL[name], skip_nonfinite=True)
@@ -185,6 +186,7 @@ def test_a_skipped_first_step_leaves_no_trace(gpu, name):
     assert all(ours.state_dict()["state"].values())
 
 
+@skips_steps
 def test_a_step_never_waits(gpu):
     twins, lr = Twins(gpu), gpu.put(torch.tensor(0.125))
     betas = gpu.put(torch.tensor(0.5)), gpu.put(torch.tensor(0.75, dtype=torch.float64))
@@ -304,6 +306,7 @@ def test_what_cannot_be_captured(gpu):
 
 
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 1.0, "skip_nonfinite": True}])
+@skips_steps
 def test_cpu_and_gpu_parameters_share_an_optimizer(gpu, options):
     twins = Twins(gpu, places=["cuda:0", "cpu", "cuda:0"])
     pair = twins.ours_twice(lambda p, **k: optim.Adam(p, lr=0.1, **options, **k))

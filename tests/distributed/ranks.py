@@ -30,6 +30,9 @@ def _call(module, name, arguments):
     function = getattr(importlib.import_module(module), name)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "stepwell")
+        for mark in getattr(function, "pytestmark", ()):
+            if mark.name == "filterwarnings":
+                warnings.filterwarnings(*mark.args[0].split(":")[:2])
         try:
             getattr(function, "__wrapped__", function)(**arguments)
         except pytest.fail.Exception as failure:  # A pool reports only an Exception.

@@ -28,6 +28,7 @@ from tests.distributed.common import (
     whole,
 )
 from tests.distributed.ranks import on_ranks
+from tests.helpers import skips_steps
 from tests.pytorch.common import STATEFUL, assert_close, assert_equal, random
 
 CUDA = pytest.param("cuda", marks=interpreted)
@@ -62,6 +63,7 @@ def test_other_types_give_the_same_bits(dtype):
 
 @each_backend
 @pytest.mark.parametrize("recipe", ["trusting", "rowwise"])
+@skips_steps
 @on_ranks(2)
 def test_norms_span_the_ranks(recipe, backend):
     layout = BY_ROWS if recipe == "rowwise" else LAYOUT
@@ -112,6 +114,7 @@ def test_one_rank_may_rebind_while_another_replays():
 
 
 @pytest.mark.parametrize("other", ["interpret", CUDA])
+@skips_steps
 @on_ranks(2)
 def test_ranks_may_use_different_back_ends(other):
     """On a skipped step, one knows that it is skipping and the other may not."""
@@ -134,6 +137,7 @@ def test_a_rank_without_gradients_joins_the_collectives():
 
 
 @interpreted
+@skips_steps
 @on_ranks(2)
 def test_the_host_does_not_wait_for_a_gpu():
     twins = Twins(recipe_optimizer("trusting", **GUARDED), BY_ROWS[:2])
@@ -199,6 +203,7 @@ class Supplying(optim.RecipeOptimizer):
 
 
 @each_backend
+@skips_steps
 @on_ranks(2)
 def test_an_interlude_comes_before_the_rules_norms(backend):
     make = functools.partial(Supplying, recipe=following.using(lr=0.1), **GUARDED)

@@ -69,10 +69,14 @@ def network():
     return nn.Sequential(nn.Linear(130, 9, bias=False), nn.Linear(9, 5, bias=False)).bfloat16()
 
 
+def loss_of(model, step):
+    return model(random(4, 130, seed=step).bfloat16()).square().mean()
+
+
 def train(model, optimizer, steps):
     for step in steps:
         optimizer.zero_grad()
-        model(random(4, 130, seed=step).bfloat16()).square().mean().backward()
+        loss_of(model, step).backward()
         optimizer.step()
 
 
@@ -105,8 +109,8 @@ def test_a_narrow_checkpoint_resumes_at_another_world_size(tmp_path):
 def test_fsdp2_steps_in_backward():
     model, reference = fully_shard(network(), mesh=mesh_of()), network()
     optimizer = adamw(model.parameters(), rounding="stochastic")
-    optimizer.step_in_backward()
-    train(model, optimizer, range(3))
+    for step in range(3):
+        optimizer.step_in_backward(loss_of(model, step))
     assert all(param.grad is None for param in model.parameters())
     train(reference, adamw(reference.parameters(), rounding="stochastic"), range(3))
     assert_equal([whole(p.detach()) for p in model.parameters()], list(reference.parameters()))

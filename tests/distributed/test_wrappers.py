@@ -37,7 +37,7 @@ from tests.distributed.common import (
     whole,
 )
 from tests.distributed.ranks import on_ranks, run
-from tests.helpers import ROOT
+from tests.helpers import ROOT, skips_steps
 from tests.pytorch.common import STATEFUL, assert_close, assert_equal, random
 
 GUARDED = {"clip_norm": 0.1, "skip_nonfinite": True}
@@ -120,6 +120,7 @@ def test_zero(name, views):
 
 
 @pytest.mark.parametrize("backend", [None, "interpret"])
+@skips_steps
 @on_ranks(2)
 def test_zero_skips_together_and_may_leave_a_rank_nothing(backend):
     for count in (1, 2):

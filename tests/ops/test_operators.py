@@ -160,7 +160,7 @@ def test_any_strides_pair_by_index_and_nothing_else_is_written(wrap):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_shapes_and_types_are_kept(dtype, shape):
     three, zero = np.full(shape, 3, dtype), np.zeros(shape, dtype)
-    results = ops.adagrad(three, three, zero, 1, epsilon=0)
+    results = ops.adagrad(three, three, zero, 1, epsilon=0, step=1)
     assert_all_same(results, [np.full(shape, 2, dtype), np.full(shape, 9, dtype)])
 
 

@@ -8,7 +8,7 @@ import torch
 
 import stepwell as sw
 import stepwell.torch as optim
-from tests.helpers import assert_ran_on
+from tests.helpers import assert_ran_on, skips_steps
 from tests.pytorch.common import (
     ADDITIONS,
     CONFIGURED,
@@ -223,6 +223,7 @@ def test_scalar_slots_load_from_python_numbers(name, slots):
 
 
 @pytest.mark.parametrize("name", ["NAdam", "ASGD"])
+@skips_steps
 def test_a_first_step_that_is_not_taken_leaves_no_scalar_slots(name):
     optimizer = getattr(optim, name)(make(), skip_nonfinite=True)
     first, second = optimizer.param_groups[0]["params"]

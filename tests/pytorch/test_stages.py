@@ -15,7 +15,7 @@ import stepwell.torch as optim
 from stepwell import ops
 from stepwell.runtime.binding import Binding
 from stepwell.torch.stages import muon
-from tests.helpers import BACKENDS, assert_ran_on
+from tests.helpers import BACKENDS, assert_ran_on, skips_steps
 from tests.pytorch.common import CONFIGURED, STAGED, Pair, assert_close, assert_equal, random
 
 each_class = pytest.mark.parametrize("name", STAGED)
@@ -83,7 +83,7 @@ def test_16_bit_weights_round_a_float32_step_once(name, dtype):
     feed(narrow, 0)
     for param, twin in zip(narrow, wide, strict=True):
         twin.grad = param.grad.float()
-    optimizer = getattr(optim, name)(narrow + wide, **CONFIGURED[name])
+    optimizer = getattr(optim, name)(narrow + wide, **CONFIGURED[name], rounding="nearest")
     optimizer.step()
     assert_ran_on(optimizer, "cpu")
     assert_equal(narrow, [param.to(dtype) for param in wide])
@@ -163,6 +163,7 @@ def spoil_choice(params, optimizer):
         (None, "out of memory"),
     ],
 )
+@skips_steps
 def test_a_step_that_is_not_taken_changes_nothing(spoil, words, steps, monkeypatch):
     def exhausted(*_):
         raise MemoryError("out of memory")
@@ -187,11 +188,11 @@ def test_a_step_that_is_not_taken_changes_nothing(spoil, words, steps, monkeypat
     assert_equal((params, optimizer.state_dict()["state"]), before)
 
 
-def test_a_nan_norm_spreads_as_it_does_in_torch():
+def test_without_skipping_a_nan_norm_spreads_as_it_does_in_torch():
     params = make_mixed()
     feed(params, 0)
     spoil_gradient(params, None)
-    mixed(params, clip_norm=1.0).step()
+    mixed(params, clip_norm=1.0, skip_nonfinite=False).step()
     assert all(param.isnan().all() for param in params)
 
 
@@ -370,9 +371,8 @@ def test_subclasses_and_fake_tensors_fall_back(name):
 def test_a_group_that_is_refused_is_not_stepped_in_backward():
     matrix, vector = (torch.ones(shape, requires_grad=True) for shape in ((3, 3), (3,)))
     optimizer = optim.Muon([matrix])
-    with optimizer.step_in_backward():
-        with pytest.raises(ValueError, match="only supports 2D"):
-            optimizer.add_param_group({"params": [vector]})
-        (matrix @ vector).sum().backward()
+    with pytest.raises(ValueError, match="only supports 2D"):
+        optimizer.add_param_group({"params": [vector]})
+    optimizer.step_in_backward((matrix @ vector).sum())
     assert len(optimizer.param_groups) == 1
     assert (matrix.grad, vector.grad.tolist()) == (None, [3, 3, 3])

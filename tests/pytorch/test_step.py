@@ -85,7 +85,7 @@ def test_16_bit_weights_round_a_float32_step_once(name, dtype):
     narrow.grad = random(67, seed=1).to(dtype)
     wide.grad = narrow.grad.float()
     kwargs = {**STATEFUL[name], **({"initial_accumulator_value": 0.5} if name == "Adagrad" else {})}
-    optimizer = getattr(optim, name)([narrow, wide], **kwargs)
+    optimizer = getattr(optim, name)([narrow, wide], **kwargs, rounding="nearest")
     optimizer.step()
     assert_equal(narrow, wide.to(dtype))
     for key, slot in optimizer.state[wide].items():
@@ -98,7 +98,7 @@ def test_a_gradient_of_another_dtype():
     param = nn.Parameter(torch.ones(20, dtype=torch.bfloat16))
     param.grad_dtype = torch.float32
     param.grad = torch.full((20,), 1.003)
-    optimizer = optim.SGD([param], lr=1)
+    optimizer = optim.SGD([param], lr=1, rounding="nearest")
     optimizer.step()
     assert_equal(param.data, (1 - param.grad).bfloat16())
     assert_ran_on(optimizer, "cpu")

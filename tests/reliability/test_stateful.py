@@ -15,7 +15,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.core.strategies import scattered
 from tests.dialects import catalogue
-from tests.helpers import assert_ran_on
+from tests.helpers import assert_ran_on, skips_steps
 from tests.reliability.cases import (
     CASES,
     assert_agree,
@@ -157,8 +157,10 @@ class OnArrays(History):
     def swap_storage(self):
         state = self.ours[1].state[self.rng.integers(len(self.ours[0]))]
         for name, old in dict(state).items():
-            state[name] = old
-            if name != "step":
+            if name == "step":
+                state[name] = old
+            elif old.flags.writeable:  # An average that lags is given as a copy.
+                state[name] = old
                 old[...] = 99
 
     def forget(self):
@@ -285,11 +287,13 @@ class OnTorch(History):
 
 @every_case
 @pytest.mark.parametrize("seed", range(2))
+@skips_steps
 def test_the_array_optimizer(seed, case, tmp_path):
     OnArrays(case, (seed, CASES.index(case)), tmp_path).play()
 
 
 @every_case
+@skips_steps
 def test_the_recipe_optimizer(case, tmp_path):
     OnTorch(optim.RecipeOptimizer, case, CASES.index(case), tmp_path).play()
 
@@ -300,6 +304,7 @@ DROP_INS += [optim.Adamax, optim.Lion, optim.RAdam, optim.AdaBelief, optim.NAdam
 
 @every_case
 @pytest.mark.parametrize("seed", range(2))
+@skips_steps
 def test_the_drop_ins(seed, case, tmp_path):
     turn = 2 * CASES.index(case) + seed
     OnTorch(DROP_INS[turn % len(DROP_INS)], case, turn, tmp_path).play()

@@ -212,8 +212,8 @@ def test_nothing_that_leaving_the_block_would_undo_is_allowed_in_it():
     optimizer = sw.Optimizer([param := np.ones(3)], sw.schedule_free_adamw(), ema_decay=0.5)
     for _ in range(3):
         optimizer.step([param.copy()])
+    saved = optimizer.state_dict()
     with optimizer.averaged():
-        saved = optimizer.state_dict()
         optimizer.train()  # It is training already.
         for call in (optimizer.eval, optimizer.__copy__, lambda: optimizer.load_state_dict(saved)):
             with pytest.raises(RuntimeError, match="swapped in"):

@@ -1,4 +1,4 @@
-"""Stepping during the backward pass."""
+"""Stepping during the backward pass, which never changes what a loop means."""
 
 import copy
 import gc
@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import stepwell as sw
 import stepwell.torch as optim
@@ -26,27 +27,34 @@ def loss_of(model, step=0):
     return model(torch.arange(5) * step % 20).square().mean()
 
 
+def take_step(optimizer, loss, in_backward):
+    if in_backward:
+        optimizer.step_in_backward(loss)
+    else:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def assert_untouched(model):
+    assert_equal(model.state_dict(), make().state_dict())
+    assert all(param.grad is None for param in model.parameters())
+
+
 @pytest.mark.parametrize("name", ["SGD", "AdamW", "SparseAdam", "NAdam", "Adafactor", "LAMB"])
-@pytest.mark.parametrize(
-    "options", [{}, {"rounding": "stochastic", "state_dtype": "int8"}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"state_dtype": "int8", "ema_decay": 0.5}], ids=str)
 @pytest.mark.slow
 def test_it_gives_an_ordinary_steps_bits(name, options):
     runs = []
     for in_backward in (False, True):
         model = make(torch.bfloat16)
-        model[1].bias.requires_grad_(False)
         optimizer = getattr(optim, name)(model[:4].parameters(), lr=0.1, lazy=True, **options)
-        if in_backward:
-            optimizer.step_in_backward()
         optimizer.add_param_group({"params": model[4].parameters(), "lr": 0.01})
         schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
         for step in range(60):  # Planning each anew would be a warning.
-            model[1].bias.requires_grad_(step > 3)
-            optimizer.zero_grad()
-            loss_of(model, step).backward()
-            assert all(param.grad is None for param in model.parameters()) == in_backward
-            optimizer.step()
+            model[1].bias.requires_grad_(step % 7 > 3)
+            take_step(optimizer, loss_of(model, step), in_backward)
+            assert all(param.grad is None for param in model.parameters())
             schedule.step()
             if step == 5:
                 optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
@@ -55,160 +63,155 @@ def test_it_gives_an_ordinary_steps_bits(name, options):
     assert_equal(*runs)
 
 
-def test_no_two_gradients_exist_at_once_and_step_need_not_be_called():
-    model, alive = make(), []
+def test_no_two_gradients_exist_at_once_and_it_counts_as_a_step():
+    model, alive, steps = make(), [], []
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
             lambda _: alive.append(sum(p.grad is not None for p in model.parameters()))
         )
     optimizer = optim.SGD(model.parameters())
+    optimizer.register_step_post_hook(lambda *_: steps.append(len(alive)))
     schedule = optim.lr_scheduler.StepLR(optimizer, 1)
-    with optimizer.step_in_backward(), warnings.catch_warnings(action="error"):
-        loss_of(model).backward()
+    with warnings.catch_warnings(action="error"):
+        optimizer.step_in_backward(loss_of(model))
         schedule.step()
-    assert alive == [1] * 5
+    assert (alive, steps) == ([1] * 5, [5])
     loss_of(model).backward()
     assert alive[5:] == [1, 2, 3, 4, 5]
 
 
+def test_it_cannot_be_left_on_beneath_a_loop_that_clips():
+    param = torch.zeros((), requires_grad=True)
+    optimizer = optim.SGD([param], lr=0.1)
+    with pytest.raises(TypeError, match="loss"):
+        optimizer.step_in_backward()
+    optimizer.step_in_backward(0 * param)
+    (1000 * param).backward()
+    assert torch.nn.utils.clip_grad_norm_([param], 1) == 1000
+    optimizer.step()
+    assert param.item() == pytest.approx(-0.1)
+
+
+def test_a_loop_that_goes_on_to_clip_and_step_is_stopped():
+    model = make()
+    optimizer = optim.SGD(model.parameters())
+    optimizer.step_in_backward(loss_of(model))
+    with pytest.raises(RuntimeError, match="has taken this step already"):
+        optimizer.step()
+
+
+def test_four_backward_passes_make_one_step():
+    runs = []
+    for in_backward in (False, True):
+        model = make()
+        optimizer = optim.Adam(model.parameters(), lazy=True)
+        for step in range(3):
+            loss_of(model, step).backward()
+        take_step(optimizer, loss_of(model[:2]), in_backward)  # It reaches only some parameters.
+        assert [state["step"] for state in optimizer.state.values()] == [1] * 5
+        runs.append(model.state_dict())
+    assert_equal(*runs)
+
+
+def test_the_next_optimizer_trains_and_the_dropped_one_is_freed():
+    param = torch.zeros((), requires_grad=True)
+    optimizer = optim.SGD([param], lr=1)
+    optimizer.step_in_backward(param + 0)
+    dropped, optimizer = weakref.ref(optimizer), torch.optim.SGD([param], lr=10)
+    take_step(optimizer, param + 0, False)
+    gc.collect()
+    assert (param.item(), dropped()) == (-11, None)
+
+
+@pytest.mark.parametrize("then", [lambda x: x, lambda x: x / 4 + 1], ids=["last", "earlier"])
+def test_a_grad_scaler_is_refused_before_any_write_whenever_it_comes(then):
+    model, scaler = make(), torch.amp.GradScaler("cpu")
+    optimizer = optim.SGD(model.parameters())
+    optimizer.step_in_backward(0 * loss_of(model))
+    gc.freeze()
+    try:
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            optimizer.step_in_backward(then(scaler.scale(loss_of(model))))
+    finally:
+        gc.unfreeze()
+    assert_untouched(model)
+
+
+def test_a_weighted_loss_is_not_taken_for_a_scaled_one():
+    param = torch.zeros((), requires_grad=True)
+    optim.SGD([param], lr=1).step_in_backward(param * torch.tensor(0.5) * 8)
+    assert param.item() == -4
+
+
 @pytest.mark.parametrize("option", [{"clip_norm": 1.0}, {"skip_nonfinite": True}], ids=str)
 def test_options_that_need_every_gradient_are_refused(option):
-    model, message = make(), f"cannot work with {next(iter(option))}"
-    with pytest.raises(ValueError, match=message):
-        optim.SGD(model.parameters(), **option).step_in_backward()
+    model = make()
     optimizer = optim.SGD(model.parameters())
-    optimizer.step_in_backward()
+    optimizer.step_in_backward(0 * loss_of(model))
     optimizer.param_groups[0].update(option)
-    with pytest.raises(ValueError, match=message):
-        loss_of(model).backward()
-    assert_equal(model.state_dict(), make().state_dict())
+    with pytest.raises(ValueError, match=f"cannot work with {next(iter(option))}"):
+        optimizer.step_in_backward(loss_of(model))
+    assert_untouched(model)
 
 
-def test_a_recipe_that_needs_to_know_of_missing_gradients_is_refused():
+def test_what_else_needs_every_gradient_is_refused():
+    model = make()
     with pytest.raises(ValueError, match="have none"):
-        optim.RecipeOptimizer(make().parameters(), chainer.Adam()).step_in_backward()
+        optim.RecipeOptimizer(model.parameters(), chainer.Adam()).step_in_backward(loss_of(model))
+    hooked = optim.SGD(model.parameters())
+    hooked.register_step_pre_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match="pre-hook"):
+        hooked.step_in_backward(loss_of(model))
+    with pytest.warns(UserWarning, match="duplicate"):
+        twice = optim.SGD([model[4].bias] * 2)
+    with pytest.raises(ValueError, match="parameter 1 of group 0 is listed twice"):
+        twice.step_in_backward(loss_of(model))
+    evaluating = optim.ScheduleFreeAdamW(model.parameters())
+    evaluating.eval()
+    with pytest.raises(RuntimeError, match="eval mode"):
+        evaluating.step_in_backward(loss_of(model))
+    assert_untouched(model)
 
 
-def test_a_grad_scaler_is_refused_before_any_write():
-    model, scaler = make(), torch.amp.GradScaler("cpu")
-    optim.SGD(model.parameters()).step_in_backward()
-    with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.scale(loss_of(model)).backward()
-    assert_equal(model.state_dict(), make().state_dict())
+def test_reentrant_checkpointing_cannot_step_a_shared_parameter_twice():
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    optimizer = optim.Adam(layer.parameters())
+    for _ in range(2):
+        x = checkpoint(layer, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="got a second gradient"):
+        optimizer.step_in_backward(x.sum())
+    assert [state["step"] for state in optimizer.state.values()] == [1, 1]
 
 
-@pytest.mark.slow
-def test_ddp_is_refused_before_any_write():
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
-        model = make()
-        wrapped = torch.nn.parallel.DistributedDataParallel(model)
-        optim.SGD(model.parameters()).step_in_backward()
-        with pytest.raises(RuntimeError, match="DistributedDataParallel"):
-            loss_of(wrapped).backward()
-    finally:
-        torch.distributed.destroy_process_group()
-    assert_equal(model.state_dict(), make().state_dict())
-
-
-def test_an_error_names_its_parameter():
+def test_an_error_names_its_parameter_and_leaves_no_hook():
     model = make()
     optimizer = optim.RecipeOptimizer(model.named_parameters(), sw.adam(), lazy=True)
-    optimizer.step_in_backward()
-    optimizer.state[model[4].bias]["exp_avg"] = torch.zeros(3)
-    with pytest.raises(ValueError, match=r"parameter '4\.bias' has shape"):
-        loss_of(model).backward()
-
-
-def test_a_parameter_that_is_listed_twice_is_refused():
-    param = torch.nn.Parameter(torch.ones(2))
-    with pytest.warns(UserWarning, match="duplicate"):
-        optimizer = optim.SGD([param, param])
-    with pytest.raises(ValueError, match="parameter 1 of group 0 is listed twice"):
-        optimizer.step_in_backward()
-    param.sum().backward()
-    assert param.grad is not None
-
-
-def test_a_later_optimizer_takes_over_from_one_that_was_dropped():
-    param = torch.nn.Parameter(torch.zeros(()))
-    optim.SGD([param], lr=1).step_in_backward()
-    param.backward()
-    with pytest.warns(UserWarning, match="earlier optimizer"):
-        optim.SGD([param], lr=10).step_in_backward()
-    param.backward()
-    assert param.item() == -11
-
-
-def test_the_hooks_keep_the_optimizer_for_just_as_long_as_the_model_lives():
-    model = make()
-    optimizer = weakref.ref(optim.SGD(model.parameters()).step_in_backward()._optimizer)
-    gc.collect()
+    optimizer.state[model[1].bias]["exp_avg"] = torch.zeros(3)
+    with pytest.raises(ValueError, match=r"(?s)parameter '1\.bias' has shape.*of 5 parameters had"):
+        optimizer.step_in_backward(loss_of(model))
     loss_of(model).backward()
-    assert model[4].bias.grad is None
-    del model
-    gc.collect()
-    assert optimizer() is None
-
-
-def test_a_handle_can_be_entered_again():
-    param = torch.nn.Parameter(torch.zeros(()))
-    handle = optim.SGD([param], lr=1).step_in_backward()
-    for _ in range(3):
-        with handle:
-            param.backward()
-    param.backward()
-    assert (param.item(), param.grad.item()) == (-3, 1)
+    assert all(param.grad is not None for param in model.parameters())
 
 
 def test_it_follows_edits_to_the_groups_and_to_the_weights_type():
     runs = []
     for in_backward in (False, True):
         model = make()
-        optimizer = optim.Adam(model.parameters(), lazy=True, rounding="stochastic")
-        if in_backward:
-            optimizer.step_in_backward()
-        optimizer.param_groups[0]["params"].pop(1)
+        optimizer = optim.Adam(model.parameters(), lazy=True)
         for dtype in (torch.float32, torch.bfloat16):
             model.to(dtype).zero_grad()
-            loss_of(model).backward()
-            assert (model[4].weight.grad is None) == in_backward
-            optimizer.step()
+            take_step(optimizer, loss_of(model), in_backward)
+            optimizer.state.pop(optimizer.param_groups[0]["params"].pop(1))
         runs.append((model.state_dict(), optimizer.state_dict()["state"]))
     assert_equal(*runs)
-
-
-def test_a_new_ordinary_optimizer_gets_its_gradients():
-    model = make()
-    optim.SGD(model.parameters()).step_in_backward()
-    with pytest.warns(UserWarning, match="an earlier optimizer"):
-        optim.SGD(model.parameters())
-    loss_of(model).backward()
-    assert all(param.grad is not None for param in model.parameters())
-    assert_equal(model.state_dict(), make().state_dict())
-
-
-@pytest.mark.parametrize(("lr", "error"), [("0.1", TypeError), (-1, ValueError)])
-def test_a_refused_group_is_not_kept(lr, error):
-    first, second = (torch.ones(2, requires_grad=True) for _ in range(2))
-    optimizer = optim.SGD([first])
-    with optimizer.step_in_backward():
-        with pytest.raises(error, match="lr"):
-            optimizer.add_param_group({"params": [second], "lr": lr})
-        optimizer.add_param_group({"params": [second], "lr": 0.5})
-        second.sum().backward()
-    assert second.tolist() == [0.5, 0.5]
 
 
 def test_a_parameter_that_left_the_groups_is_freed():
     params = [torch.ones(2, requires_grad=True) for _ in range(2)]
     optimizer = optim.Adam(params)
-    with optimizer.step_in_backward():
-        sum(params).sum().backward()
-        gone = weakref.ref(params.pop(0))
-        del optimizer.state[optimizer.param_groups[0]["params"].pop(0)]
-        params[0].sum().backward()
-        gc.collect()
-        assert gone() is None
+    optimizer.step_in_backward(sum(params).sum())
+    gone = weakref.ref(params.pop(0))
+    del optimizer.state[optimizer.param_groups[0]["params"].pop(0)]
+    optimizer.step_in_backward(params[0].sum())
+    gc.collect()
+    assert gone() is None

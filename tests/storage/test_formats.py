@@ -75,7 +75,7 @@ def test_float16_overflows_to_infinity(backend, rounding):
 
 
 @every_backend
-@pytest.mark.parametrize("options", [{}, {"clip_norm": 1.0}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1.0, "skip_nonfinite": False}], ids=str)
 def test_no_nan_is_rounded_to_a_number(backend, options):
     """A GPU's NaN has every bit set, and through the norm it reaches other tensors."""
     params = [np.ones(64, BF16), np.ones(64, BF16)]
@@ -195,12 +195,11 @@ def test_below_its_range_a_square_rounds_up_and_a_signed_value_to_zero(backend):
 
 
 @every_backend
-def test_a_nan_stays_one_and_stays_in_its_block(backend):
+def test_a_nan_is_coded_as_zero(backend):
     values = np.ones(2 * BLOCK)
     values[3] = np.nan
     held = store(values, backend=backend, state_dtype="int8")[0].state[0]["held"]
-    assert np.flatnonzero(np.isnan(held)).tolist() == [3]
-    assert_same(held[BLOCK:], np.ones(BLOCK, np.float32))
+    assert_same(held, np.nan_to_num(values).astype(np.float32))
 
 
 def test_what_a_code_holds_exactly_is_stored_again_unchanged():

@@ -186,7 +186,12 @@ def test_groups_have_formats_of_their_own_and_repeat_without_planning():
         schedule.step()
     assert "exp_avg:codes" in optimizer.state[first]
     assert optimizer.state[second]["exp_avg"].dtype is torch.bfloat16
-    assert set(optimizer.state[third]) == {"step", "weight:residual", "weight:average"}
+    assert set(optimizer.state[third]) == {
+        "step",
+        "weight:residual",
+        "weight:average",
+        "weight:clock",
+    }
 
 
 def test_the_average_is_torchs_and_is_swapped_in():
@@ -200,15 +205,15 @@ def test_the_average_is_torchs_and_is_swapped_in():
         train(optimizer, [step])
         average.update_parameters(model)
     before = copy.deepcopy(model.state_dict())
+    load = functools.partial(optimizer.load_state_dict, optimizer.state_dict())
     with optimizer.averaged():
         torch.testing.assert_close(model.state_dict(), average.module.state_dict())
-        load = functools.partial(optimizer.load_state_dict, optimizer.state_dict())
         for action in (optimizer.step, load, functools.partial(copy.deepcopy, optimizer)):
             with pytest.raises(RuntimeError, match="swapped in"):
                 action()
     assert_equal(model.state_dict(), before)
 
 
-def test_autograd_cannot_see_through_rounding():
+def test_autograd_cannot_see_through_a_residual():
     with pytest.raises(ValueError, match="differentiable=True cannot"):
-        optim.Adam(make(), differentiable=True, rounding="stochastic")
+        optim.Adam(make(), differentiable=True, rounding="compensated")

@@ -52,8 +52,10 @@ def test_an_8_bit_second_moment_follows_a_long_decay_on_average():
     assert optimizer.state[0]["exp_avg_sq"].mean() == pytest.approx(0.999**6000, rel=0.03)
 
 
-def test_with_every_default_bf16_state_is_rounded_to_nearest_as_in_torch():
-    results = [last_steps(sw.adam(), BF16, [1] * 5, seed=seed) for seed in (0, 1)]
+def test_under_nearest_bf16_state_gets_no_noise():
+    results = [
+        last_steps(sw.adam(), BF16, [1] * 5, seed=seed, rounding="nearest") for seed in (0, 1)
+    ]
     assert_same(*results)
 
 
@@ -176,10 +178,13 @@ def test_a_lazy_step_leaves_every_bit_of_other_rows(backend, shape):
     options = {"rounding": "compensated", "state_dtype": "int8", "ema_decay": 0.5}
     optimizer = sw.Optimizer([param], sw.adamw(lr=0.1), lazy=True, backend=backend, **options)
     optimizer.step([sw.Rows(np.arange(30), rng.normal(size=shape))])
-    arrays = [param, *(x for name, x in optimizer.state[0].items() if name != "step")]
-    before = [array.copy() for array in arrays]
+
+    def stored():
+        return [param.copy(), *filter(np.ndim, optimizer.state_dict()["state"][0].values())]
+
+    before = stored()
     optimizer.step([sw.Rows([4, 9, 4], 1e3 * rng.normal(size=(3, *shape[1:])))])
-    for old, new in zip(before, arrays, strict=True):
+    for old, new in zip(before, stored(), strict=True):
         assert_same(np.delete(new, [4, 9], 0), np.delete(old, [4, 9], 0))
         assert (new[[4, 9]] != old[[4, 9]]).any()
     assert ("each row is one element" in str(sw.explain(optimizer))) == (len(shape) == 1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stepwell.arrays.entries import Entry, State
+from stepwell.arrays.entries import Entry
 from stepwell.runtime.options import OPTIONS, STORAGE, clean_option
 from stepwell.runtime.state import check_complete, without
 
@@ -29,8 +29,12 @@ def export(entries: Sequence[Entry], unused: Sequence[Any]) -> dict[str, Any]:
             }
             for entry in entries
         },
-        "state": {entry.key: without(State(entry), unused) for entry in entries},
+        "state": {entry.key: _stored(without(entry.state, unused)) for entry in entries},
     }
+
+
+def _stored(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: int(value) if name == "step" else value for name, value in state.items()}
 
 
 def check_version(version: object) -> None:

@@ -8,9 +8,11 @@ import numpy as np
 
 from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.ndarrays import NumPy
+from stepwell.plan.average import AVERAGE, TIMES
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe
 from stepwell.runtime import storage
+from stepwell.runtime.averaging import current_average
 from stepwell.runtime.jobs import about, describe, slot_shape
 from stepwell.runtime.options import OPTIONS, PER_PARAMETER, clean_option
 from stepwell.runtime.remote import hide_remote, on_gpu
@@ -160,10 +162,17 @@ class Overrides(_View):
         self._changed()
 
 
+def _frozen(copy: Any) -> Any:
+    if isinstance(copy, np.ndarray):
+        copy.flags.writeable = False  # A write to it would be lost.
+    return copy
+
+
 class State(_View):
     """``opt.state[key]``: the live slots by name, and ``"step"`` as an int.
 
-    An 8-bit slot is listed as its codes and scales. Its own name gives a decoded copy.
+    An 8-bit slot is listed as its codes and scales. Its own name gives a decoded copy. An average
+    with idle steps to catch up is given as a copy too, so the times that it keeps are not listed.
     """
 
     def __init__(self, entry: Entry) -> None:
@@ -172,10 +181,10 @@ class State(_View):
     def __getitem__(self, name: str) -> Any:
         entry, held = self._entry, self._entry.state
         if isinstance(name, str) and storage.is_coded(held, name):
-            values = entry.keeper.read(entry.setting(), held, name)
-            if isinstance(values, np.ndarray):
-                values.flags.writeable = False  # A write to this copy would be lost.
-            return values
+            return _frozen(entry.keeper.read(entry.setting(), held, name))
+        if name == AVERAGE and name in held:
+            current = current_average(entry.framework, entry.param, held)
+            return current if current is held[name] else _frozen(current)
         if name not in held:
             hint = "" if held else " State is made at the first gradient."
             raise KeyError(unknown_name(self._entry.label, "slot", name, held) + hint)
@@ -188,9 +197,11 @@ class State(_View):
         held = self._entry.state
         for key in storage.keys_of(held, name):
             del held[key]
+        for key in TIMES if name == AVERAGE else ():
+            held.pop(key, None)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entry.state)
+        return (key for key in self._entry.state if key not in TIMES)
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Set all of these or none. Codes and their scales make sense only together."""
@@ -208,6 +219,8 @@ class State(_View):
                 if lacking := pair - held.keys():
                     raise ValueError(f"the state of {entry.label} would lack {lacking.pop()!r}")
                 held.pop(slot, None)
+        if AVERAGE in values:  # It is given as of now.
+            held = {key: array for key, array in held.items() if key not in TIMES}
         fresh = bool(held) and not kept  # State is whole or absent, so start the rest of it too.
         if fresh:
             held.setdefault("step", entry.framework.new_count(entry.param, 0.0))

@@ -1,5 +1,6 @@
 """Checkpoints as safetensors files. docs/arrays.md describes the format."""
 
+import errno
 import json
 import math
 import os
@@ -17,7 +18,7 @@ from stepwell.arrays.entries import Entry
 from stepwell.arrays.ndarrays import to_host
 
 _SPARE_BYTES = 1 << 20  # So that another small model's file is read, and its mismatch named.
-_SPARE_SLOTS = 4  # For the arrays that options keep beside a rule's own.
+_SPARE_SLOTS = 6  # For the arrays that options keep beside a rule's own.
 
 
 def _checksum(description: str, tensors: Mapping[str, Any]) -> str:
@@ -26,6 +27,16 @@ def _checksum(description: str, tensors: Mapping[str, Any]) -> str:
         crc = zlib.crc32(f"{name} {tensors[name].dtype.name}".encode(), crc)
         crc = zlib.crc32(tensors[name].reshape(-1).view(np.uint8), crc)
     return f"{crc:08x}"
+
+
+def _check_replaceable(target: Path) -> None:
+    """A rename asks only the folder's permission, and would replace a device or a pipe too."""
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a plain file")
+    if not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
+        raise OSError(errno.EACCES, "The file is read-only")
 
 
 def write(path: str | os.PathLike[str], checkpoint: Mapping[str, Any]) -> None:
@@ -44,6 +55,7 @@ def write(path: str | os.PathLike[str], checkpoint: Mapping[str, Any]) -> None:
     }
     target = Path(path).resolve()
     try:
+        _check_replaceable(target)
         # A folder, since safetensors makes a temporary file of its own beside the one it writes.
         with tempfile.TemporaryDirectory(".stepwell.tmp", ".", target.parent) as folder:
             draft = Path(folder, "draft")

@@ -1,19 +1,42 @@
-"""Switching an array optimizer's schedule-free parameters between training and evaluation."""
+"""Putting other weights in an array optimizer's parameters, to evaluate them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
+from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.entries import Entry
+from stepwell.plan.average import AVERAGE
+from stepwell.runtime.access import Access
+from stepwell.runtime.averaging import Averaged, Weight
 from stepwell.runtime.engine import Engine
 from stepwell.runtime.modes import MODE, Switched, switch
 from stepwell.runtime.options import Backend
 from stepwell.runtime.settings import Setting
 
 
-def set_mode(moving: Mapping[Entry, Setting], backend: Backend | None, *, training: bool) -> None:
-    """Put entries in one mode, which are all in the other."""
-    engine = Engine(next(iter(moving)).framework, backend, counted=False, tolerant=True)
-    members = [Switched(e.label, e.param, e.state, setting) for e, setting in moving.items()]
-    switch(engine, members, training=training)
-    for entry in moving:
+class AveragedArrays(Averaged):
+    def __init__(
+        self, access: Access, entries: Collection[Entry], read: Callable[[], list[Setting]]
+    ) -> None:
+        super().__init__(access, framework_of(entry.param for entry in entries))
+        self._entries, self._read = entries, read
+
+    def settings(self) -> list[Setting]:
+        return self._read()
+
+    def weights(self) -> list[Weight]:
+        return [Weight(e.label, e.param, e.state) for e in self._entries if AVERAGE in e.state]
+
+
+def set_mode(
+    access: Access, entries: Mapping[Entry, Setting], backend: Backend | None, *, training: bool
+) -> None:
+    """Put all the entries that have a schedule-free recipe in one mode."""
+    params = [entry.param for entry in entries]
+    framework = framework_of(params)
+    engine = Engine(framework, backend, counted=False, tolerant=True)
+    members = [Switched(e.label, e.param, e.state, setting) for e, setting in entries.items()]
+    switch(engine, framework, access.overwrites, members, training=training)
+    access.overwrites.note_own_write(framework, params)
+    for entry in entries:
         entry.overrides.pop(MODE, None)
         entry.inherited[MODE] = training

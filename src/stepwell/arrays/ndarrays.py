@@ -18,6 +18,7 @@ with suppress(ImportError):
     import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
 
 _DTYPE = "dtype"  # The probe reads this attribute.
+_SAMPLES = 16
 
 
 def _address(array: Any) -> int:
@@ -149,6 +150,14 @@ class NumPy:
 
     def interpreting(self, differentiable: bool) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")
+
+    def version(self, array: Any) -> Hashable:
+        # NumPy counts no writes, so a sample of the values stands in.
+        on_host = isinstance(array, np.ndarray)
+        return array.flat[:: array.size // _SAMPLES | 1].tobytes() if on_host else None
+
+    def is_shared(self, value: Any) -> bool:
+        return False  # Whatever a user assigns to the state is copied.
 
     def note_writes(self, arrays: Sequence[Any]) -> None:
         pass

@@ -4,22 +4,24 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from stepwell.arrays import checkpoint, files
 from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.entries import Entry, Hyperparams, Overrides, PerParameter, State
-from stepwell.arrays.modes import set_mode
+from stepwell.arrays.modes import AveragedArrays, set_mode
 from stepwell.rules.recipe import Recipe, require_portable
-from stepwell.runtime.averaging import SWAPPED, averages_in_place, check_unswapped
+from stepwell.runtime.access import Access
 from stepwell.runtime.engine import Engine
 from stepwell.runtime.explain import Explanation, explanation
 from stepwell.runtime.framework import Identity
+from stepwell.runtime.interrupts import uninterrupted
 from stepwell.runtime.jobs import describe
-from stepwell.runtime.modes import MODE, NOT_TRAINING, has_modes, is_evaluating
+from stepwell.runtime.modes import NOT_TRAINING, has_modes, is_evaluating
 from stepwell.runtime.options import OPTIONS, Options, split_options
 from stepwell.runtime.settings import Setting, Tuner
-from stepwell.runtime.state import apply
+from stepwell.runtime.state import apply, without
 
 
 class Optimizer:
@@ -78,7 +80,8 @@ class Optimizer:
         self._states = [entry.state for entry in entries]
         self._framework = framework_of(self._params)
         self._engine = Engine(self._framework, self._backend)
-        self._swapped = False
+        self._access = Access()
+        self._with_modes = [entry.param for entry in entries if has_modes(entry.recipe)]
         self._tuners: dict[Any, Tuner] = {}
         self._settings: list[Setting] = []  # Emptied by every edit.
         self._read_settings()
@@ -122,13 +125,17 @@ class Optimizer:
                 ``None`` to leave it out of this step, unless its dialect says otherwise. They are
                 only read.
         """
-        if self._swapped:
-            raise RuntimeError(SWAPPED)
-        ordered = self._in_order(grads, "gradients")
-        settings = self._read_settings()
-        if self._evaluating:
-            raise RuntimeError(NOT_TRAINING)
-        self._engine.step(self, self._params, ordered, self._states, settings)
+        ordered, access = self._in_order(grads, "gradients"), self._access
+        with access.lock:
+            access.begin_step()
+            settings = self._read_settings()
+            if self._evaluating:
+                raise RuntimeError(NOT_TRAINING)
+            if self._with_modes:
+                access.overwrites.before_step(self._framework, self._with_modes)
+            self._engine.step(self, self._params, ordered, self._states, settings)
+            if self._with_modes:
+                access.overwrites.note_own_write(self._framework, self._with_modes)
 
     def train(self) -> None:
         """Undo :meth:`eval`. An optimizer starts in this mode, and steps in no other."""
@@ -139,17 +146,18 @@ class Optimizer:
         self._switch(training=False)
 
     def _switch(self, *, training: bool) -> None:
-        pairs = zip(self._entries.values(), self._read_settings(), strict=True)
-        moving = {e: s for e, s in pairs if has_modes(e.recipe) and s.values[MODE] != training}
-        if moving:
-            check_unswapped(self)
-            set_mode(moving, self._backend, training=training)
-            self._settings.clear()
+        with self._access.lock:
+            pairs = zip(self._entries.values(), self._read_settings(), strict=True)
+            entries = {entry: setting for entry, setting in pairs if has_modes(entry.recipe)}
+            if any(is_evaluating(setting) == training for setting in entries.values()):
+                self._access.check_unswapped()
+                with uninterrupted():
+                    set_mode(self._access, entries, self._backend, training=training)
+                    self._settings.clear()
 
     def averaged(self) -> AbstractContextManager[None]:
         """Give the parameters their ``ema_decay`` averages until the ``with`` block ends."""
-        pairs = zip(self._params, self._states, strict=True)
-        return averages_in_place(self, self._framework, self._read_settings(), pairs)
+        return AveragedArrays(self._access, self._entries.values(), self._read_settings)
 
     @property
     def hyperparams(self) -> MutableMapping[str, Any]:
@@ -171,9 +179,15 @@ class Optimizer:
         """The last gradients' norm before clipping, with ``clip_norm`` or ``skip_nonfinite``."""
         return self._engine.grad_norm
 
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps this optimizer has skipped because a gradient held an inf or a NaN."""
+        return self._engine.skipped_steps
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the hyperparameters, overrides and state. The weights are not in it."""
-        return copy.deepcopy(self._export())
+        with self._access.lock:
+            return copy.deepcopy(self._export())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on a copy of a :meth:`state_dict`, or raise ``ValueError`` and change nothing."""
@@ -184,7 +198,8 @@ class Optimizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the :meth:`state_dict` as a safetensors file, replacing any old one atomically."""
-        files.write(path, self._export())
+        with self._access.lock:  # A step in another thread waits, so the file holds one whole step.
+            files.write(path, self._export())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Take on what :meth:`save` wrote, or raise an error and change nothing."""
@@ -194,17 +209,22 @@ class Optimizer:
             raise ValueError(f"cannot load {path}: {error}") from error
 
     def _export(self) -> dict[str, Any]:
+        self._access.check_unswapped()  # The weights saved beside it would not be the trained ones.
         return checkpoint.export(list(self._entries.values()), self._engine.unused_slots())
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
-        check_unswapped(self)
-        entries = list(self._entries.values())
-        # The entries stay the same objects, so that views which users hold stay live.
-        for live, loaded in zip(entries, checkpoint.restore(entries, saved), strict=True):
-            vars(live).update(vars(loaded))
-        self._states = [entry.state for entry in entries]
-        self._tuners.clear()
-        self._settings.clear()
+        with self._access.lock:
+            self._access.check_unswapped()
+            entries = list(self._entries.values())
+            restored = checkpoint.restore(entries, saved)
+            with uninterrupted():
+                # The entries stay the same objects, so that views which users hold stay live.
+                for live, loaded in zip(entries, restored, strict=True):
+                    vars(live).update(vars(loaded))
+                self._states = [entry.state for entry in entries]
+                self._tuners.clear()
+                self._settings.clear()
+                self._access.overwrites.forget()
 
     def _label(self, index: int) -> str:
         return self._entries[self._keys[index]].label
@@ -237,9 +257,21 @@ class Optimizer:
         """Return an optimizer of the same arrays, with hyperparameters and state of its own."""
         return copy.deepcopy(self, {id(param): param for param in self._params})
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = twin = object.__new__(type(self))
+        twin.__setstate__(self._snapshot(memo))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        check_unswapped(self)  # A copy would train on from the averages.
-        return {"backend": self._backend, "entries": list(self._entries.values())}
+        # Pickle reads the arrays only later, when another thread may be stepping again.
+        return self._snapshot({id(param): param for param in self._params})
+
+    def _snapshot(self, memo: dict[int, Any]) -> dict[str, Any]:
+        with self._access.lock:
+            self._access.check_unswapped()  # A copy would train on from the averages.
+            unused = self._engine.unused_slots()
+            entries = [replace(e, state=without(e.state, unused)) for e in self._entries.values()]
+            return {"backend": self._backend, "entries": copy.deepcopy(entries, memo)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._backend = state["backend"]

@@ -4,6 +4,7 @@ Values are float32 or int32, in whatever form a back end has them, and integers 
 docs/memory.md describes the formats.
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ BLOCK = 128  # Elements of a row that share a scale.
 
 _MAGNITUDE, _SIGN, _EXPONENT, _HIGH_HALF = 0x7FFFFFFF, -(1 << 31), 0x7F800000, -(1 << 16)
 _NAN = 0x7FC00000
+_LARGEST_CODED = 0x7F700000  # From here on, rounding up could reach infinity.
 _LAST_SUBNORMAL = 7  # As a level: a float32's exponent and its first three bits of mantissa.
 
 
@@ -71,8 +73,14 @@ def _hash(b: Bits, i: Any) -> Any:
     return i ^ b.shift(i, 15)
 
 
-def step_key(b: Bits, tensor_key: Any, step: Any) -> Any:
-    return _hash(b, _hash(b, step) + tensor_key)
+def tensor_key(seed: int | None, position: int) -> int:
+    """Return the key to the noise of an optimizer's parameter, as an int32."""
+    digest = hashlib.blake2s(f"{seed or 0:x} {position:x}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def step_key(b: Bits, key: Any, step: Any) -> Any:
+    return _hash(b, _hash(b, step) + key)
 
 
 def spread(index: Any) -> Any:
@@ -165,8 +173,12 @@ def decode(b: Bits, codes: Any, code: Code) -> Any:
 
 
 def coarsen(b: Bits, x: Any, random: Any) -> Any:
-    """Round to three bits of mantissa, without bias. Returns the high 16 bits."""
-    return b.shift(_dithered(b, x, random, 20), 16)
+    """Round to three bits of mantissa, without bias. Returns the high 16 bits.
+
+    An infinity or a NaN becomes zero: as its block's scale, it would wipe out all the rest.
+    """
+    bits = b.bits(x)
+    return b.shift(b.where((bits & _MAGNITUDE) < _LARGEST_CODED, bits + b.shift(random, 12), 0), 16)
 
 
 def scale_of(b: Bits, top_magnitude: Any, top: Any) -> Any:

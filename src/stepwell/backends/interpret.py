@@ -72,6 +72,9 @@ def evaluate(
             values[i] = xp.convert(read(node), compute, like) if bulk else read(node)
         elif node.op in ("row_mean", "sum_squares"):
             values[i] = _reduce(node.op, xp, as_type(node.args[0], compute, like), like, compute)
+        elif node.op == "exp_in_float64" and not isinstance(values[node.args[0]], float):
+            wide = xp.call("exp", as_type(node.args[0], "float64", values[node.args[0]]))
+            values[i] = xp.convert(wide, compute, like) if bulk else wide
         elif bulk:
             values[i] = xp.call(node.op, *(as_type(arg, compute, like) for arg in node.args))
         else:

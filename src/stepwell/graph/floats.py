@@ -42,6 +42,7 @@ ON_FLOATS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
     "exp": _exp,
+    "exp_in_float64": _exp,  # Libraries differ in float32's last bit, which this avoids.
     "log": _log,
     "tanh": math.tanh,
     "floor": lambda x: float(math.floor(x)) if math.isfinite(x) else x,

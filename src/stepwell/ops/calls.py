@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.backends.formats import Format
+from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
 from stepwell.ops.libraries import empty_like, gradient
 from stepwell.runtime import overlap
 from stepwell.runtime.batching import make_batches
 from stepwell.runtime.cuda.ledger import Ledger
-from stepwell.runtime.framework import FLOAT_TYPES, Buffer, Framework, Sparse
+from stepwell.runtime.framework import FLOAT_TYPES, Buffer, Framework, Identity, Sparse
 from stepwell.runtime.jobs import Job, about, check, describe
 from stepwell.runtime.notices import Notices
 from stepwell.runtime.rows import Rows
 from stepwell.runtime.settings import Setting
+from stepwell.runtime.skips import Skips
+from stepwell.runtime.storage import slot_format, weight_format
 
 
 class Operand(NamedTuple):
@@ -39,7 +42,7 @@ def run(
     grad: Any,
     operands: Sequence[Operand],
     *,
-    step: float = 1.0,
+    step: float | None,
     new: int = 0,
     lr: Any = None,
 ) -> list[Any]:
@@ -50,7 +53,7 @@ def run(
         setting: The recipe, whose plan must store every operand.
         grad: The gradient, as the user gave it.
         operands: The parameter, then the plan's slots.
-        step: The rule's ``t``.
+        step: The rule's ``t``, and the key to the rounding noise, if the caller gave one.
         new: As :attr:`Job.new`.
         lr: The rate as the user gave it. It may be an array, and so may overlap an output.
     """
@@ -79,13 +82,33 @@ def run(
             outputs[k] = len(arrays)
             arrays.append(results[-1])
             names.append(operand.out_name)
-    job = _Call(param.name, setting, arrays, tuple(outputs), sparse, step=step, new=new)
+    job = _Call(param.name, setting, arrays, tuple(outputs), sparse, step=step or 1.0, new=new)
     job.names = names
     check(framework, job)
+    _choose_rounding(job, counted=step is not None)
     _check_apart(framework, job, "lr", lr)
     _check_apart(framework, job, "grad", rows)
     _launch(framework, job)
     return results
+
+
+def _choose_rounding(job: _Call, *, counted: bool) -> None:
+    """Round 16-bit results as an optimizer would round its first parameter."""
+    setting, buffers = job.setting, job.buffers
+    slots = enumerate(job.program.levels[FIRST_SLOT:], FIRST_SLOT)
+    job.formats = (
+        weight_format(setting, buffers[PARAM].dtype),
+        Format(),
+        *(slot_format(setting, level, buffers[k].dtype) for k, level in slots),
+    )
+    if narrow := [k for k, one in enumerate(job.formats) if one.method == "stochastic"]:
+        if not counted:
+            raise TypeError(
+                f"{job.name(narrow[0])} is {buffers[narrow[0]].dtype}, so rounding to nearest "
+                "would lose small updates. Pass step=, the number of this step, to round "
+                'stochastically, or else rounding="nearest"'
+            )
+        job.identity = Identity(0, buffers[PARAM].shape)
 
 
 def _is_in_place(framework: Framework, operand: Operand, given: Buffer) -> bool:
@@ -113,7 +136,7 @@ def _check_apart(framework: Framework, job: Job, name: str, given: Any) -> None:
             raise ValueError(f"{name} and {output.name} overlap in memory")
 
 
-_LEDGER = Ledger()  # Through which a call learns of an earlier one's fault on a GPU.
+_LEDGER = Ledger(Skips())  # Through which a call learns of an earlier one's fault on a GPU.
 
 
 def _ledger() -> Ledger:

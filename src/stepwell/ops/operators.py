@@ -1,7 +1,7 @@
 """The public operators."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from stepwell.dialects import caffe2, paddle
 from stepwell.graph.nodes import FIRST_SLOT
@@ -13,11 +13,13 @@ from stepwell.rules.modifiers import Assign
 from stepwell.rules.recipe import Recipe, require_portable
 from stepwell.rules.rule import keeping, variant
 from stepwell.runtime.jobs import describe
+from stepwell.runtime.options import clean_option
 from stepwell.runtime.remote import on_gpu
 from stepwell.runtime.rows import Rows
 from stepwell.runtime.settings import Setting, Tuner
 from stepwell.runtime.state import check_complete, new_slot, read_count
 
+Rounding = Literal["stochastic", "nearest"]
 _RMSPROP = caffe2.RmsProp(lr=0.0)._rule
 
 
@@ -36,6 +38,8 @@ def rmsprop(
     decay: float = 0.9,
     momentum: float = 0.0,
     epsilon: float = 1e-5,
+    step: Any = None,
+    rounding: Rounding = "stochastic",
     out: Sequence[Any] | None = None,
 ) -> tuple[Any, Any, Any]:
     """Caffe2's ``RmsProp`` operator, which touches no parameter.
@@ -53,6 +57,8 @@ def rmsprop(
         decay: The decay of ``mean_squares``.
         momentum: The decay of ``mom``.
         epsilon: Added under the root.
+        step: The number of this step, from 1. Stochastic rounding needs it.
+        rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
         out: Arrays for the three results, or ``None`` for a new one. The update may go over
             ``grad``.
 
@@ -67,11 +73,12 @@ def rmsprop(
         (array([ 1., -1.]), array([1., 4.]), array([ 1., -1.]))
     """
     values = {"lr": _on_host(lr), "decay": decay, "momentum": momentum, "epsilon": epsilon}
-    setting = _setting(Recipe(_rmsprop_update, values, "ops.rmsprop"), lr=lr)
+    setting = _setting(Recipe(_rmsprop_update, values, "ops.rmsprop"), rounding, lr=lr)
     if isinstance(grad, Rows) or getattr(grad, "is_sparse", False):
         raise TypeError("grad is sparse, but ops.rmsprop returns a dense update; use ops.apply")
     operands = _operands(out, grad=grad, mean_squares=mean_squares, mom=mom)
-    update, mean_squares, mom = run(framework_of(grad), setting, grad, operands, lr=lr)
+    count = None if step is None else _count(step)
+    update, mean_squares, mom = run(framework_of(grad), setting, grad, operands, step=count, lr=lr)
     return update, mean_squares, mom
 
 
@@ -82,6 +89,8 @@ def adagrad(
     lr: Any,
     *,
     epsilon: float = 1e-6,
+    step: Any = None,
+    rounding: Rounding = "stochastic",
     out: Sequence[Any] | None = None,
 ) -> tuple[Any, Any]:
     """PaddlePaddle's ``adagrad`` operator.
@@ -98,6 +107,8 @@ def adagrad(
         moment: The sum of the squared gradients.
         lr: A number, or an array of one.
         epsilon: Added to the root.
+        step: The number of this step, from 1. Stochastic rounding needs it.
+        rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
         out: Arrays for the two results, or ``None`` for a new one.
 
     Returns:
@@ -111,9 +122,10 @@ def adagrad(
         >>> ops.adagrad(table, rows, moment, 0.5, epsilon=0.0, out=(table, moment))
         (array([1. , 1. , 0.5]), array([ 0.,  0., 16.]))
     """
-    setting = _setting(paddle.Adagrad(_on_host(lr), epsilon), lr=lr)
+    setting = _setting(paddle.Adagrad(_on_host(lr), epsilon), rounding, lr=lr)
     operands = _operands(out, param=param, moment=moment)
-    param, moment = run(framework_of(param), setting, grad, operands, lr=lr)
+    count = None if step is None else _count(step)
+    param, moment = run(framework_of(param), setting, grad, operands, step=count, lr=lr)
     return param, moment
 
 
@@ -126,6 +138,7 @@ def apply(
     step: Any,
     out: Sequence[Any] | None = None,
     lazy: bool | None = None,
+    rounding: Rounding = "stochastic",
 ) -> tuple[Any, MutableMapping[str, Any]]:
     """One step of any recipe.
 
@@ -139,6 +152,7 @@ def apply(
         out: An array for the weights and a dict of arrays for the slots, or ``None`` for new
             ones. The dict gains any slot that it lacks.
         lazy: As the optimizers' option of that name.
+        rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
 
     Returns:
         ``(param, state)``.
@@ -152,11 +166,11 @@ def apply(
         >>> w, list(state)
         (array([0.8, 1.2]), ['exp_avg', 'exp_avg_sq'])
     """
-    if (count := read_count("this call", step)) < 1:
-        raise ValueError(f"step counts from 1, got {step!r}")
+    count = _count(step)
     param_out, state_out = _outputs(out, ("param", "state"))
     state_out = {} if state_out is None else state_out
-    setting = _setting_for(require_portable(recipe, "ops.apply"), state, state_out, lazy)
+    recipe = require_portable(recipe, "ops.apply")
+    setting = _setting_for(recipe, state, state_out, rounding, lazy)
     framework = framework_of(param)
     dtype = describe(framework, param, "param").dtype
     operands, new = [Operand("param", param, "out[0]", param_out)], 0
@@ -174,17 +188,29 @@ def apply(
     return param, state_out
 
 
+def _count(step: Any) -> float:
+    if (count := read_count("this call", step)) < 1:
+        raise ValueError(f"step counts from 1, got {step!r}")
+    return count
+
+
 def _on_host(lr: Any) -> Any:
     """A recipe reads its numbers, so it gets a stand-in for one on a GPU."""
     return 1.0 if on_gpu(lr) else lr
 
 
-def _setting(recipe: Recipe, lazy: bool | None = None, lr: Any = None) -> Setting:
+def _setting(
+    recipe: Recipe, rounding: Rounding, lazy: bool | None = None, lr: Any = None
+) -> Setting:
+    if clean_option("rounding", rounding) == "compensated":
+        raise ValueError("an operator keeps no residual, so its rounding cannot be 'compensated'")
     remote = {"lr": lr} if on_gpu(lr) else {}
-    return Tuner(recipe).read({**recipe.hyperparams, **remote, "lazy": lazy})
+    return Tuner(recipe).read({**recipe.hyperparams, **remote, "lazy": lazy, "rounding": rounding})
 
 
-def _setting_for(recipe: Recipe, state: Any, state_out: Any, lazy: bool | None) -> Setting:
+def _setting_for(
+    recipe: Recipe, state: Any, state_out: Any, rounding: Rounding, lazy: bool | None
+) -> Setting:
     """Check the slots' names, and plan so that even a slot which is not changed is passed on."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of slots by name, got {type(state).__name__}")
@@ -194,13 +220,13 @@ def _setting_for(recipe: Recipe, state: Any, state_out: Any, lazy: bool | None) 
     for name in (*state, *state_out):
         if name not in declared:
             raise ValueError(unknown_name(recipe.name, "slot", name, declared))
-    setting = _setting(recipe, lazy)
+    setting = _setting(recipe, rounding, lazy)
     check_complete(setting, "param", state, counted=False)
     held = [k for k in declared if k in setting.plan.slots or state.get(k) is not None]
     if len(held) < len(setting.plan.program.stores):  # Each of them is stored, as is the weight.
         return setting
     return _setting(
-        Recipe(keeping(recipe._rule, tuple(held)), recipe.hyperparams, recipe.name), lazy
+        Recipe(keeping(recipe._rule, tuple(held)), recipe.hyperparams, recipe.name), rounding, lazy
     )
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from stepwell.backends import interpret
 from stepwell.graph.nodes import FIRST_SLOT, PARAM, Level, Node
+from stepwell.optax.rounding import stochastic
 from stepwell.plan.program import Program
 from stepwell.runtime.framework import FLOAT_TYPES
 from stepwell.runtime.storage import slot_dtype
@@ -38,9 +39,10 @@ def as_floats(name: str, value: Any) -> jax.Array:
     return array
 
 
-def new_slot(param: jax.Array, level: Level, start: Any) -> jax.Array:
+def new_slot(param: jax.Array, level: Level, start: Any, *, wide: bool = False) -> jax.Array:
     """Make a slot that is sharded as the axes which it shares with its parameter."""
-    dtype = jax.dtypes.canonicalize_dtype(slot_dtype(param.dtype.name, level))
+    name = interpret.compute_type(param.dtype.name) if wide else param.dtype.name
+    dtype = jax.dtypes.canonicalize_dtype(slot_dtype(name, level))
     if level is Level.TENSOR:
         return jnp.full((), start, dtype)
     like = param.sum(tuple(range(1, param.ndim))) if level is Level.ROW else param
@@ -54,10 +56,12 @@ def update(
     slots: Sequence[jax.Array],
     numbers: Sequence[Any],
     facts: Mapping[str, Any],
+    key: int | None,
 ) -> tuple[jax.Array, list[jax.Array]]:
     """Return a leaf's change and its new slots.
 
     ``facts`` holds the steps ``taken`` so far, and the leaf's ``position`` and ``population``.
+    ``key`` is the leaf's key to the noise of stochastic rounding, or ``None`` to round to nearest.
     """
     arrays: list[Any] = [param, grad, *slots]
     dtype = (grad if param is None else param).dtype
@@ -77,10 +81,14 @@ def update(
             return arrays[node.index].reshape(row_shape)
         return arrays[node.index] if node.level is Level.ELEMENT else scalar(arrays[node.index])
 
-    def fit(value: Any, like: jax.Array, dtype: Any) -> jax.Array:
+    def fit(operand: int, value: Any, like: jax.Array, dtype: Any) -> jax.Array:
         # A coarser value is spread by an op that reads `like`, so that it takes its sharding too.
-        spread = value if value.shape == like.shape else jnp.where(like > 0, value, value)
-        return jnp.asarray(spread, dtype)
+        value = value if value.shape == like.shape else jnp.where(like > 0, value, value)
+        if key is not None and dtype.itemsize == 2:
+            # An update leads to a rounded weight, so that adding it rounds nothing away.
+            start = param.astype("float32") if operand == PARAM and param is not None else 0.0
+            value = stochastic(start + value, dtype.name, key, facts["taken"] + 1, operand) - start
+        return jnp.asarray(value, dtype)
 
     # Scalars are float64 whatever the user's setting: in float32, 1 - 0.999**t loses half its bits.
     with jax.enable_x64(True):
@@ -91,5 +99,5 @@ def update(
             if (value := results.get(FIRST_SLOT + k)) is not None:
                 if program.levels[FIRST_SLOT + k] is Level.ROW and value.ndim:
                     value = value.reshape(old.shape)
-                stored[k] = fit(value, old, old.dtype)
-        return fit(results[PARAM], grad, dtype), stored
+                stored[k] = fit(FIRST_SLOT + k, value, old, old.dtype)
+        return fit(PARAM, results[PARAM], grad, dtype), stored

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from stepwell.plan.precision import unfading_slots
 from stepwell.plan.trace import Guards, plan
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe
+from stepwell.runtime.settings import look_up
 
 
 def _is_late(value: Any) -> bool:
@@ -41,6 +43,12 @@ class Schedules:
             # A NaN is a number that equals no switch's value.
             forms[name] = (math.nan,) * len(forms[name]) if is_tuple else math.nan
         self.plan = plan(self.recipe, forms, Guards())
+
+    def unfading_slots(self) -> frozenset[str]:
+        """Name the slots that never fade. A scheduled number is taken to be an ordinary decay."""
+        known = self.recipe.hyperparams
+        numbers = (0.5 if at[0] in self._late else look_up(known, at) for at in self.plan.sources)
+        return unfading_slots(self.plan, tuple(numbers))
 
     def at(self, count: Any) -> dict[str, Any]:
         """Return every hyperparameter's value, after ``count`` steps."""

@@ -1,11 +1,12 @@
 """A recipe over a pytree."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from stepwell.backends.formats import tensor_key
 from stepwell.optax import leaves
 from stepwell.optax.change import as_change, reads_weight
 from stepwell.optax.schedules import Schedules
@@ -13,6 +14,7 @@ from stepwell.plan.trace import level_of
 from stepwell.rules.recipe import Recipe, require_portable
 from stepwell.rules.slots import Derivable
 from stepwell.runtime.jobs import slot_shape
+from stepwell.runtime.options import clean_option
 from stepwell.runtime.settings import look_up
 
 
@@ -30,14 +32,22 @@ class RecipeState(NamedTuple):
     skipped: jax.Array
 
 
-def transform(recipe: Recipe, **schedules: Any) -> optax.GradientTransformation:
+def transform(
+    recipe: Recipe,
+    *,
+    rounding: Literal["stochastic", "nearest"] = "stochastic",
+    seed: int = 0,
+    **schedules: Any,
+) -> optax.GradientTransformation:
     """Return a recipe as an optax transformation. Its updates already hold the rate and the sign.
 
-    It emits ``jax.numpy`` and leaves the fusing to XLA. ``update`` needs ``params`` only if the
-    rule reads the weights, as weight decay does.
+    It emits ``jax.numpy`` and leaves the fusing to XLA. ``update`` needs ``params`` if the rule
+    reads the weights, as weight decay does, and to keep the small updates of 16-bit weights.
 
     Args:
         recipe: The rule and its hyperparameters.
+        rounding: How the state and the weights of 16-bit leaves are rounded.
+        seed: The key to the noise of stochastic rounding.
         **schedules: For any hyperparameter, a number or a function of the count from 0. What a
             function returns is not checked against the hyperparameter's range.
 
@@ -49,7 +59,10 @@ def transform(recipe: Recipe, **schedules: Any) -> optax.GradientTransformation:
         >>> optax.apply_updates(params, updates)
         {'w': Array([0.5, 1.5], dtype=float32)}
     """
-    bound = _Transformation(Schedules(require_portable(recipe, "stepwell.optax"), schedules))
+    if (rounding := clean_option("rounding", rounding)) == "compensated":
+        raise ValueError("an optax transformation keeps no residual, so it cannot be 'compensated'")
+    scheduled = Schedules(require_portable(recipe, "stepwell.optax"), schedules)
+    bound = _Transformation(scheduled, clean_option("seed", seed), nearest=rounding == "nearest")
     return optax.GradientTransformation(bound.init, bound.update)
 
 
@@ -61,7 +74,8 @@ def _flatten(tree: Any, root: str = "params") -> tuple[list[tuple[str, jax.Array
 
 
 class _Transformation:
-    def __init__(self, schedules: Schedules) -> None:
+    def __init__(self, schedules: Schedules, seed: int | None, *, nearest: bool) -> None:
+        self._seed, self._nearest = seed, nearest
         self._schedules, self._plan = schedules, schedules.plan
         self._name, self._policy = schedules.recipe.name, schedules.recipe._rule._policy
         self._program = as_change(schedules.plan.program)
@@ -70,10 +84,10 @@ class _Transformation:
         count = jnp.zeros((), jnp.int32)
         values = self._schedules.at(count)
         found, structure = _flatten(params)
-        slots = {}
+        slots, wide = {}, () if self._nearest else self._schedules.unfading_slots()
         for name, slot in self._plan.slots.items():
             start = values[slot.init] if isinstance(slot.init, str) else slot.init
-            made = [leaves.new_slot(array, level_of(slot), start) for _, array in found]
+            made = [leaves.new_slot(x, level_of(slot), start, wide=name in wide) for _, x in found]
             slots[name] = structure.unflatten(made)
         return RecipeState(count, slots, jnp.zeros(len(found), jnp.int32))
 
@@ -113,6 +127,7 @@ class _Transformation:
                 [self._slot(label, leaf, name, held[i]) for name, held in slots.items()],
                 numbers,
                 {"taken": taken, "position": float(i), "population": float(len(found))},
+                None if self._nearest else tensor_key(self._seed, i),
             )
             changes.append(change)
             for held, value in zip(slots.values(), stored, strict=True):

@@ -24,11 +24,12 @@ def listing(plan: Plan) -> list[str]:
     """Write out what each pass computes, and at which level."""
     program = plan.program
     nodes, operands = program.nodes, ["p", "g", *(f"s.{name}" for name in plan.slots)]
-    uses = [arg for node in nodes for arg in node.args] + [node for _, node in program.stores]
+    stored = [node for _, node in program.stores + program.idle.stores]
+    uses = [arg for node in nodes for arg in node.args] + stored
     # A value gets a line of its own if it is shared, or is used at a finer level than its own.
     named = {i for i, node in enumerate(nodes) if node.args and uses.count(i) != 1}
     named |= {a for n in nodes for a in n.args if nodes[a].args and nodes[a].level != n.level}
-    named |= {node for _, node in program.stores if nodes[node].args}
+    named |= {node for node in stored if nodes[node].args}
 
     def leaf(node: Node) -> str:
         if node.op == "const":
@@ -66,4 +67,6 @@ def listing(plan: Plan) -> list[str]:
     text = lines("gradient norm", program.measure) if program.measure else []
     for number, one in enumerate(program.passes, 1):
         text += lines(f"pass {number}", one)
-    return text + (lines("finally", program.commit) if program.commit.stores else [])
+    for title, one in (("finally", program.commit), ("without a gradient", program.idle)):
+        text += lines(title, one) if one.stores else []
+    return text

@@ -1,14 +1,17 @@
-"""Telling from a graph which slots would not survive being stored in 8 bits."""
+"""Telling from a graph which slots would not survive being stored in few bits."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from stepwell.graph.floats import ON_FLOATS
 from stepwell.graph.nodes import FIRST_SLOT, PARAM, PREDICATES, Level, Node, ancestors
+from stepwell.plan.average import AVERAGE
 from stepwell.plan.trace import Plan
 
 # Each step adds rounding noise to a slot. Beyond this decay, what piles up rivals its value.
 SLOWEST_DECAY = 0.9995
+_NO_DECAY = 1 - 1e-6  # A mean over all steps is beyond this at the late step.
 _LATE_STEP = 1e9  # After any warm-up.
 
 
@@ -24,7 +27,9 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
         if operand < FIRST_SLOT or program.levels[operand] is not Level.ELEMENT:
             continue
         name, kept = names[operand - FIRST_SLOT], abs(_share_kept(nodes, scalars, operand)[node])
-        if kept > 1 - 1e-12:
+        if name == AVERAGE:
+            reasons[name] = "it holds weights"
+        elif kept > 1 - 1e-12:
             reasons[name] = "it never forgets, so rounding errors would pile up"
         elif node in weighty:
             reasons[name] = "it holds weights"
@@ -41,6 +46,20 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
         elif not sources[operand] - {operand}:
             reasons[name] = "it is a clock or a schedule, not a statistic of the gradients"
     return reasons
+
+
+@functools.lru_cache(maxsize=256)
+def unfading_slots(plan: Plan, numbers: tuple[float, ...]) -> frozenset[str]:
+    """Name the slots that may keep all of their old value, and so all of its rounding errors."""
+    program, names = plan.program, list(plan.slots)
+    scalars = _scalars(plan, numbers)
+    return frozenset(
+        names[operand - FIRST_SLOT]
+        for operand, node in program.passes[-1].stores
+        if operand >= FIRST_SLOT
+        and program.levels[operand] is Level.ELEMENT
+        and not abs(_share_kept(program.nodes, scalars, operand)[node]) < _NO_DECAY  # Or NaN.
+    )
 
 
 def _loads(nodes: Sequence[Node], root: int) -> set[int]:

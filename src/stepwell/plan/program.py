@@ -42,9 +42,11 @@ class Program:
         measure: The pass that sums the gradient's squares, if an option needs the norm.
         passes: The passes of the update. Only the last one writes.
         commit: The stores of tensor-level slots, which wait until no pass can read them.
+        idle: The stores of tensor-level slots in a step for which the tensor has no gradient.
         sums: Every tensor reduction; that of ``measure`` is first.
         by_row: Whether any value has the row level.
-        ignores_zeros: Whether a zero gradient provably changes no weight and no slot.
+        ignores_zeros: Whether a zero gradient provably changes no weight, and no slot but
+            those that can catch up later.
     """
 
     nodes: tuple[Node, ...]
@@ -52,6 +54,7 @@ class Program:
     measure: Pass | None
     passes: tuple[Pass, ...]
     commit: Pass
+    idle: Pass
     sums: tuple[int, ...]
     by_row: bool
     ignores_zeros: bool
@@ -73,8 +76,13 @@ def schedule(
     stores: Stores,
     gradient: int | None,
     measured: int | None,
+    idle: Stores = (),
+    catching_up: frozenset[int] = frozenset(),
 ) -> Program:
-    """Schedule a pruned graph. ``gradient`` is the node that the rule sees as its gradient."""
+    """Schedule a pruned graph. ``gradient`` is the node that the rule sees as its gradient.
+
+    The operands in ``catching_up`` may be left alone in a row whose weights do not move.
+    """
     bulk = tuple(store for store in stores if levels[store[0]] > Level.TENSOR)
     scalar = tuple(store for store in stores if levels[store[0]] <= Level.TENSOR)
     live = ancestors(nodes, (node for _, node in stores))
@@ -85,9 +93,12 @@ def schedule(
         measure=None if measured is None else _pass(nodes, (measured,), ()),
         passes=(*(_pass(nodes, sums, ()) for sums in rounds), _pass(nodes, (), bulk)),
         commit=_pass(nodes, (), scalar),
+        idle=_pass(nodes, (), idle),
         sums=(*(() if measured is None else (measured,)), *(i for sums in rounds for i in sums)),
         by_row=Level.ROW in levels or any(node.level is Level.ROW for node in nodes),
-        ignores_zeros=ignores_zero_gradient(nodes, bulk, gradient),
+        ignores_zeros=ignores_zero_gradient(
+            nodes, [store for store in bulk if store[0] not in catching_up], gradient
+        ),
     )
 
 

@@ -8,18 +8,15 @@ from typing import Any, NamedTuple
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM, Graph, Level, Node, ancestors
 from stepwell.graph.ops import clip
 from stepwell.graph.values import Value, as_float, record
-from stepwell.plan.program import Program, schedule
+from stepwell.plan import average
+from stepwell.plan.program import Program, Stores, schedule
 from stepwell.rules.hyperparams import Clean, unknown_name
-from stepwell.rules.parts import average
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import Rule
-from stepwell.rules.slots import Derivable, Slot
+from stepwell.rules.slots import Slot
 
 # Where a number is found: a hyperparameter's name, then indices into its tuples.
 Source = tuple[Any, ...]
-
-AVERAGE = "weight:average"  # The slot that ``ema_decay`` adds. It starts as the weight.
-AVERAGE_SLOT = Derivable()
 
 
 class Guards(NamedTuple):
@@ -49,10 +46,26 @@ def form_of(value: Clean, off: float | None = None) -> Any:
     return value
 
 
-def plan(recipe: Recipe, values: Mapping[str, Clean], guards: Guards) -> Plan:
-    """Plan a recipe with these hyperparameters. Only their form matters."""
+def plan(
+    recipe: Recipe, values: Mapping[str, Clean], guards: Guards, idle: Level = Level.TENSOR
+) -> Plan:
+    """Plan a recipe with these hyperparameters. Only their form matters.
+
+    ``idle`` is what a step may leave alone, a tensor or a row. An average must catch up with it.
+    """
     forms = tuple((k, form_of(values[k], recipe._declared(k).off)) for k in recipe.hyperparams)
-    return _plan(recipe._rule, forms, guards, values.get("ema_decay") is not None)
+    rule, averaged = recipe._rule, None if values.get("ema_decay") is None else idle
+    if rule._is_built_in:
+        return _trace_once(rule, forms, guards, averaged)
+    # A user's function may read anything, so it is traced for each optimizer, and twice.
+    first, second = (_trace(rule, forms, guards, averaged) for _ in range(2))
+    if first is not second:
+        raise TypeError(
+            f"cannot trace the rule {rule.name}: two calls of it gave different maths. It reads "
+            "something that changes, such as a random number or a counter, which a kernel would "
+            "freeze; make that a hyperparameter or a slot"
+        )
+    return first
 
 
 class _State:
@@ -103,8 +116,9 @@ def _find_slot(rule: Rule, name: str) -> tuple[int, Level]:
     return FIRST_SLOT + list(rule._slots).index(name), level_of(rule._slots[name])
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(rule: Rule, forms: tuple[tuple[str, Any], ...], guards: Guards, averaged: bool) -> Plan:
+def _trace(
+    rule: Rule, forms: tuple[tuple[str, Any], ...], guards: Guards, averaged: Level | None
+) -> Plan:
     graph = Graph()
     sources: list[Source] = []
 
@@ -146,25 +160,49 @@ def _plan(rule: Rule, forms: tuple[tuple[str, Any], ...], guards: Guards, averag
         cause = str(error).replace("'Value'", "'traced value'") + hint * ("'Value'" in str(error))
         raise type(error)(f"cannot trace the rule {rule.name}: {cause}") from error
     slots = dict(rule._slots)
-    if averaged:
-        operand, slots[AVERAGE] = FIRST_SLOT + len(slots), AVERAGE_SLOT
-        old, new = leaf("load", Level.ELEMENT, operand), Value(graph, stores[PARAM])
-        decay = stand_in(("ema_decay",), float)
-        stores[operand] = average(old, decay, new, incremental=True).position
-    return _prune(slots, graph, stores, sources, g.position, measured, guards)
+    idle: dict[int, int] = {}
+    if averaged is not None:
+        slots |= average.SLOTS
+        operands = {name: operand for operand, name in enumerate(slots, FIRST_SLOT)}
+        found = average.trace_average(
+            lambda name: leaf("load", level_of(slots[name]), operands[name]),
+            p,
+            Value(graph, stores[PARAM]),
+            stand_in(("ema_decay",), float),
+            averaged,
+        )
+        for target, values in ((stores, found.stepped), (idle, found.idle)):
+            target |= {operands[name]: as_float(graph, value) for name, value in values.items()}
+    return _prune(slots, graph, stores, idle, sources, g.position, measured, guards)
+
+
+_trace_once = functools.lru_cache(maxsize=4096)(_trace)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    program: Program,
+    slots: tuple[tuple[str, Slot], ...],
+    sources: tuple[Source, ...],
+    guards: Guards,
+) -> Plan:
+    """Make equal plans one object."""
+    return Plan(program, dict(slots), sources, guards)
 
 
 def _prune(
     every_slot: Mapping[str, Slot],
     graph: Graph,
     stores: dict[int, int],
+    idle: dict[int, int],
     sources: list[Source],
     gradient: int,
     measured: int | None,
     guards: Guards,
 ) -> Plan:
     """Drop unused nodes, slots and numbers, and number the rest in order of first use."""
-    live = ancestors(graph.nodes, [*stores.values(), *([] if measured is None else [measured])])
+    roots = [*stores.values(), *idle.values(), *([] if measured is None else [measured])]
+    live = ancestors(graph.nodes, roots)
     leaves = [graph.nodes[i] for i in live]
     touched = {*stores, *(node.index for node in leaves if node.op in ("load", "new"))}
     kept = sorted(touched | {PARAM, GRAD})
@@ -179,11 +217,18 @@ def _prune(
     )
     declared = list(every_slot.items())
     slots = dict(declared[operand - FIRST_SLOT] for operand in kept[FIRST_SLOT:])
+
+    def renumbered(stores: dict[int, int]) -> Stores:
+        return tuple(sorted((kept.index(operand), moved[node]) for operand, node in stores.items()))
+
+    catching_up = average.SLOTS if average.VISITS[0] in slots else ()
     program = schedule(
         nodes,
         (Level.ELEMENT, Level.ELEMENT, *map(level_of, slots.values())),
-        tuple(sorted((kept.index(operand), moved[node]) for operand, node in stores.items())),
+        renumbered(stores),
         moved.get(gradient),
         None if measured is None else moved[measured],
+        renumbered(idle),
+        frozenset(k for k, name in enumerate(slots, FIRST_SLOT) if name in catching_up),
     )
-    return Plan(program, slots, tuple(sources[i] for i in numbers), guards)
+    return _plan(program, tuple(slots.items()), tuple(sources[i] for i in numbers), guards)

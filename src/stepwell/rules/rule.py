@@ -96,6 +96,11 @@ class Rule:
         """
         return Recipe(self, hyperparams, self.name)
 
+    @property
+    def _is_built_in(self) -> bool:
+        """Whether this is one of stepwell's own rules, which read nothing but their arguments."""
+        return str(self.__module__).startswith("stepwell.")
+
     def _update(self, p: Term, g: Term, s: Any, t: Term, hyperparams: Mapping[str, Any]) -> Term:
         """Return the new weight: the rule inside its modifiers."""
         own = dict(hyperparams)

@@ -31,5 +31,9 @@ class Derivable(Slot):
     """A slot that its rule can work out from the step, so that a given state may lack it."""
 
 
+class WeightCopy(Slot):
+    """A slot that starts as the weights, so that it is right for rows that no step has met."""
+
+
 class Supplied(Derivable):
     """Not state: the torch front end fills this slot for one step, and the rule only reads it."""

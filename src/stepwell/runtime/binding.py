@@ -6,24 +6,28 @@ from typing import Any
 
 from stepwell.backends.interpret import FLOAT32_STEPS
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
+from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.runtime import storage
-from stepwell.runtime.framework import Buffer, Framework, Owner, Sparse
+from stepwell.runtime.framework import Buffer, Framework, Owner, Sparse, computing
 from stepwell.runtime.jobs import Job, check, describe, may_skip
+from stepwell.runtime.residuals import with_residual
 from stepwell.runtime.settings import Setting
-from stepwell.runtime.state import Keeper, read_count
+from stepwell.runtime.state import Changes, Keeper, read_count
+from stepwell.runtime.storage import OF_FLOAT16, RESIDUAL
 
 
 class Binding:
     """The jobs of one step, and the state that was made for them but is not yet kept.
 
     A parameter that has had a gradient before gets an idle job if it has none now, so that the
-    batch still fits when it next has one.
+    batch still fits when it next has one, and so that time passes for its average.
     """
 
     def __init__(self, framework: Framework, owner: Owner, *, counted: bool) -> None:
         self._framework, self._owner, self._counted = framework, owner, counted
         self.jobs: list[Job] = []
         self._made: dict[int, tuple[int, dict[str, Any]]] = {}
+        self._widened: list[tuple[Job, Any]] = []  # Weights with their residuals added.
 
     def bind(
         self,
@@ -42,7 +46,17 @@ class Binding:
             place = (position[rule], population[rule])
             position[rule] += 1
             state = states[index] or {}
-            if grad is not None or rule._policy.count != "tensor":
+            averages = AVERAGE in setting.plan.slots
+            if averages and grad is not None and id(param) in self._made:
+                raise ValueError(
+                    f"{self._owner._label(index)} is listed twice, so ema_decay would count each "
+                    "step twice"
+                )
+            if (
+                grad is not None
+                or rule._policy.count != "tensor"
+                or (averages and AVERAGE in state)
+            ):
                 job = self._job(index, param, grad, state, setting, seen.get(index))
             elif index in seen and self._has_state(state, setting):
                 try:
@@ -95,10 +109,13 @@ class Binding:
         if not active:
             grad = param if empty is None else empty
         sparse = grad if type(grad) is Sparse else None
+        if AVERAGE in setting.plan.slots:
+            setting = _for_gradient(setting, label, state, sparse)
         identity = self._owner._identity(index, described.shape)
         keeper = Keeper(self._framework, label, param, described, identity.split)
         no_blocks = keeper.why_no_blocks(setting, len(sparse.leading) if sparse else 0)
         changes = keeper.fit(setting, {**state, **made}, blocks=not no_blocks)
+        self._check_unshared(label, state, changes)
         now = {**state, **made, **changes}
         held, formats = storage.arrange_state(setting, described, now)
         stored = (formats[operand] for operand, _ in setting.plan.program.stores)
@@ -133,7 +150,18 @@ class Binding:
             identity=identity if noisy else None,
         )
         check(self._framework, job)
+        if now.get(RESIDUAL) is not None and RESIDUAL not in held:
+            self._widened.append((job, with_residual(self._framework, param, described, now)))
+            made |= dict.fromkeys(now.keys() & {RESIDUAL, OF_FLOAT16})
         return job
+
+    def _check_unshared(self, label: str, state: Mapping[str, Any], changes: Changes) -> None:
+        if changes and any(map(self._framework.is_shared, state.values())):
+            raise ValueError(
+                f"the state of {label} is in shared memory, but this step would make a new "
+                f"{next(iter(changes))!r} for this process alone; set the options and the weights' "
+                "type before sharing the state"
+            )
 
     def _fit_count(self, index: int, label: str, count: Any, param: Buffer) -> Any:
         """Return a replacement for a count that cannot be advanced as it is."""
@@ -153,3 +181,26 @@ class Binding:
         for index, made in self._made.values():
             if made:
                 self._owner._keep(index, made)
+
+    def add_residuals(self) -> None:
+        """Give widened weights what their residuals held. Call this with :meth:`keep`."""
+        for job, values in self._widened:
+            if values is not None:
+                with computing(self._framework, job.arrays[PARAM], job.buffers[PARAM]):
+                    self._framework.real(job.arrays[PARAM])[...] = values
+
+
+def _for_gradient(
+    setting: Setting, label: str, state: Mapping[str, Any], sparse: Sparse | None
+) -> Setting:
+    """Choose whether an average keeps time for each row. Once it does, it goes on doing so."""
+    by_row = setting.with_idle_rows()
+    if sparse is None or len(sparse.leading) == 1:
+        idle_rows = VISITS[0] in state or (sparse is not None and by_row.skips_unlisted_rows)
+        return by_row if idle_rows else setting
+    if setting.skips_unlisted_rows or VISITS[0] in state:
+        raise ValueError(
+            f"the gradient of {label} is sparse in {len(sparse.leading)} axes, but ema_decay "
+            "catches up whole rows; make it sparse in the first axis only, or pass lazy=False"
+        )
+    return setting

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.plan.trace import Guards
 from stepwell.runtime.batching import make_batches
 from stepwell.runtime.binding import Binding
 from stepwell.runtime.explain import Summary, summarize
@@ -16,10 +17,11 @@ from stepwell.runtime.framework import Batch, Framework, Owner, Sparse
 from stepwell.runtime.interrupts import uninterrupted
 from stepwell.runtime.jobs import Job, about
 from stepwell.runtime.notices import Notices
-from stepwell.runtime.options import GUARDS, NORM_EPS, Backend
+from stepwell.runtime.options import GUARDS, NORM_EPS, Backend, guards_of
 from stepwell.runtime.overlap import Region, same_view
 from stepwell.runtime.peers import Peers
 from stepwell.runtime.settings import Setting
+from stepwell.runtime.skips import Skips
 
 if TYPE_CHECKING:
     from stepwell.runtime.cuda.ledger import Ledger
@@ -65,6 +67,7 @@ class Engine:
         self._expecting: list[int] = []  # Parameters for which a None gradient is not a skip.
         self._seen: dict[int, Sparse | None] = {}
         self._notices = Notices(backend)
+        self._skips = Skips()
         # A subclass sets these. Whenever it changes either of the first two, it drops the replay.
         self._peers: Peers | None = None
         self._vetoable = False
@@ -79,6 +82,11 @@ class Engine:
         """The gradients' norm in the last step, if an option needed it. This waits for a GPU."""
         return self._norm() if callable(self._norm) else self._norm
 
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that were skipped for an inf or a NaN. This waits for a GPU."""
+        return self._skips.count + (self._ledger.skipped_steps() if self._ledger else 0)
+
     def unused_slots(self) -> list[Any]:
         """List the slots that were made for steps which a GPU then skipped. This waits for it."""
         return list(self._ledger.unused()) if self._ledger else []
@@ -86,7 +94,7 @@ class Engine:
     def _open_ledger(self) -> Ledger:
         from stepwell.runtime.cuda.ledger import Ledger  # noqa: PLC0415
 
-        self._ledger = self._ledger or Ledger()
+        self._ledger = self._ledger or Ledger(self._skips)
         return self._ledger
 
     def step(
@@ -150,7 +158,8 @@ class Engine:
         first = self._distinct[0]
         for setting in self._distinct:
             if setting.plan.guards != first.plan.guards or (
-                any(first.plan.guards) and any(setting.values[k] != first.values[k] for k in GUARDS)
+                any(first.plan.guards)
+                and any(setting.values[k] != first.values[k] for k in _LIMITS)
             ):
                 raise ValueError(f"{', '.join(GUARDS)} must be the same for every group")
         return first.values if any(first.plan.guards) else None
@@ -173,7 +182,11 @@ class Engine:
             scale = self._lead_up([replay.batch], self._team, scale, interlude)
         if scale is not None:
             self._framework.note_writes(written)
-            replay.batch.update(scale)
+            if self._team:  # That is several launches, where the CPU's update is one call.
+                with uninterrupted():
+                    replay.batch.update(scale)
+            else:
+                replay.batch.update(scale)
         return True
 
     def _lead_up(
@@ -208,14 +221,18 @@ class Engine:
     def _scale(self, batches: Sequence[Batch]) -> float | None:
         """Return the factor on the gradients, or ``None`` to skip the step."""
         options = self._guards()
-        if options is None or not (options["clip_norm"] or options["skip_nonfinite"]):
+        guards = guards_of(options) if options else Guards()
+        if options is None or not (guards.clip_norm or guards.skip_nonfinite):
             self._norm = None
             return 1.0
         squares = sum(batch.measure() for batch in batches)
         if (total := self._peers.total(squares) if self._peers else squares) is None:
             return None
         self._norm = norm = math.sqrt(total)
-        if options["skip_nonfinite"] and not math.isfinite(norm):
+        skipped = guards.skip_nonfinite and not math.isfinite(norm)
+        if self._veto is None or not float(self._veto):
+            self._skips.note(skipped=skipped)
+        if skipped:
             return None
         limit = options["clip_norm"] or math.inf
         return min(limit / (norm + NORM_EPS), 1.0) if limit < math.inf else 1.0  # Keeps a NaN.
@@ -236,6 +253,12 @@ class Engine:
                 grads[index] = about(name, self._framework.gradient, grad, params[index])
         binding = Binding(self._framework, owner, counted=self._counted)
         binding.bind(params, grads, states, self._settings, self._seen, self._mark)
+        self._run_bound(binding, [g is not h for g, h in zip(grads, given, strict=True)], interlude)
+
+    def _run_bound(
+        self, binding: Binding, converted: Sequence[bool], interlude: Interlude | None
+    ) -> None:
+        """Take a step with new jobs. ``converted`` says whose gradients needed converting."""
         jobs = binding.jobs
         batches = make_batches(
             self._framework, jobs, self._backend, self._may_share, self._open_ledger
@@ -262,6 +285,7 @@ class Engine:
         self._framework.note_writes(written + [j.count for j in native if j.count is not None])
         with uninterrupted():  # State that was kept but not stepped would no longer count as new.
             binding.keep()
+            binding.add_residuals()
             for batch in batches:
                 batch.update(scale)
         for job in active:
@@ -270,9 +294,7 @@ class Engine:
         if any(job.setting.remote for job in jobs if job.backend != "cuda"):
             return  # Only a fresh start fetches those numbers.
         if team.repeatable if team else len(batches) == 1 and batches[0].backend == "cpu":
-            self._watch(
-                batches[0], jobs, [j.index for j in jobs if grads[j.index] is not given[j.index]]
-            )
+            self._watch(batches[0], jobs, [job.index for job in jobs if converted[job.index]])
 
     def _mark(self, job: Job) -> None:
         job.vetoable = self._vetoable
@@ -297,5 +319,6 @@ class Engine:
         return {a.array, b.array} == {PARAM, GRAD} and same_view(a.buffer, b.buffer)
 
 
+_LIMITS = ("clip_norm", "clip_value")
 _MOST_ZEROS = 1 << 20
 _CPU = frozenset({"cpu"})

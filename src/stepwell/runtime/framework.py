@@ -223,6 +223,12 @@ class Framework(Namespace, Protocol):
     def interpreting(self, differentiable: bool) -> AbstractContextManager[Any]:
         """Return the context in which the interpreter calls the library."""
 
+    def version(self, array: Any) -> Hashable:
+        """Return, cheaply and without waiting, something that most writes to an array change."""
+
+    def is_shared(self, value: Any) -> bool:
+        """Tell whether a value is an array in host memory that other processes can write."""
+
     def note_writes(self, arrays: Sequence[Any]) -> None:
         """Tell the library that these arrays are about to be written behind its back."""
 

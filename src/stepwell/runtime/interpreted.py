@@ -57,8 +57,18 @@ class InterpretedBatch:
                 # An empty shard's scalar slots must keep up with those of the other shards.
                 if job.active and (0 not in job.buffers[PARAM].shape or job.program.commit.stores):
                     self._update(job, {"step": self._step(job), "scale": scale})
+                if not job.active and job.program.idle.stores:
+                    self._pass_idly(job)
                 if job.count is not None and (job.active or job.counts_idle):
                     job.count += 1
+
+    def _pass_idly(self, job: Job) -> None:
+        framework, arrays = self._framework, job.arrays
+        read = _reader(framework, job, {}, lambda operand: framework.scalar(arrays[operand]))
+        operands, roots = zip(*job.program.idle.stores, strict=True)
+        values = interpret.evaluate(job.program, roots, framework, read, arrays[PARAM], "float64")
+        for operand, value in zip(operands, values, strict=True):
+            arrays[operand][...] = value
 
     def _computing(self, job: Job, *, differentiable: bool = False) -> AbstractContextManager[None]:
         param, buffer = job.arrays[PARAM], job.buffers[PARAM]

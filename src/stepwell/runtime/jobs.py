@@ -1,13 +1,12 @@
 """One parameter's update, with every array checked against the parameter."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stepwell.backends.cpu.table import ABSENT
-from stepwell.backends.formats import BLOCK, Format
+from stepwell.backends.formats import BLOCK, Format, tensor_key
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM, Level
 from stepwell.plan.program import Program
 from stepwell.runtime.framework import FLOAT_TYPES, Buffer, Framework, Identity, Sparse
@@ -86,9 +85,7 @@ class Job:
     def key(self) -> int:
         """The tensor's key to its noise, as an int32."""
         assert self.identity is not None
-        text = f"{self.setting.values['seed'] or 0:x} {self.identity.position:x}"
-        digest = hashlib.blake2s(text.encode(), digest_size=4).digest()
-        return int.from_bytes(digest, "little", signed=True)
+        return tensor_key(self.setting.values["seed"], self.identity.position)
 
     @property
     def counts_idle(self) -> bool:
@@ -97,9 +94,7 @@ class Job:
     @property
     def sweeps(self) -> bool:
         """Whether a sparse gradient's update must visit the rows that it does not list."""
-        lazy = self.setting.lazy
-        lazy = self.setting.recipe._rule._policy.lazy if lazy is None else lazy
-        return self.sparse is not None and not (lazy or self.program.ignores_zeros)
+        return self.sparse is not None and not self.setting.skips_unlisted_rows
 
     def kind(self, array: int) -> Kind:
         if self.held and array >= FIRST_SLOT:

@@ -3,13 +3,15 @@
 The mode is the hyperparameter ``train_mode``, so every front end's checkpoint holds it.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.schedule_free import schedule_free_adamw_rule, toward_average
 from stepwell.runtime.bystander import Bystander
 from stepwell.runtime.engine import Engine
+from stepwell.runtime.framework import Framework
+from stepwell.runtime.overwrites import Overwrites, fingerprint
 from stepwell.runtime.settings import Setting, Tuner
 
 MODE = "train_mode"
@@ -31,20 +33,48 @@ def is_evaluating(setting: Setting) -> bool:
     return has_modes(setting.recipe) and not setting.values[MODE]
 
 
-def switch(engine: Engine, members: Iterable[Switched], *, training: bool) -> None:
-    """Move weights that are in the other mode, all or none, on an engine without counts."""
-    moving = {id(m.param): m for m in members if m.state}  # One that is listed twice moves once.
-    if not moving:
-        return
-    labels, params, states, settings = map(list, zip(*moving.values(), strict=True))
-    moves = {setting: _move(setting, training) for setting in set(settings)}
-    # The rule reads no gradient, so each weight stands in for its own.
-    engine.step(Bystander(labels), params, params.copy(), states, [moves[s] for s in settings])
+def switch(
+    engine: Engine,
+    framework: Framework,
+    overwrites: Overwrites,
+    members: Sequence[Switched],
+    *,
+    training: bool,
+    part: Callable[[Any], Any] = lambda param: param,
+) -> None:
+    """Put the weights of all schedule-free ``members`` in one mode, all or none.
+
+    The engine keeps no counts. ``part`` gives this process's part of a parameter.
+    """
+    params = [member.param for member in members]
+    moving = {  # One that is listed twice moves once.
+        id(m.param): m for m in members if m.state and is_evaluating(m.setting) == training
+    }
+
+    def whole_fingerprint() -> int:
+        return hash(tuple(fingerprint(framework, part(param)) for param in params))
+
+    # Weights that were kept in eval mode and have been loaded again are an average already.
+    if moving and (training or whole_fingerprint() not in overwrites.averages):
+        written = None if training else overwrites.first_written(framework, params)
+        if written is not None and members[written].state:
+            raise RuntimeError(
+                f"{members[written].label} was written since the last step, so the optimizer's "
+                "state no longer belongs to it, and eval() would shift it. Weights that were saved "
+                "in eval mode are ready to use as they are; otherwise call eval() before the "
+                "write, or load the optimizer's state with the weights"
+            )
+        labels, moved, states, settings = map(list, zip(*moving.values(), strict=True))
+        moves = {setting: _move(setting, training) for setting in set(settings)}
+        # The rule reads no gradient, so each weight stands in for its own.
+        engine.step(Bystander(labels), moved, moved.copy(), states, [moves[s] for s in settings])
+        if not training:
+            overwrites.averages.add(whole_fingerprint())
 
 
 def _move(setting: Setting, training: bool) -> Setting:
     share = 1 - float(setting.given["betas"][0])
     recipe = Recipe(toward_average, {"lr": -share if training else share}, setting.recipe.name)
     # Noise would not cancel on the way back, but a residual keeps what either move rounds off.
-    rounding = "compensated" if setting.values["rounding"] == "compensated" else None
+    rounding = "compensated" if setting.rounding == "compensated" else "nearest"
     return Tuner(recipe).read({**recipe.hyperparams, "rounding": rounding})

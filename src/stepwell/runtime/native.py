@@ -116,6 +116,7 @@ class NativeBatch:
         record[Word.KERNEL] = kernels.kernel(job.program, layout)
         record[Word.PASSES], record[Word.SUM_COUNT] = len(job.program.passes), len(job.program.sums)
         record[Word.COMMITS], record[Word.WAVE] = len(job.program.commit.stores), job.wave
+        record[Word.IDLES] = len(job.program.idle.stores)
         if layout.walk == "flat":
             record[Word.UNITS], record[Word.CHUNK] = width, _chunk(width)
         else:

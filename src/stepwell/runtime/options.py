@@ -28,9 +28,10 @@ class Options(TypedDict, total=False):
             state. With ``False``, the result is that of the equal dense gradient.
         clip_norm: Scale the gradients so that their joint 2-norm is at most this.
         clip_value: Limit each element of the gradients to this magnitude, after ``clip_norm``.
-        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN.
-        rounding: How 16-bit weights are stored: rounded to ``"nearest"``, by unbiased
-            ``"stochastic"`` rounding, or ``"compensated"`` by two more bytes of state.
+        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN. It is on by default
+            with ``clip_norm``.
+        rounding: How 16-bit weights are stored: by unbiased ``"stochastic"`` rounding, the
+            default; ``"compensated"`` by two more bytes of state; or to ``"nearest"``, as in torch.
         state_dtype: ``"float32"``, ``"bfloat16"`` or ``"int8"``, or such a dtype object.
         seed: The key to the noise of stochastic rounding.
         ema_decay: Keep an average of the weights with this decay, for ``averaged()``.
@@ -40,7 +41,7 @@ class Options(TypedDict, total=False):
     lazy: bool | None
     clip_norm: float | None
     clip_value: float | None
-    skip_nonfinite: bool
+    skip_nonfinite: bool | None
     rounding: Rounding | None
     state_dtype: Any
     seed: int | None
@@ -49,8 +50,6 @@ class Options(TypedDict, total=False):
 
 
 def clean_option(name: str, value: Any) -> Any:
-    if name == "skip_nonfinite":
-        return flag(name, value)
     if value is None:
         return None
     if name in _CHOICES:
@@ -64,9 +63,15 @@ def clean_option(name: str, value: Any) -> Any:
             return operator.index(value)
         except TypeError:
             raise TypeError(f"seed must be an integer, got {value!r}") from None
-    if name == "lazy":
+    if name in ("lazy", "skip_nonfinite"):
         return flag(name, value)
     return number(name, value, FRACTION if name == "ema_decay" else (POSITIVE[0], float("inf")))
+
+
+def guards_of(values: Mapping[str, Any]) -> Guards:
+    """Tell which options on the gradients are on. Clipping skips, as a NaN norm spoils it all."""
+    clips, skips = bool(values["clip_norm"]), values["skip_nonfinite"]
+    return Guards(clips, bool(values["clip_value"]), clips if skips is None else skips)
 
 
 def split_options(
@@ -89,5 +94,5 @@ def split_options(
 
 def restored(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that stay live when a checkpoint is loaded."""
-    kept = {name: live[name] for name in OPTIONS if name in live and name not in saved}
+    kept = {name: live[name] for name in OPTIONS if name in live and saved.get(name) is None}
     return kept | {name: live[name] for name in STORAGE if live.get(name) is not None}

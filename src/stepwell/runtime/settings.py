@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from itertools import compress, repeat
 from typing import Any
 
+from stepwell.graph.nodes import Level
 from stepwell.plan.precision import fragile_slots
-from stepwell.plan.trace import Guards, Plan, form_of, plan
+from stepwell.plan.trace import Plan, form_of, plan
 from stepwell.rules.hyperparams import FINITE, Range, number
 from stepwell.rules.recipe import Recipe
-from stepwell.runtime.options import GUARDS, OPTIONS, clean_option
+from stepwell.runtime.options import OPTIONS, clean_option, guards_of
 from stepwell.runtime.remote import hide_remote, limits_of
 
 
@@ -32,12 +33,27 @@ class Setting:
     remote: dict[int, Any] = field(default_factory=dict)
     scheduled: bool = False  # Whether a torch scheduler sets the rate.
     fragile: dict[str, str] = field(default_factory=dict)  # Why slots cannot have 8 bits.
+    plan_with_idle_rows: Plan | None = None  # Set if there is an average.
+
+    def with_idle_rows(self) -> "Setting":
+        """Return a twin, with the same live numbers, whose average keeps time for each row."""
+        return replace(self, plan=self.plan_with_idle_rows or self.plan)
 
     @property
-    def narrows(self) -> bool:
-        """Whether an option has narrow arrays rounded stochastically."""
-        rounding, dtype = self.values.get("rounding"), self.values.get("state_dtype")
-        return rounding not in (None, "nearest") or dtype not in (None, "float32")
+    def rounding(self) -> str:
+        """How 16-bit weights are stored."""
+        return self.values.get("rounding") or "stochastic"
+
+    @property
+    def skips_unlisted_rows(self) -> bool:
+        """Whether a step with a sparse gradient visits only the rows that it lists."""
+        lazy = self.recipe._rule._policy.lazy if self.lazy is None else self.lazy
+        return lazy or self.plan.program.ignores_zeros
+
+    @property
+    def rounds_to_nearest(self) -> bool:
+        """Whether 16-bit state too is stored as torch stores it, though averages then stall."""
+        return self.rounding == "nearest" and self.values.get("state_dtype") in (None, "float32")
 
 
 def look_up(values: Mapping[str, Any], source: tuple[Any, ...]) -> Any:
@@ -126,17 +142,17 @@ class Tuner:
         for i in changed:
             setting.given[self._names[i]] = value = given[i]
             self._seen[i] = value if _is_frozen(value) else self
-        if self._differentiable and setting.narrows:
-            raise ValueError(
-                "differentiable=True cannot see through rounding or a narrow state_dtype"
-            )
+        if self._differentiable and (
+            setting.rounding == "compensated" or setting.values["state_dtype"] == "int8"
+        ):
+            raise ValueError("differentiable=True cannot see through a residual or 8-bit state")
         if hidden:
             self._hidden = hidden
-            setting.remote = {
-                i: look_up(setting.given, source)
+            setting.remote.update(  # Its keys belong to the form, so none goes away.
+                (i, look_up(setting.given, source))
                 for i, source in enumerate(setting.plan.sources)
                 if hidden.get(source[0]) and look_up(hidden, source)
-            }
+            )
         if setting.values["state_dtype"] == "int8" and changes.keys() != {"lr"}:
             known = [math.nan if i in setting.remote else x for i, x in enumerate(setting.numbers)]
             if (fragile := fragile_slots(setting.plan, known)) != setting.fragile:
@@ -144,10 +160,13 @@ class Tuner:
         return setting
 
     def _plan(self, values: dict[str, Any], given: dict[str, Any]) -> Setting:
-        planned = plan(self.recipe, values, Guards(*(bool(values[name]) for name in GUARDS)))
+        planned = plan(self.recipe, values, guards_of(values))
         numbers = array("d", bytes(8 * len(planned.sources)))
         lazy = values["lazy"]
-        return Setting(self.recipe, planned, lazy, self._differentiable, numbers, {}, given.copy())
+        made = Setting(self.recipe, planned, lazy, self._differentiable, numbers, {}, given.copy())
+        if values["ema_decay"] is not None:
+            made.plan_with_idle_rows = plan(self.recipe, values, planned.guards, Level.ROW)
+        return made
 
     @property
     def settled(self) -> bool:

@@ -5,18 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stepwell.backends.formats import ITEM_BYTES
 from stepwell.backends.interpret import MOST_STEPS
 from stepwell.graph.nodes import FIRST_SLOT, Level
-from stepwell.plan.trace import AVERAGE, level_of, plan
+from stepwell.plan.trace import level_of, plan
 from stepwell.rules.hyperparams import NON_NEGATIVE, number
-from stepwell.rules.slots import Derivable
+from stepwell.rules.slots import Derivable, WeightCopy
 from stepwell.runtime import storage
 from stepwell.runtime.codec import Codec
 from stepwell.runtime.framework import FLOAT_TYPES, Buffer, Framework, computing
 from stepwell.runtime.jobs import describe, slot_shape
 from stepwell.runtime.options import clean_option
 from stepwell.runtime.settings import Setting
-from stepwell.runtime.storage import CODES, RESIDUAL, SCALES, Kind, slot_dtype
+from stepwell.runtime.storage import CODES, OF_FLOAT16, RESIDUAL, SCALES, Kind, slot_dtype
 
 Changes = dict[str, Any]  # New arrays by key. ``None`` removes one.
 _NARROWEST_CODED = 8  # A row's scale costs four bytes.
@@ -31,8 +32,9 @@ def _start_of(setting: Setting, name: str) -> float:
 
 def new_slot(framework: Framework, setting: Setting, name: str, param: Any, dtype: str) -> Any:
     """Make a slot in its default type, for a parameter of type ``dtype``."""
-    level = level_of(setting.plan.slots[name])
-    return framework.allocate(param, level, slot_dtype(dtype, level), _start_of(setting, name))
+    keeper = Keeper(framework, "the parameter", param, framework.describe(param))
+    wanted = storage.wanted_dtype(setting, name, dtype, None, blocks=False)
+    return keeper.remake(setting, None, name, wanted)[name]
 
 
 def read_count(label: str, value: Any) -> float:
@@ -128,28 +130,37 @@ class Keeper:
             if found and operand not in stored and (blocks or found != "int8"):
                 wanted = found  # What is only read may be in any format.
             if wanted != found and (found or whole):
-                changes |= self._remake(setting, state if found else None, name, wanted)
+                changes |= self.remake(setting, state if found else None, name, wanted)
             stale = [name] if wanted == "int8" else [name + CODES, name + SCALES]
             changes |= {key: None for key in stale if key in state}
-        if not storage.is_compensated(setting, dtype):
-            changes |= {RESIDUAL: None} if RESIDUAL in state else {}
-        elif whole and state.get(RESIDUAL) is None:
-            changes[RESIDUAL] = self.framework.allocate(self.param, Level.ELEMENT, "int16", 0)
+        return changes | self._fit_residual(setting, state, whole=whole)
+
+    def _fit_residual(self, setting: Setting, state: Mapping[str, Any], *, whole: bool) -> Changes:
+        dtype, allocate = self.described.dtype, self.framework.allocate
+        if ITEM_BYTES[dtype] > 2:  # The next step adds any residual to these weights.
+            return {}
+        wanted = [RESIDUAL, OF_FLOAT16][: 1 + (dtype == "float16")]
+        wanted = wanted if storage.is_compensated(setting, dtype) else []
+        changes: Changes = {k: None for k in (RESIDUAL, OF_FLOAT16) if k in state.keys() - wanted}
+        for key in wanted if whole else ():
+            if state.get(key) is None:
+                kind = storage.kinds_of(setting.recipe)[key]
+                changes[key] = allocate(self.param, kind.level, kind.dtypes[0], 0)
         return changes
 
-    def _remake(
+    def remake(
         self, setting: Setting, state: Mapping[str, Any] | None, name: str, dtype: str
     ) -> Changes:
         """Make a slot of this type from what a state holds, or else from its starting value."""
         framework, level = self.framework, level_of(setting.plan.slots[name])
         if state is not None:
             values = self.read(setting, state, name)
-        elif name == AVERAGE:
+        elif isinstance(setting.plan.slots[name], WeightCopy):
             values = self.param
         elif dtype != "int8":
             return {name: framework.allocate(self.param, level, dtype, _start_of(setting, name))}
         elif _start_of(setting, name):
-            values = new_slot(framework, setting, name, self.param, "float32")
+            values = framework.allocate(self.param, level, "float32", _start_of(setting, name))
         else:  # Zeros need no encoding, and so no wide copy.
             return {
                 name + CODES: framework.allocate(self.param, level, "int8", 0),
@@ -191,7 +202,7 @@ def check_complete(setting: Setting, label: str, saved: Mapping[str, Any], count
         name: False if value is True else value if recipe._declared(name).off is None else None
         for name, value in setting.values.items()
     }
-    always = plan(recipe, plainest, setting.plan.guards).slots
+    always = plan(recipe, plainest | {"ema_decay": None}, setting.plan.guards).slots
     needed = [k for k in setting.plan.slots if k in always and not isinstance(always[k], Derivable)]
     needed += [name + SCALES for name in recipe._rule._slots if storage.is_coded(saved, name)]
     needed += ["step"] * counted
@@ -202,4 +213,4 @@ def check_complete(setting: Setting, label: str, saved: Mapping[str, Any], count
 def without(state: Mapping[str, Any], unused: Sequence[Any]) -> dict[str, Any]:
     """Return a state as it would be had the host known that a GPU was skipping its first steps."""
     kept = {name: x for name, x in state.items() if not any(x is slot for slot in unused)}
-    return {} if len(kept) < len(state) and not kept.get("step", 1) else kept
+    return {} if len(kept) < len(state) and not int(kept.get("step", 1)) else kept

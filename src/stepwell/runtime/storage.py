@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from stepwell.backends.formats import ITEM_BYTES, Format
 from stepwell.backends.interpret import compute_type
 from stepwell.graph.nodes import FIRST_SLOT, Level
-from stepwell.plan.trace import AVERAGE, level_of
+from stepwell.plan import average
+from stepwell.plan.precision import unfading_slots
+from stepwell.plan.trace import level_of
 from stepwell.rules.recipe import Recipe
 from stepwell.runtime.framework import FLOAT_TYPES, Buffer
 from stepwell.runtime.remote import dtype_name
@@ -14,6 +16,8 @@ from stepwell.runtime.settings import Setting
 
 # A coded slot gives up its own key, so that nothing can mistake the codes for its values.
 CODES, SCALES, RESIDUAL = ":codes", ":scales", "weight:residual"
+# Present if the residual counts in float16's units. Weights that were widened no longer show that.
+OF_FLOAT16 = "weight:residual_of_float16"
 
 
 class Kind(NamedTuple):
@@ -29,7 +33,8 @@ _RESIDUAL = Kind(Level.ELEMENT, ("int16",))
 
 def kinds_of(recipe: Recipe) -> dict[str, Kind]:
     """List every array that a recipe's state can hold under any options, by its key."""
-    kinds = {AVERAGE: Kind(Level.ELEMENT), RESIDUAL: _RESIDUAL}
+    kinds = {name: Kind(level_of(slot)) for name, slot in average.SLOTS.items()}
+    kinds |= {RESIDUAL: _RESIDUAL, OF_FLOAT16: Kind(Level.TENSOR)}
     for name, slot in recipe._rule._slots.items():
         kinds[name] = Kind(level_of(slot))
         if slot.per == "element":
@@ -72,15 +77,33 @@ def wanted_dtype(
         return "int8"
     if option in FLOAT_TYPES:
         return str(option)
-    if name == AVERAGE:  # It moves too slowly for 16 bits.
+    if name == average.AVERAGE:  # It moves too slowly for 16 bits.
         return compute_type(param)
+    if param == "bfloat16" and not setting.rounds_to_nearest and _never_fades(setting, name):
+        return "float32"
     if found and found != param and ITEM_BYTES[found] <= 2:
         found = None  # Left by an option or by weights that have changed. It would stall.
     return found if found and option is None else slot_dtype(param, level, found)
 
 
+def _never_fades(setting: Setting, name: str) -> bool:
+    return name in unfading_slots(setting.plan, tuple(setting.numbers))
+
+
 def is_compensated(setting: Setting, param: str) -> bool:
-    return setting.values.get("rounding") == "compensated" and ITEM_BYTES[param] == 2
+    return setting.rounding == "compensated" and ITEM_BYTES[param] == 2
+
+
+def weight_format(setting: Setting, dtype: str) -> Format:
+    """Return the format of weights that have no residual."""
+    noisy = setting.rounding == "stochastic" and ITEM_BYTES[dtype] == 2
+    return Format("stochastic" if noisy else "nearest")
+
+
+def slot_format(setting: Setting, level: Level, dtype: str | None) -> Format:
+    """Return the format of a slot that holds floats."""
+    narrow = level is Level.ELEMENT and dtype in ("bfloat16", "float16")
+    return Format("stochastic" if narrow and not setting.rounds_to_nearest else "nearest")
 
 
 def arrange_state(
@@ -93,21 +116,14 @@ def arrange_state(
         companions[key] = kind
         return FIRST_SLOT + len(setting.plan.slots) + len(companions) - 1
 
-    formats = [Format(), Format()]
+    formats = [weight_format(setting, param.dtype), Format()]
     if is_compensated(setting, param.dtype):
         formats[0] = Format("compensated", companion(RESIDUAL, _RESIDUAL))
-    elif setting.values.get("rounding") == "stochastic" and ITEM_BYTES[param.dtype] == 2:
-        formats[0] = Format("stochastic")
     for name, slot in setting.plan.slots.items():
         if is_coded(state, name):
             slots[name + CODES] = _CODES
             formats.append(Format("coded", companion(name + SCALES, _SCALES)))
             continue
         slots[name] = Kind(level_of(slot))
-        narrow = setting.narrows and slot.per == "element" and _is_16_bit(state[name])
-        formats.append(Format("stochastic" if narrow else "nearest"))
+        formats.append(slot_format(setting, level_of(slot), dtype_name(state[name])))
     return slots | companions, tuple(formats)
-
-
-def _is_16_bit(array: Any) -> bool:
-    return hasattr(array, "dtype") and dtype_name(array) in ("bfloat16", "float16")

@@ -1,5 +1,6 @@
 """The interpreter's loads and stores, each in its operand's format."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,8 +39,11 @@ class Stored:
         if method != "nearest":
             value = self._framework.broadcast(value, self._shape)
         if method == "stochastic":
-            value = formats.stochastic(codec, value, dtype, self._noise(operand, step))
-            value = value if operand == PARAM else formats.flushed(codec, value)
+            rounded = formats.stochastic(codec, value, dtype, self._noise(operand, step))
+            rounded = rounded if operand == PARAM else formats.flushed(codec, rounded)
+            value = (
+                self._straight_through(value, rounded) if job.setting.differentiable else rounded
+            )
         elif companion is not None:
             if method == "coded":
                 value, more = codec.encode(value, self._noise(operand, step))
@@ -49,6 +53,12 @@ class Stored:
         self._write(
             output, ... if job.program.levels[operand] is Level.TENSOR else self._rows, value
         )
+
+    def _straight_through(self, exact: Any, rounded: Any) -> Any:
+        """Return the rounded value, with the derivative of the exact one, as a cast does."""
+        codec = self._codec
+        constant = codec.floats(codec.bits(exact))  # Autograd does not follow a view as integers.
+        return codec.where(abs(exact) < math.inf, exact + (rounded - constant), exact)
 
     def _write(self, k: int, where: Any, value: Any) -> None:
         array = self._arrays[k]

@@ -15,7 +15,6 @@ from stepwell.runtime.options import Options
 from stepwell.torch.dropins import DropIn
 from stepwell.torch.groups import Group
 from stepwell.torch.modes import WithModes
-from stepwell.torch.staged import StagedOptimizer
 
 
 class Addition(DropIn):
@@ -133,7 +132,7 @@ class AdEMAMix(Addition):
         self._start(locals())
 
 
-class ScheduleFreeAdamW(Addition, WithModes, StagedOptimizer):
+class ScheduleFreeAdamW(Addition, WithModes):
     """Runs :func:`stepwell.schedule_free_adamw`, which describes the arguments."""
 
     _recipe = schedule_free_adamw()

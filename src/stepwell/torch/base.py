@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from itertools import chain
 from operator import attrgetter, is_, itemgetter
-from typing import Any, ClassVar, cast, overload
+from typing import Any, ClassVar, Self, overload
 
 import torch
 from torch import Tensor
@@ -13,19 +13,22 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from stepwell.backends.interpret import FLOAT32_STEPS
 from stepwell.rules.recipe import RESERVED, Recipe
-from stepwell.runtime.averaging import averages_in_place, check_unswapped
+from stepwell.runtime.access import Access
 from stepwell.runtime.engine import Engine
 from stepwell.runtime.explain import Explanation, explanation
 from stepwell.runtime.framework import Identity
+from stepwell.runtime.interrupts import uninterrupted
 from stepwell.runtime.options import OPTIONS, SHARED, Backend, restored, split_options
 from stepwell.runtime.settings import Setting, Tuner
 from stepwell.runtime.state import apply
-from stepwell.torch import callers, checkpoints, loading, shards
-from stepwell.torch.backward import BackwardSteps, take_over
-from stepwell.torch.engine import TorchEngine
+from stepwell.torch import callers, checkpoints, loading, shards, sharing
+from stepwell.torch.averaging import AveragedTensors
+from stepwell.torch.backward import ALREADY_STEPPED, BackwardSteps
+from stepwell.torch.engine import FromEngine, TorchEngine
 from stepwell.torch.groups import Group, Reading, label
 from stepwell.torch.ranks import Partition
-from stepwell.torch.scaling import Scaling, forget_scale, is_scaled, unscaled
+from stepwell.torch.scaling import FLAG, Scaling, ScalingFlag, forget_scale, is_scaled, unscaled
+from stepwell.torch.templates import Template
 from stepwell.torch.tensors import TORCH
 
 _get_grad, _get_params = attrgetter("grad"), itemgetter("params")
@@ -44,9 +47,17 @@ class FusedOptimizer(torch.optim.Optimizer):
     _tuners: tuple[Tuner, ...] = ()
     _reading: Reading | None = None
     _backward: BackwardSteps | None = None
-    _swapped = False
+    _stepped_in_backward = False  # Whether the last step was.
+    _template: Template | None = None
+    _access: Access
+    _step_supports_amp_scaling = ScalingFlag()
     _partition: Partition | None = None  # Set if ZeroRedundancyOptimizer built this optimizer.
     _scaling: Scaling | None = None  # Set for the length of a step that GradScaler leaves to us.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        optimizer = super().__new__(cls)
+        optimizer._access = Access()  # Here, since neither pickle nor copy calls __init__.
+        return optimizer
 
     def _recipe_of(self, group: Group) -> Recipe:
         raise NotImplementedError
@@ -82,12 +93,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             self._check_params(self.param_groups[-1])  # Only now are they a list.
-            if self._backward:
-                self._backward._attach()
         except Exception:
             self.param_groups.pop()
             raise
-        take_over(self, self.param_groups[-1]["params"])
 
     def _check_params(self, group: Group) -> None:
         """Raise ``ValueError`` for a parameter that its group's recipe cannot take."""
@@ -112,15 +120,19 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-            watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
-                or torch.compiler.is_compiling()
-                or torch._C._autograd._profiler_enabled()
-            )
-            return (observed if watched else func)(self, *args, **kwargs)
+            try:
+                watched = (
+                    self._optimizer_step_pre_hooks
+                    or self._optimizer_step_post_hooks
+                    or _global_optimizer_pre_hooks
+                    or _global_optimizer_post_hooks
+                    or torch.compiler.is_compiling()
+                    or torch._C._autograd._profiler_enabled()
+                )
+                return (observed if watched else func)(self, *args, **kwargs)
+            except BaseException:
+                forget_scale(self)
+                raise
 
         return step
 
@@ -135,57 +147,95 @@ class FusedOptimizer(torch.optim.Optimizer):
         Args:
             closure: Called first, with gradients enabled. Its result is returned.
         """
-        check_unswapped(self)
+        self._access.check_unswapped()
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        members = list(map(_get_params, self.param_groups))
-        if self._reading is None or not self._reading.holds(self.param_groups, members):
-            try:
-                self._reading = Reading(self.param_groups, self._read_settings(), self._tuners)
-            except Exception:
-                forget_scale(self)
-                raise
-        params, settings = list(chain.from_iterable(members)), self._reading.settings
-        if self._engine is None:
-            self._engine = self._new_engine(counted=self._counted)
-        if getattr(self, "_step_supports_amp_scaling", False) and is_scaled(self):
-            with unscaled(self, params):
-                self._run(self._engine, params, settings)
-        elif not self.state and callers.is_priming(self.param_groups):
-            with callers.weights_kept(params):
-                self._run(self._engine, params, settings)
+        if not self.state and callers.is_priming(self.param_groups):
+            self._make_template()
         else:
-            self._run(self._engine, params, settings)
+            self._take_step(self._step_on_gradients)
         return loss
 
-    def step_in_backward(self) -> BackwardSteps:
-        """From now on, update each parameter as its gradient arrives, and free the gradient.
+    def _take_step(self, step: Callable[[list[Tensor]], None]) -> None:
+        """Call a function that updates the parameters, while nothing else may use the state."""
+        with self._access.lock:
+            self._access.begin_step()
+            if self._template:
+                self._drop_template()
+            step(self._read_groups())
 
-        No two gradients need then exist at once. A step is all or nothing only for each
-        parameter, and gradients cannot be accumulated. ``step`` may still be called.
+    def _read_groups(self) -> list[Tensor]:
+        """Bring ``_reading`` up to date, and list the parameters."""
+        members = list(map(_get_params, self.param_groups))
+        if self._reading is None or not self._reading.holds(self.param_groups, members):
+            self._reading = Reading(self.param_groups, self._read_settings(), self._tuners)
+        return list(chain.from_iterable(members))
 
-        Returns:
-            A handle whose ``remove()`` undoes this. It is also a context manager.
+    def _step_on_gradients(self, params: list[Tensor]) -> None:
+        assert self._reading is not None
+        if self._stepped_in_backward:
+            if all(param.grad is None for param in params):
+                raise RuntimeError(ALREADY_STEPPED)
+            self._stepped_in_backward = False
+        if self._engine is None:
+            self._engine = self._new_engine(counted=self._counted)
+        if is_scaled(self):
+            with uninterrupted(), unscaled(self, params):
+                self._run(self._engine, params, self._reading.settings)
+        else:
+            self._run(self._engine, params, self._reading.settings)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step_in_backward(self, loss: Tensor) -> None:
+        """Do as ``loss.backward()``, ``step()`` and ``zero_grad()`` do, in less memory.
+
+        Each parameter is updated as its gradient arrives, and the gradient is freed at once. It
+        includes whatever earlier calls of ``backward()`` have accumulated. An error in the middle
+        of the pass leaves the parameters that came before it updated.
 
         Raises:
-            ValueError: With ``clip_norm`` or ``skip_nonfinite``, which need all gradients. For a
-                ``GradScaler`` or ``DistributedDataParallel``, the first backward pass raises.
+            ValueError: With ``clip_norm`` or ``skip_nonfinite``, which need all gradients at once.
+            RuntimeError: For a loss that a ``GradScaler`` has scaled, or a replicated parameter.
         """
-        self._backward = self._backward or BackwardSteps(self)
-        return self._backward
+        optimizer = self._unwrapped()
+        steps = optimizer._backward = optimizer._backward or BackwardSteps()
+
+        def run(params: list[Tensor]) -> None:
+            assert optimizer._reading is not None
+            steps.run(optimizer, loss, params, optimizer._reading)
+            optimizer._stepped_in_backward = True
+            vars(optimizer)["_opt_called"] = True  # Or a scheduler warns that it came first.
+
+        self.profile_hook_step(lambda _: optimizer._take_step(run))(optimizer)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Give the parameters their ``ema_decay`` averages until the ``with`` block ends."""
-        params = chain.from_iterable(map(_get_params, self.param_groups))
-        pairs = ((param, self.state.get(param)) for param in params)
-        return averages_in_place(self, TORCH, self._read_settings(), pairs)
+        return AveragedTensors(self._unwrapped())
+
+    def _unwrapped(self) -> "FusedOptimizer":
+        """Lightning's wrappers subclass their optimizer's class, and never step themselves."""
+        inner = getattr(self, "optimizer", None)
+        return inner if isinstance(inner, FusedOptimizer) else self
+
+    def _make_template(self) -> None:
+        self._drop_template()
+        self._template = Template(self)
+
+    def _drop_template(self) -> None:
+        template, self._template = self._template, None
+        if template:
+            template.drop()
+
+    def _make_state(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
+        """Give the parameters that have gradients their state, on an engine that does not step."""
+        self._run(engine, params, settings)
 
     @property
     def _engines(self) -> list[Engine]:
         own = [self._engine] if self._engine else []
-        return own + (self._backward._engines if self._backward else [])
+        return own + (self._backward.engines if self._backward else [])
 
     def _new_engine(self, *, counted: bool) -> Engine:
         return TorchEngine(TORCH, self._backend, counted=counted, tolerant=True)
@@ -197,18 +247,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         states = list(state.values() if in_order else map(state.get, params))
         engine.step(self, params, list(map(_get_grad, params)), states, settings)
 
-    @property
-    def grad_norm(self) -> float | None:
-        """The last gradients' norm before clipping, with ``clip_norm`` or ``skip_nonfinite``."""
-        if "grad_norm" in vars(self):
-            return cast("float | None", vars(self)["grad_norm"])
-        # Lightning's wrappers subclass their optimizer's class, and never step themselves.
-        engine = self._engine or getattr(getattr(self, "optimizer", None), "_engine", None)
-        return engine.grad_norm if engine else None
-
-    @grad_norm.setter
-    def grad_norm(self, value: Any) -> None:
-        vars(self)["grad_norm"] = value  # A subclass that was written for torch may use the name.
+    grad_norm = FromEngine[float | None](
+        None, "The last gradients' norm before clipping, with ``clip_norm`` or ``skip_nonfinite``."
+    )
+    skipped_steps = FromEngine[int](
+        0, "How many steps this optimizer has skipped because a gradient held an inf or a NaN."
+    )
 
     def _find(self, index: int) -> tuple[int, Group, int]:
         """Return a parameter's group number, its group and its position there."""
@@ -269,31 +313,52 @@ class FusedOptimizer(torch.optim.Optimizer):
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as torch does, less any that only skipped steps have had."""
-        with self.register_state_dict_post_hook(
-            lambda _, d: checkpoints.settle(self, d), prepend=True
-        ):
-            return super().state_dict()
+        """Return the state as torch does, less any that only skipped steps have had.
+
+        Its tensors are the live ones, unless another thread is taking the steps.
+        """
+        distributed = callers.in_distributed_checkpoint()
+        with self._access.lock:
+            self._access.check_unswapped()  # The weights saved beside it would not be the trained.
+            self._drop_template()
+            if distributed:
+                self._make_template()
+            with self.register_state_dict_post_hook(
+                lambda _, d: checkpoints.settle(self, d, distributed=distributed), prepend=True
+            ):
+                return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load as torch does, but check every slot first and copy it, keeping its precision."""
-        check_unswapped(self)
-        # As the last hook, this sees what the user's hooks made of the dict.
-        with (
-            self.register_load_state_dict_pre_hook(lambda _, d: checkpoints.vetted(self, d)),
-            # For a subclass whose __setstate__ does not call ours.
-            self.register_load_state_dict_post_hook(
-                lambda o: loading.unwrap(o.state), prepend=True
-            ),
-        ):
-            super().load_state_dict(state_dict)
+        with self._access.lock, uninterrupted():
+            self._access.check_unswapped()
+            shared = sharing.shared_arrays(self.state)
+
+            def finish(_: object) -> None:
+                loading.unwrap(self.state)  # For a subclass whose __setstate__ does not call ours.
+                sharing.put_back(self.state, shared)
+                self._access.overwrites.forget()
+
+            # As the last hook, this sees what the user's hooks made of the dict.
+            with (
+                self.register_load_state_dict_pre_hook(lambda _, d: checkpoints.vetted(self, d)),
+                self.register_load_state_dict_post_hook(finish, prepend=True),
+            ):
+                try:
+                    super().load_state_dict(state_dict)
+                finally:
+                    if self._template:  # If the load failed, it holds a part of the checkpoint.
+                        self._template.drop(if_unused=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        check_unswapped(self)
-        kept = {k: v for k, v in vars(self).items() if k == "_step_supports_amp_scaling"}
-        return {**super().__getstate__(), "_backend": self._backend, **kept}
+        with self._access.lock:
+            self._access.check_unswapped()
+            self._drop_template()
+            kept = {k: v for k, v in vars(self).items() if k == FLAG}
+            state = checkpoints.whole_step(self, self.state)
+            return {**super().__getstate__(), "state": state, "_backend": self._backend, **kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._reading, self._built = None, True
+        self._reading, self._template, self._built = None, None, True
         loading.unwrap(state["state"])
         super().__setstate__(state)

@@ -2,30 +2,79 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from stepwell.rules.recipe import Recipe
-from stepwell.runtime.settings import Tuner
+from stepwell.runtime.codec import Codec
+from stepwell.runtime.settings import Setting, Tuner
 from stepwell.runtime.state import without
-from stepwell.runtime.storage import CODES, RESIDUAL
-from stepwell.torch import shards
+from stepwell.runtime.storage import CODES, RESIDUAL, SCALES, is_coded
+from stepwell.torch import callers, manifests, shards, sharing
 from stepwell.torch.groups import Group, label
+from stepwell.torch.tensors import TORCH
 
 if TYPE_CHECKING:
     from stepwell.torch.base import FusedOptimizer
 
+_MOMENTUM = "momentum_buffer"
 
-def settle(optimizer: FusedOptimizer, state_dict: dict[str, Any]) -> None:
-    """Leave out state that only skipped steps have had, and make the rest fit to be gathered."""
+
+def whole_step(optimizer: FusedOptimizer, states: dict[Any, Any]) -> dict[Any, Any]:
+    """Return states without what only skipped steps have had, and safe from later steps.
+
+    They are the very ``states`` unless a GPU has skipped a step, or another thread takes them.
+    """
     unused = [slot for engine in optimizer._engines for slot in engine.unused_slots()]
-    states = {key: state for key, state in state_dict["state"].items() if isinstance(state, dict)}
-    if parts := set(map(id, unused)):  # The engine knows a DTensor by its shard.
-        unused += [v for s in states.values() for v in s.values() if id(shards.local(v)) in parts]
+    elsewhere = optimizer._access.stepped_elsewhere
+    if not (unused or elsewhere):
+        return states
+    kept, parts = copy.copy(states), set(map(id, unused))
     for key, state in states.items():
-        kept = optimizer._saved(without(state, unused) if unused else state)
-        if RESIDUAL in kept and shards.is_dtensor(kept[RESIDUAL]):
-            kept = {**kept, RESIDUAL: kept[RESIDUAL].int()}  # Neither gloo nor NCCL carries int16.
-        state_dict["state"][key] = kept
+        if isinstance(state, dict):  # The engine knows a DTensor by its shard.
+            kept[key] = without(state, [v for v in state.values() if id(shards.local(v)) in parts])
+            if elsewhere:
+                kept[key] = {name: _snapshot(value) for name, value in kept[key].items()}
+    return kept
+
+
+def _snapshot(value: Any) -> Any:
+    """Copy a tensor, unless it is in shared memory, where a copy of the optimizer is to find it."""
+    return value.clone() if isinstance(value, Tensor) and not TORCH.is_shared(value) else value
+
+
+def settle(optimizer: FusedOptimizer, state_dict: dict[str, Any], *, distributed: bool) -> None:
+    """Make a state dict one whole step, in a form that whoever loads it cannot misread."""
+    states = state_dict["state"] = whole_step(optimizer, state_dict["state"])
+    for key, state in states.items():
+        if isinstance(state, dict):
+            kept = optimizer._saved(state if distributed else _with_plain_momentum(state))
+            if RESIDUAL in kept and shards.is_dtensor(kept[RESIDUAL]):
+                # Neither gloo nor NCCL carries int16.
+                kept = {**kept, RESIDUAL: kept[RESIDUAL].int()}
+            states[key] = kept
+    if distributed:
+        unstepped = bool(optimizer._template and optimizer._template.whole)
+        manifests.attach(optimizer, state_dict, unstepped=unstepped)
+
+
+def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
+    """Decode a lone momentum, which torch's SGD and Muon would not find, and would start afresh.
+
+    bfloat16 holds every coded value exactly. torch's other classes fail on the keys of codes.
+    """
+    coded = [key for key in state if str(key).endswith(CODES)]
+    if coded != [_MOMENTUM + CODES] or not is_coded(state, _MOMENTUM):
+        return state
+    kept = {**state, _MOMENTUM + CODES: None}  # The key says to encode it again.
+    codes, scales = state[_MOMENTUM + CODES], kept.pop(_MOMENTUM + SCALES)
+    values = (
+        Codec(TORCH, shards.local(codes)).decode(*map(shards.local, (codes, scales))).bfloat16()
+    )
+    kept[_MOMENTUM] = shards.wrap(codes, values) if shards.is_dtensor(codes) else values
+    return kept
 
 
 def vetted(optimizer: FusedOptimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -37,16 +86,26 @@ def vetted(optimizer: FusedOptimizer, state_dict: dict[str, Any]) -> dict[str, A
     live_groups, saved_groups = optimizer.param_groups, state_dict["param_groups"]
     if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in live_groups]:
         return state_dict  # torch has its own errors for this.
-    groups, states = [], dict(state_dict["state"])
-    for number, (live, saved) in enumerate(zip(live_groups, saved_groups, strict=True)):
+    groups, arrived, states = [], dict(state_dict["state"]), {}
+    distributed = callers.in_distributed_checkpoint()
+    for number, (live, given) in enumerate(zip(live_groups, saved_groups, strict=True)):
+        saved = manifests.detach(number, given, arrived)
         groups.append(group := optimizer._restore_group(live, saved))
-        setting = Tuner(optimizer._recipe_of(group)).read(optimizer._hyperparams_of(group))
+        setting = _setting_of(optimizer, group)
+        if distributed and any(param.requires_grad for param in live["params"]):
+            own = [arrived[key] for key in saved["params"] if key in arrived]
+            manifests.check_arrived(number, _setting_of(optimizer, live), setting, own)
         for position, (key, param) in enumerate(zip(saved["params"], live["params"], strict=True)):
-            if key in states:
-                name = label(number, live, position)
-                state = _without_leftovers(state_dict["state"][key], optimizer.state.get(param, {}))
+            name, held = label(number, live, position), optimizer.state.get(param, {})
+            if key in arrived:
+                state = _without_leftovers(arrived[key], held)
                 states[key] = optimizer._restore_state(setting, name, param, state, saved)
-    return {**state_dict, "state": states, "param_groups": groups}
+            sharing.check_fits(name, held, states.get(key, {}))
+    return {**state_dict, "state": arrived | states, "param_groups": groups}
+
+
+def _setting_of(optimizer: FusedOptimizer, group: Group) -> Setting:
+    return Tuner(optimizer._recipe_of(group)).read(optimizer._hyperparams_of(group))
 
 
 def _without_leftovers(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
@@ -54,9 +113,9 @@ def _without_leftovers(saved: dict[str, Any], live: dict[str, Any]) -> dict[str,
 
     torch.distributed.checkpoint loads a full state dict by adding its keys after the live ones.
     """
-    keys = list(saved)
+    keys = [key if value is not None else None for key, value in saved.items()]
     return {
-        k: saved[k] for i, k in enumerate(keys) if not (k in live and f"{k}{CODES}" in keys[i:])
+        k: saved[k] for i, k in enumerate(saved) if not (k in live and f"{k}{CODES}" in keys[i:])
     }
 
 

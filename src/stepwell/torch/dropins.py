@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from stepwell.backends.interpret import compute_type
+from stepwell.graph.nodes import Level
+from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.rules.adadelta import adadelta
 from stepwell.rules.adafactor import adafactor
 from stepwell.rules.adagrad import adagrad
@@ -25,14 +28,17 @@ from stepwell.rules.recipe import Recipe
 from stepwell.rules.rmsprop import rmsprop
 from stepwell.rules.rprop import rprop
 from stepwell.rules.sgd import sgd, sgd_first_replaces
+from stepwell.runtime.framework import FLOAT_TYPES, type_name
 from stepwell.runtime.options import Options
 from stepwell.runtime.state import new_slot
+from stepwell.runtime.storage import wanted_dtype
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.checkpoints import require_numbers
 from stepwell.torch.groups import Group
 from stepwell.torch.pages import wants_huge_pages
 from stepwell.torch.scalars import WithScalars, scalar_type
 from stepwell.torch.staged import StagedOptimizer
+from stepwell.torch.templates import starting_state
 from stepwell.torch.tensors import TORCH
 
 
@@ -176,11 +182,26 @@ class Adagrad(DropIn, torch.optim.Adagrad):
     ) -> None:
         self._construct(torch.optim.Adagrad, locals())
         # torch has made the accumulators. Remake those that we would have made differently.
-        setting = self._read_settings()[0]
-        for param, state in self.state.items():
-            if param.dtype is torch.float16 or wants_huge_pages(state["sum"]):
-                del state["sum"]
-                state["sum"] = new_slot(TORCH, setting, "sum", param, TORCH.describe(param).dtype)
+        for group, setting in zip(self.param_groups, self._read_settings(), strict=True):
+            for param in group["params"]:
+                state, dtype = self.state[param], type_name(param.dtype.to_real())
+                if dtype in FLOAT_TYPES and (
+                    wanted_dtype(setting, "sum", dtype, None, blocks=False) != dtype
+                    or wants_huge_pages(state["sum"])
+                ):
+                    del state["sum"]
+                    state["sum"] = new_slot(TORCH, setting, "sum", param, dtype)
+
+    def share_memory(self) -> None:
+        """Put the accumulators in shared memory, with whatever the options keep beside them."""
+        self._drop_template()
+        for param, state in starting_state(self, every=True).items():
+            if AVERAGE in state and param.ndim:  # Any process may come to get a sparse gradient.
+                dtype = compute_type(TORCH.describe(param).dtype)
+                state |= {k: TORCH.allocate(param, Level.ROW, dtype, 0) for k in VISITS} | state
+            for key in state.keys() - {"step"}:  # As in torch, each process counts its own steps.
+                state[key].share_memory_()
+            self.state[param] = state
 
     def _hyperparams_of(self, group: Group) -> Mapping[str, Any]:
         # torch starts every accumulator at the constructor's value, whatever its group says.

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from stepwell.plan.trace import Plan
+from stepwell.runtime.binding import Binding
 from stepwell.runtime.engine import Engine, Interlude
 from stepwell.runtime.framework import Identity, Owner
 from stepwell.runtime.jobs import about
@@ -16,6 +17,9 @@ from stepwell.runtime.settings import Setting
 from stepwell.runtime.storage import CODES, RESIDUAL, SCALES
 from stepwell.torch import shards
 from stepwell.torch.ranks import Ranks
+from stepwell.torch.tensors import is_observed
+
+T = TypeVar("T")
 
 
 class TorchEngine(Engine):
@@ -38,6 +42,9 @@ class TorchEngine(Engine):
         settings: list[Setting],
         interlude: Interlude | None,
     ) -> None:
+        if is_observed():
+            _refuse_tracers(params)
+            self._replay = None
         scaling = getattr(owner, "_scaling", None)
         self._veto = scaling and scaling.found_inf
         if self._veto is not None and not self._vetoable:
@@ -129,6 +136,32 @@ class TorchEngine(Engine):
         return scale
 
 
+class StateMaker(TorchEngine):
+    """Makes the state that a step would start from, and takes no step."""
+
+    def _run_bound(
+        self, binding: Binding, converted: Sequence[bool], interlude: Interlude | None
+    ) -> None:
+        binding.keep()
+
+
+class FromEngine(Generic[T]):
+    """An optimizer's attribute that its engine keeps, and that is ``default`` until a step.
+
+    It can be assigned, since a subclass that was written for torch may use the same name.
+    """
+
+    def __init__(self, default: T, doc: str) -> None:
+        self._default, self.__doc__ = default, doc
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> T:
+        engine = optimizer and optimizer._unwrapped()._engine
+        return getattr(engine, self._name) if engine else self._default
+
+
 class _ShardOwner:
     """Stands in for an owner, and gives it the state that was made for shards as DTensors."""
 
@@ -192,6 +225,19 @@ def _refuse_flattened(owner: Owner, params: Sequence[Any], settings: Sequence[Se
                 "skip_nonfinite and a rule's norms and row means would see only this rank's "
                 "piece; use fully_shard"
             )
+
+
+def _refuse_tracers(params: Sequence[Any]) -> None:
+    """A graph would freeze what a step does in Python: making state, counting, reading groups."""
+    from torch._subclasses.fake_tensor import is_fake  # noqa: PLC0415
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415
+
+    if (torch._C._is_tracing() or get_proxy_mode()) and not all(map(is_fake, params)):
+        raise RuntimeError(
+            "make_fx and torch.jit.trace cannot record a step on real tensors, since the graph "
+            "would not keep the optimizer's state; step outside the traced function, or use "
+            "torch.compile"
+        )
 
 
 def _is_placed(spec: Any, mesh: Any, placements: Any) -> bool:

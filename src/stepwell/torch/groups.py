@@ -1,7 +1,7 @@
 """Parameter groups: places in them, and noticing cheaply that they are as they were."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, repeat
 from typing import Any
 
@@ -15,6 +15,13 @@ def label(number: int, group: Group, position: int) -> str:
     if position < len(names):
         return f"parameter {names[position]!r}"
     return f"parameter {position} of group {number}"
+
+
+def listed(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
+    """Yield each parameter with its label."""
+    for number, group in enumerate(groups):
+        for position, param in enumerate(group["params"]):
+            yield label(number, group, position), param
 
 
 class Reading:

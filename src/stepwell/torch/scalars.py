@@ -25,6 +25,8 @@ def scalar_type() -> torch.dtype:
 
 @torch.inference_mode(False)
 def _narrowed(slot: Tensor, param: Tensor) -> Tensor:
+    if TORCH.is_shared(slot):  # Other processes step it too.
+        return slot
     dtype = type_name(scalar_type())
     return TORCH.allocate(param, Level.TENSOR, dtype, 0.0).copy_(slot.reshape(()))
 

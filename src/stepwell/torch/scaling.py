@@ -1,5 +1,6 @@
 """The work that ``GradScaler`` leaves to an optimizer with ``fused=True``."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 from stepwell.torch import shards
+
+FLAG = "_step_supports_amp_scaling"
+_SCALER_STEP = torch.amp.GradScaler.step.__code__
 
 
 class Scaling(NamedTuple):
@@ -29,14 +33,35 @@ class Scaling(NamedTuple):
 
 
 def is_scaled(optimizer: Any) -> bool:
-    return hasattr(optimizer, "found_inf") or hasattr(optimizer, "grad_scale")
+    offers = vars(optimizer).get(FLAG) or getattr(type(optimizer), FLAG, False)
+    return offers and (hasattr(optimizer, "found_inf") or hasattr(optimizer, "grad_scale"))
 
 
 def forget_scale(optimizer: Any) -> None:
     """Clear up after an error. GradScaler does not, and would multiply its next scale into this."""
-    if getattr(optimizer, "_step_supports_amp_scaling", False):
+    if is_scaled(optimizer):
         for name in ("grad_scale", "found_inf"):
             vars(optimizer).pop(name, None)
+
+
+class ScalingFlag:
+    """The attribute by which an optimizer offers to unscale for ``GradScaler``.
+
+    The scaler reads it as it begins a step. So that is the moment to clear what it has left behind
+    if Ctrl-C landed in its own code, where nothing of ours could catch it.
+    """
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        if optimizer is None:
+            return False
+        if FLAG not in vars(optimizer):
+            raise AttributeError(FLAG)
+        if "found_inf" in vars(optimizer) and sys._getframe(1).f_code is _SCALER_STEP:
+            forget_scale(optimizer)
+        return vars(optimizer)[FLAG]
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        vars(optimizer)[FLAG] = value
 
 
 @contextmanager
@@ -63,7 +88,6 @@ def unscaled(optimizer: Any, params: Sequence[Tensor]) -> Iterator[None]:
             _multiply(list(widened.values()), scale)
             for key, wide in widened.items():
                 _values(grads[key]).copy_(_values(wide))
-        forget_scale(optimizer)
         raise
     finally:
         del optimizer._scaling

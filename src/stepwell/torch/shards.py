@@ -34,6 +34,24 @@ def local(tensor: Any) -> Any:
     return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
 
 
+def discard_gathered(params: Sequence[Any]) -> None:
+    """Have FSDP2 drop the whole copies of these parameters that a forward pass has left.
+
+    It would use them in place of the shards until after the next backward pass.
+    """
+    registry = sys.modules.get("torch.distributed._composable_state")
+    if registry is None or not any_dtensor(params):
+        return
+    ours = set(map(id, params))
+    for module, reference in list(registry._module_state_mapping.items()):
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        if groups is None:  # In some versions of torch a module has at most one.
+            groups = filter(None, [getattr(state, "_fsdp_param_group", None)])
+        if any(id(one.sharded_param) in ours for group in groups for one in group.fsdp_params):
+            module.reshard()
+
+
 def whole(tensor: Any) -> Tensor:
     """Gather a DTensor. Any other tensor is returned as it is."""
     gathered: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor

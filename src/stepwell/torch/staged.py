@@ -1,4 +1,4 @@
-"""Stepping recipes that need more than their fused passes: a stage, or a check of their mode."""
+"""Stepping recipes that need a stage of torch's ops between their fused passes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from stepwell.rules.adafactor import adafactor_rule
 from stepwell.rules.muon import muon_rule
 from stepwell.rules.rule import Rule
 from stepwell.runtime.engine import Engine
-from stepwell.runtime.modes import NOT_TRAINING, is_evaluating
+from stepwell.runtime.interrupts import uninterrupted
 from stepwell.runtime.settings import Setting
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.groups import Group
@@ -30,7 +30,7 @@ class StagedOptimizer(FusedOptimizer):
 
     def _read_settings(self) -> list[Setting]:
         settings = super()._read_settings()
-        self._plain = not any(s.recipe._rule in STAGES or is_evaluating(s) for s in settings)
+        self._plain = not any(s.recipe._rule in STAGES for s in settings)
         return settings
 
     def _check_params(self, group: Group) -> None:
@@ -39,13 +39,18 @@ class StagedOptimizer(FusedOptimizer):
                 stage.check(param)
 
     def _run(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
-        if self._plain:
+        if self._plain or not any(setting.recipe._rule in STAGES for setting in set(settings)):
             super()._run(engine, params, settings)
-        elif any(map(is_evaluating, set(settings))):
-            raise RuntimeError(NOT_TRAINING)
         else:
-            with torch.inference_mode(False), torch.no_grad():
+            # A stage stores its own state after the kernels have stored theirs.
+            with torch.inference_mode(False), torch.no_grad(), uninterrupted():
                 self._run_stages(engine, params, settings.copy())
+
+    def _make_state(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
+        super()._make_state(engine, params, settings)
+        for param, setting in zip(params, settings, strict=True):
+            if param.grad is not None and (stage := STAGES.get(setting.recipe._rule)):
+                self.state[param] |= stage.start(param) | self.state[param]
 
     def _run_stages(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
         grads, states = [param.grad for param in params], list(map(self.state.get, params))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from stepwell.graph.nodes import Level
 from stepwell.runtime.framework import Buffer, Device, Sparse, type_name
@@ -51,6 +52,14 @@ def _obstacle(tensor: Tensor) -> str | None:
     return None
 
 
+def is_observed() -> bool:
+    """Tell whether a dispatch mode or a tracer expects to see each op. It would miss a kernel."""
+    if not is_in_torch_dispatch_mode():  # In any thread.
+        return torch._C._is_tracing()
+    modes = torch._C._len_torch_dispatch_stack, torch._ops._len_torch_dispatch_stack_pre_dispatch
+    return any(count() for count in modes) or torch._C._is_tracing()
+
+
 class Torch:
     array_type: type | tuple[type, ...] = Tensor
 
@@ -67,9 +76,11 @@ class Torch:
             dtype, shape, strides = dtype.to_real(), (*shape, 2), (*strides, item // 2)
         obstacle = _obstacle(array)
         address = None if obstacle else array.data_ptr()
+        if not obstacle and is_observed():
+            obstacle = "a dispatch mode or a tracer is active, and would not see a kernel"
         name = type_name(dtype)
         buffer = Buffer(name, shape, strides, address, True, str(array.device), obstacle)
-        if not obstacle and 0 not in shape:
+        if address is not None and 0 not in shape:
             reach = sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=False))
             if reach + item > self.room(array):
                 raise ValueError("has a storage that was freed or shrunk")
@@ -172,6 +183,13 @@ class Torch:
 
     def interpreting(self, differentiable: bool) -> AbstractContextManager[Any]:
         return torch.set_grad_enabled(differentiable)
+
+    def version(self, array: Any) -> Hashable:
+        return None if array.is_inference() else array._version
+
+    def is_shared(self, value: Any) -> bool:
+        plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided
+        return plain and not _obstacle(value) and value.is_shared()
 
     def note_writes(self, arrays: Sequence[Any]) -> None:
         # Otherwise a pending backward would silently use the new values.

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stepwell.backends.cpu.ir import Function, Module, Val, Variable
-from stepwell.backends.cpu.table import ABSENT, COMMIT, MEASURE, Job, Launch, Mode
+from stepwell.backends.cpu.table import ABSENT, COMMIT, IDLE, MEASURE, Job, Launch, Mode
 from stepwell.backends.interpret import FLOAT32_STEPS, MOST_STEPS
 from stepwell.graph.nodes import GRAD
 
-MERGE = -3  # The phase before any kernel's.
+MERGE = -4  # The phase before any kernel's.
 _EARLY = -1  # In place of a wave, while early passes run.
 MEASURE_CHUNK = 1024  # Entries per task when a sparse gradient is measured.
 _MERGE_PART = 8192  # The entries that one thread sorts before a second pays.
@@ -111,6 +111,8 @@ def _commit(job: Val) -> None:
         with f.when(job[Job.COMMITS].ne(0)):
             f.call("i64", job[Job.KERNEL], job, f.word(COMMIT), *[f.word(0)] * 4)
         job[Job.NEW] = 0
+    with f.when(~_has_gradient(job) & job[Job.IDLES].ne(0)):
+        f.call("i64", job[Job.KERNEL], job, f.word(IDLE), *[f.word(0)] * 4)
     with f.when((_has_gradient(job) | job[Job.COUNTS_IDLE].ne(0)) & job[Job.COUNT].ne(0)):
         step, wide = job.at(Job.STEP).load("double"), job[Job.COUNT_BYTES].eq(8)
         with f.when(wide):

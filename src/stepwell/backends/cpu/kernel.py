@@ -14,7 +14,7 @@ from stepwell.backends.cpu.loops import Arrays
 from stepwell.backends.cpu.maths import OPS, add_lanes
 from stepwell.backends.cpu.narrow import Elements, flushed
 from stepwell.backends.cpu.sparse import TILE, Entries
-from stepwell.backends.cpu.table import COMMIT, MEASURE, Job, Layout
+from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, Job, Layout
 from stepwell.graph.nodes import GRAD, Level, Node
 from stepwell.plan.program import Pass, Program, Sweep
 
@@ -28,8 +28,10 @@ def write_kernel(program: Program, layout: Layout, vector_bytes: int) -> Module:
     for phase, one in phases.items():
         with function.when(function.args[1].eq(phase)):
             _PassWriter(function, program, one, layout, vector_bytes).write(phase == MEASURE)
-    with function.when(function.args[1].eq(COMMIT)):
-        _PassWriter(function, program, program.commit, layout, vector_bytes).write_commit()
+    for phase, one in ((COMMIT, program.commit), (IDLE, program.idle)):
+        if one.stores:
+            with function.when(function.args[1].eq(phase)):
+                _PassWriter(function, program, one, layout, vector_bytes).write_commit()
     return module
 
 

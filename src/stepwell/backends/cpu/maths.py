@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 
 from stepwell.backends.cpu.ir import Val
+from stepwell.backends.cpu.storage import convert
 
 
 def _intrinsic(name: str) -> Callable[..., Val]:
@@ -18,6 +19,7 @@ OPS: dict[str, Callable[..., Val]] = {
     "negative": lambda x: x.function.emit(x.type, f"fneg {x}"),
     "abs": _intrinsic("fabs"),
     **{name: _intrinsic(name) for name in ("sqrt", "pow", "exp", "log", "tanh", "floor")},
+    "exp_in_float64": lambda x: convert(convert(x, "double").intrinsic("exp"), x.element),
     "maximum": lambda a, b: ((a > b) | a.ne(a)).select(a, b),
     "minimum": lambda a, b: ((a < b) | a.ne(a)).select(a, b),
     "less": operator.lt,

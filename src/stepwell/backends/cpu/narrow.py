@@ -142,13 +142,14 @@ class Elements:
         else:
             noise = self._noise(k, addresses, value.lanes)
             value = formats.stochastic(self._rounding, value, dtype, noise)
+        output = arrays.layout.outputs[k]
         if k < FIRST_SLOT:
-            self._put(k, addresses, value, exact=True)
+            self._put(output, addresses, value, exact=True)
         elif self._woven(value.lanes):  # Packed, twice as many are flushed at once.
             packed = storage.pack_woven(value, dtype, exact=True)
-            addresses[k].store((packed & 0x7F80).ne(0).select(packed, 0))
+            addresses[output].store((packed & 0x7F80).ne(0).select(packed, 0))
         else:
-            self._put(k, addresses, formats.flushed(_BITS, value), exact=True)
+            self._put(output, addresses, formats.flushed(_BITS, value), exact=True)
 
     def _noise(self, k: int, addresses: list[Val], lanes: int) -> Any:
         first = formats.spread(addresses[-1].cast("trunc", "i32")).splat(lanes)

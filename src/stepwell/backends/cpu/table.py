@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stepwell.backends.formats import Format
 
 ABSENT = -1  # In place of the address of a gradient that is None.
-MEASURE, COMMIT = -1, -2  # The phases of a kernel beside its passes, which count from 0.
+MEASURE, COMMIT, IDLE = -1, -2, -3  # The phases of a kernel beside its passes, which count from 0.
 
 
 def bits(value: float) -> int:
@@ -29,6 +29,7 @@ class Job(Words):
     KERNEL = auto()  # kernel(job, phase, start, end, sums, scratch)
     PASSES = auto()
     COMMITS = auto()  # Whether the kernel has anything to do in that phase.
+    IDLES = auto()  # Whether it has anything to do in a step without a gradient.
     WAVE = auto()  # Jobs that share memory are in different waves, which run one after another.
     UNITS = auto()  # How many elements, rows or sparse entries a pass covers.
     CHUNK = auto()  # Units per task. Never depends on the threads, so neither do sums.

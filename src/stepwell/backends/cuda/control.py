@@ -106,8 +106,10 @@ def _decide() -> Source:
     """Add a report to the verdict, or start it with one.
 
     ``clip`` and ``eps`` are floats' bits. ``veto`` is 0, or points to a float32 that must be 0.
+    ``mailbox`` is 0 in all but the one launch of a step that counts a skip.
     """
-    f = Function("decide", ["report", "verdict", "adding", "clip", "eps", "skips", "veto"])
+    options = ["clip", "eps", "skips", "veto", "mailbox"]
+    f = Function("decide", ["report", "verdict", "adding", *options])
 
     def add(element: str, source: int, target: int) -> str:
         place = f.let(f"{pointer('verdict', element)} + {target}")
@@ -119,8 +121,13 @@ def _decide() -> Source:
     norm = f.let(f"tl.sqrt({add('float64', Report.TOTAL, Verdict.TOTAL)})")
     faults = add("int64", Report.FAULTS, Verdict.FAULTS)
     vetoed = f.let(f"tl.load({pointer('veto', 'float32')}, veto != 0, 0)")
-    go = f"({faults} == 0) & ({vetoed} == 0) & ((skips == 0) | ({norm} < {constant(math.inf)}))"
-    f.line(f"tl.store({pointer('verdict')} + {Verdict.GO}, ({go}).to(tl.int64))")
+    sound = f.let(f"({faults} == 0) & ({vetoed} == 0)")
+    skipped = f.let(f"((skips != 0) & ~({norm} < {constant(math.inf)})).to(tl.int64)")
+    f.line(f"tl.store({pointer('verdict')} + {Verdict.GO}, {sound}.to(tl.int64) * (1 - {skipped}))")
+    counts = f.let(f"{sound} & (mailbox != 0)")
+    for word, kept in ((Mail.SKIPS, "1"), (Mail.IN_A_ROW, skipped)):
+        place = f.let(f"{pointer('mailbox')} + {word}")
+        f.line(f"tl.store({place}, tl.load({place}, {counts}, 0) * {kept} + {skipped}, {counts})")
     ratio = f.let(f"{from_bits('clip')} / ({norm} + {from_bits('eps')})")
     scale = maths.apply("minimum", [ratio, f.let(constant(1))], "float64")
     scale = f.let(f"tl.where({from_bits('clip')} < {constant(math.inf)}, {scale}, {constant(1)})")

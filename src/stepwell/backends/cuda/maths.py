@@ -15,6 +15,7 @@ _OPS = {
     "floor": "tl.floor({0})",
     "pow": "libdevice.pow({0}, {1})",
     **{name: f"libdevice.{name}({{0}})" for name in LIBRARY[1:]},
+    "exp_in_float64": "libdevice.exp({0}.to(tl.float64)).to({0}.dtype)",
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "less": "{0} < {1}",

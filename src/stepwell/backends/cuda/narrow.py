@@ -114,7 +114,7 @@ class Elements:
             self._write(kind.outputs[k], tile, value, tile.mask)
             return
         # A value that is the same for a whole row gets its columns from the zeros.
-        zeros = f"tl.full({tile.places[k]}.shape, 0, tl.int32)"
+        zeros = f"tl.full({tile.places[kind.outputs[k]]}.shape, 0, tl.int32)"
         bits = f"{value}.to(tl.float32).to(tl.int32, bitcast=True) | {zeros}"
         single, dtype = _BITS.floats(Name(self._f, bits)), kind.operands[k].dtype
         if companion is None:
@@ -127,7 +127,7 @@ class Elements:
         else:
             held, residual = formats.split(_BITS, single, dtype)
             self._write(companion, tile, residual, tile.mask)
-        self._write(k, tile, held, tile.mask)
+        self._write(kind.outputs[k], tile, held, tile.mask)
 
     def _noise(self, k: int, tile: Tile) -> object:
         index = Name(self._f, f"({tile.places[len(self._kind.operands)]}).to(tl.int32)")

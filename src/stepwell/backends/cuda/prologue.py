@@ -53,17 +53,22 @@ class Prologue:
                 key = narrow.step_key(f, self.record.read(f, "key"), self.step)
                 f.line(f"tl.store({key_place(program, own)}, {key})")
             if last:
-                self._commit()
+                self._commit(program.commit, self.flags)
+        if last and program.idle.stores:
+            with f.block(f"if {go} & ({gradient} == {ABSENT})"):
+                for i in program.idle.scalars:
+                    self.values[i] = self._scalar(i, program.nodes[i])
+                self._commit(program.idle, [])
         if last and kind.counter:
             storage.store(f, self.count, kind.counter, self.step, go if kind.counts_idle else live)
         return f.source()
 
-    def _commit(self) -> None:
+    def _commit(self, one: Pass, flags: list[str]) -> None:
         f = self.f
         f.line("tl.debug_barrier()")
-        for operand, node in self.program.commit.stores:
+        for operand, node in one.stores:
             storage.store(f, *self._slot(self.kind.outputs[operand]), self.values[node])
-        for flag in self.flags:
+        for flag in flags:
             f.line(f"tl.store({pointer(flag)}, 0, {flag} != 0)")
 
     def _slot(self, array: int) -> tuple[str, str]:

@@ -108,10 +108,12 @@ CHECKED = ("float64", "float32", "float16", "bfloat16", "int64")
 
 
 class Mail(Words):
-    """Host memory in which the device leaves word of a failed check."""
+    """Host memory in which the device leaves word of a failed check, and of skipped steps."""
 
     CODE = auto()
     VALUE = auto()  # The bits of an int64 or a float64.
+    SKIPS = auto()  # How many steps it has skipped for an inf or a NaN.
+    IN_A_ROW = auto()  # How many of those came since the last finite one.
 
 
 Field = tuple[str | int, ...]

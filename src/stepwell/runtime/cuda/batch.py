@@ -242,13 +242,17 @@ class CudaBatch:
             group.measure(launcher, self.report.address, adding=number > 0)
 
     def decide(
-        self, reports: Sequence[Any], clip_norm: float, skip_nonfinite: bool, veto: Any
+        self, reports: Sequence[Any], clip_norm: float, skips: bool, veto: Any, *, counts: bool
     ) -> None:
-        """Have the device reach its verdict from the reports of all devices, in their order."""
+        """Have the device reach its verdict from the reports of all devices, in their order.
+
+        One device of a step ``counts`` it if it is skipped.
+        """
         flag = 0 if veto is None else self._launcher.hold(self.device.bring(veto))
         for number, report in enumerate(reports):
             here = self._launcher.hold(self.device.bring(report))
-            options = (bits(clip_norm), bits(NORM_EPS), int(skip_nonfinite), flag)
+            mailbox = self._mailbox if skips and counts and number == len(reports) - 1 else 0
+            options = (bits(clip_norm), bits(NORM_EPS), int(skips), flag, mailbox)
             arguments = (here, self._verdict.address, int(number > 0), *options)
             self._launcher.run(CONTROL.decide, 1, arguments)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from stepwell.backends.cuda.table import Mail
 from stepwell.runtime.cuda.launcher import Launcher, Table
 from stepwell.runtime.framework import Device
+from stepwell.runtime.skips import MOST_IN_A_ROW, Skips
 
 # A kernel may still be on its way to a mailbox when its optimizer is dropped, so none is freed.
 _mailboxes: list[Any] = []
@@ -26,14 +27,15 @@ class Flag(NamedTuple):
 
 
 class Ledger:
-    """Failed checks and unused slots.
+    """Failed checks, skipped steps and unused slots.
 
     Attributes:
         flags: By parameter index and slot name.
         captured: All that a CUDA graph may still read.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, skips: Skips) -> None:
+        self._skips = skips
         self.flags: dict[tuple[int, str], Flag] = {}
         self.captured: list[object] = []
         self._mailboxes: dict[Device, Any] = {}
@@ -65,12 +67,31 @@ class Ledger:
                         continue
                     device.wait()  # The two words need not arrive together.
                 code, value = mailbox[Mail.CODE], mailbox[Mail.VALUE]
-                mailbox[:] = 0
+                mailbox[Mail.CODE] = 0
                 try:
                     self._complaints[code](value)
                 except (IndexError, ValueError) as error:
                     note = " (in an earlier step, which was skipped; so is this one)" * late
                     raise type(error)(f"{error}{note}") from None
+
+    def report_skips(self) -> None:
+        """Tell of the skipped steps that the devices have got to. This waits only to raise."""
+        for device, mailbox in self._mailboxes.items():
+            if (in_a_row := int(mailbox[Mail.IN_A_ROW])) >= MOST_IN_A_ROW:
+                with device.current():
+                    if device.capturing():
+                        continue
+                    device.wait()
+                mailbox[Mail.IN_A_ROW] = 0  # Or no later step could show that it is finite.
+            if mailbox[Mail.SKIPS]:
+                self._skips.report(in_a_row)
+
+    def skipped_steps(self) -> int:
+        """Wait for the devices, and count the steps that they have skipped."""
+        for device in self._mailboxes:
+            with device.current():
+                device.wait()
+        return sum(int(mailbox[Mail.SKIPS]) for mailbox in self._mailboxes.values())
 
     def unused(self) -> Iterator[Any]:
         """Wait for the devices, and yield each slot that only skipped steps have had."""

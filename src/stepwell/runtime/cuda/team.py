@@ -49,6 +49,7 @@ class Team:
         self._shares += [(batch, [job.index for job in share]) for batch, share in hosts]
         self._batch_of = {index: batch for batch, indices in self._shares for index in indices}
         self._options = jobs[0].setting.values  # Live, and on the gradients the same for all.
+        self._skips = jobs[0].setting.plan.guards.skip_nonfinite
         self._measures = jobs[0].program.measure is not None
         self._deliberates = self._measures or any(batch.checks for batch in self._devices)
         self._vetoable, self._settled = jobs[0].vetoable, False
@@ -88,6 +89,7 @@ class Team:
     def prepare(self) -> bool:
         self._settled = False
         self._ledger.raise_faults(late=True)
+        self._ledger.report_skips()
         if self._hosts:
             self.refuse_capture("a step of which a part does not run on the CUDA kernels")
         if not all(self._on_each(CudaBatch.prepare)) or not all(b.prepare() for b in self._hosts):
@@ -117,11 +119,13 @@ class Team:
         if not self.decides:
             self._on_each(lambda batch: batch.impose(scale))
         elif self._deliberates or self._vetoable:
-            clip_norm, skips = self._options["clip_norm"], self._options["skip_nonfinite"]
+            limit, first = self._options["clip_norm"] or math.inf, self._devices[0]
             reports = [batch.report.array for batch in self._devices]
             if self.peers and self._measures:
                 reports = [self.peers.combine(reports)]
-            self._on_each(lambda b: b.decide(reports, clip_norm or math.inf, skips, self.veto))
+            self._on_each(
+                lambda b: b.decide(reports, limit, self._skips, self.veto, counts=b is first)
+            )
 
     def reduce(self, number: int, scale: float) -> None:
         self._settle(scale)

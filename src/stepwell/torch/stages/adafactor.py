@@ -90,6 +90,10 @@ class AdafactorStage(Stage):
                 copies[name] = _zeros(param, axis).copy_(shards.whole(saved[name]))
         return copies
 
+    @classmethod
+    def start(cls, param: Tensor) -> dict[str, Tensor]:
+        return {name: _zeros(param, axis) for name, _, axis in _FACTORS if param.ndim > 1}
+
     def supply(self, members: Sequence[Member]) -> None:
         before, self._supplied = self._supplied, {}
         for member in members:

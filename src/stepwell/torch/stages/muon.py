@@ -97,4 +97,5 @@ class MuonStage(Stage):
 def _preview_values(setting: Setting, scale: float) -> dict[str, Any]:
     shared = {name: setting.given[name] for name in ("momentum", "nesterov", "maximize")}
     bound = setting.values["clip_value"]
-    return {**shared, "lr": 0.0, "scale": scale, "bound": bound, "lazy": bool(setting.lazy)}
+    options = {"lazy": bool(setting.lazy), "rounding": "nearest"}  # It writes no weights.
+    return {**shared, **options, "lr": 0.0, "scale": scale, "bound": bound}

@@ -59,6 +59,11 @@ class Stage:
         """Check a loaded state, and return copies of the tensors that the stage keeps itself."""
         return {}
 
+    @classmethod
+    def start(cls, param: Tensor) -> dict[str, Tensor]:
+        """Return the tensors that the stage keeps itself, as they are before the first step."""
+        return {}
+
     def supply(self, members: Sequence[Member]) -> None:
         """Allocate the supplied slots of all parameters that have a gradient or state."""
         raise NotImplementedError

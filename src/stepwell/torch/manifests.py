@@ -1,0 +1,119 @@
+"""Checkpoints that go through torch.distributed.checkpoint, which must load whole or not at all.
+
+It drops, without a word, whatever the loading optimizer has no key for, and fails on any key that
+the checkpoint lacks. So what a checkpoint holds cannot be listed under a key of its own. The list
+travels inside a number that every group has, and only in a group that has more than torch's would.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stepwell.plan.average import AVERAGE, TIMES
+from stepwell.runtime.averaging import current_average
+from stepwell.runtime.options import OPTIONS, STORAGE
+from stepwell.runtime.settings import Setting
+from stepwell.runtime.storage import OF_FLOAT16, holds
+from stepwell.torch import shards
+from stepwell.torch.groups import Group
+from stepwell.torch.tensors import TORCH
+
+if TYPE_CHECKING:
+    from stepwell.torch.base import FusedOptimizer
+
+State = dict[str, Any]
+_CARRIERS = ("weight_decay", "eps", "lr")
+# Whether a state has these depends on its past, so no template could be sure to match.
+_UNLISTED = (*TIMES, OF_FLOAT16)
+
+
+class WithManifest(float):
+    """A hyperparameter's value. Checkpoints name this class, so it keeps its name and module."""
+
+    manifest: dict[str, Any]
+
+
+torch.serialization.add_safe_globals([WithManifest])
+
+
+def attach(optimizer: FusedOptimizer, state_dict: dict[str, Any], *, unstepped: bool) -> None:
+    """Give a state dict only keys that a template would have, and list the rest in its groups."""
+    states = state_dict["state"]
+    for live, group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        members = {
+            k: p for k, p in zip(group["params"], live["params"], strict=True) if k in states
+        }
+        states |= {key: _listed(param, states[key]) for key, param in members.items()}
+        own = [states.get(key, {}) for key in group["params"]]
+        options = {name: group[name] for name in OPTIONS if group.get(name) is not None}
+        counts = []
+        # torch's SGD and Muon have no count. Ours keep one as the key to their rounding noise.
+        if not optimizer._counted and not options.keys() & STORAGE:
+            counts = [int(state.pop("step", 0)) for state in own]
+        keys = sorted({str(key) for state in own for key in state})
+        unused = unstepped and not optimizer._counted and bool(keys)
+        name = next((k for k in _CARRIERS if isinstance(group.get(k), int | float)), None)
+        if name and (options or any(counts) or unused or any(":" in key for key in keys)):
+            group[name] = carrier = WithManifest(group[name])
+            carrier.manifest = {"options": options, "keys": keys, "counts": counts}
+            carrier.manifest |= {"unused": unused, "step": _latest_step(own)}
+
+
+def _listed(param: Tensor, state: State) -> State:
+    kept = {key: value for key, value in state.items() if key not in _UNLISTED}
+    if AVERAGE in state:
+        parts = {key: shards.local(value) for key, value in state.items()}
+        current = current_average(TORCH, shards.local(param), parts)
+        if current is not parts[AVERAGE]:
+            kept[AVERAGE] = shards.wrap(param, current) if shards.is_dtensor(param) else current
+    return kept
+
+
+def _latest_step(states: Sequence[Mapping[str, Any]]) -> float:
+    counts = (state["step"] for state in states if state.get("step") is not None)
+    return max((float(x) for x in counts if not getattr(x, "is_meta", False)), default=0.0)
+
+
+def detach(number: int, group: Group, states: dict[Any, State]) -> Group:
+    """Return a loaded group with all that its manifest lists, and complete its ``states``.
+
+    Raises ``ValueError`` if some of the state that was saved has not arrived.
+    """
+    for key in states.keys() & set(group["params"]):
+        # Unflattening gives an empty dict for each key that the live state has and the saved lacks.
+        states[key] = {k: v for k, v in states[key].items() if not (isinstance(v, dict) and not v)}
+    name = next((k for k in _CARRIERS if isinstance(group.get(k), WithManifest)), None)
+    if name is None:
+        return group
+    manifest, group = group[name].manifest, {**group, name: float(group[name])}
+    own = [states.get(key, {}) for key in group["params"]]
+    if _latest_step(own) > manifest["step"]:  # One of torch's optimizers has trained on since.
+        return group
+    if lost := set(manifest["keys"]).difference(*own):
+        options = ", ".join(f"{k}={v!r}" for k, v in manifest["options"].items())
+        raise _left_out(number, min(lost), options or "its hyperparameters")
+    for key, count in zip(group["params"], manifest["counts"], strict=False):
+        if count:
+            states[key] = {"step": count, **states.get(key, {})}
+    for key in group["params"] if manifest["unused"] else ():
+        states.pop(key, None)
+    return {**group, **manifest["options"]}
+
+
+def check_arrived(number: int, live: Setting, loaded: Setting, states: Sequence[State]) -> None:
+    """Refuse a group that turns on a slot, as ``amsgrad`` does, for which there was no place."""
+    for slot in loaded.plan.slots:
+        if slot not in (*live.plan.slots, *_UNLISTED) and not any(holds(s, slot) for s in states):
+            raise _left_out(number, slot, "its hyperparameters")
+
+
+def _left_out(number: int, key: str, settings: str) -> ValueError:
+    return ValueError(
+        f"group {number} was saved with {key!r}, which torch.distributed.checkpoint left out "
+        f"because this optimizer has no place for it. Build the optimizer as the saved one was, "
+        f"with {settings}, or load a full state dict"
+    )

@@ -1,0 +1,94 @@
+"""The state that a run starts from, made without taking a step.
+
+torch.distributed.checkpoint loads only what the live optimizer already has a place for. Such a
+template is dropped again before the next step, unless something was loaded into it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from stepwell.runtime.storage import holds
+from stepwell.torch import shards
+from stepwell.torch.engine import StateMaker
+from stepwell.torch.tensors import TORCH
+
+if TYPE_CHECKING:
+    from stepwell.torch.base import FusedOptimizer
+
+
+def starting_state(optimizer: FusedOptimizer, *, every: bool) -> dict[Tensor, dict[str, Any]]:
+    """Return each state as a step would first make it, for ``every`` parameter or those with one.
+
+    Neither the optimizer nor a weight is changed.
+    """
+    params, live = optimizer._read_groups(), optimizer.state
+    assert optimizer._reading is not None
+    grads = [param.grad for param in params]
+    made: defaultdict[Tensor, Any] = defaultdict(
+        dict, {p: dict(live[p]) for p in params if p in live}
+    )
+    engine = StateMaker(TORCH, None, counted=optimizer._counted, tolerant=True)
+    try:
+        optimizer.state = made
+        for param in params:  # No gradient is read, so each weight stands in for its own.
+            wanted = live.get(param) or (every and param.requires_grad)
+            dtype = getattr(param, "grad_dtype", None) or param.dtype
+            param.grad = param.detach().to(dtype) if wanted else None
+        optimizer._make_state(engine, params, optimizer._reading.settings)
+    finally:
+        optimizer.state = live
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+    return {param: state for param, state in made.items() if state}
+
+
+class _Entry(NamedTuple):
+    param: Tensor
+    key: str
+    value: Any
+    version: Hashable
+
+
+def _version(value: Any) -> Hashable:
+    return TORCH.version(shards.local(value)) if isinstance(value, Tensor) else None
+
+
+class Template:
+    """What was added to an optimizer's state so that a checkpoint has places to go.
+
+    Attributes:
+        whole: Whether the optimizer had no state at all.
+    """
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        self._states, self.whole = optimizer.state, not any(optimizer.state.values())
+        self._entries = [
+            _Entry(param, key, value, _version(value))
+            for param, state in starting_state(optimizer, every=self.whole).items()
+            for key, value in state.items()
+            if not _has(self._states.get(param, {}), key)
+        ]
+        for param, key, value, _ in self._entries:
+            self._states[param][key] = value
+
+    def drop(self, *, if_unused: bool = True) -> None:
+        """Take the additions out again, unless any has been replaced, or loaded into."""
+        states = self._states
+        for param, key, value, version in self._entries:
+            used = if_unused and _version(value) != version
+            if used or states.get(param, {}).get(key) is not value:
+                return
+        for param, key, _, _ in self._entries:
+            del states[param][key]
+            if not states[param]:
+                del states[param]
+
+
+def _has(state: dict[str, Any], key: str) -> bool:
+    """Tell whether a state has an array, or has its slot in another format."""
+    return state.get(key) is not None or holds(state, key.partition(":")[0])

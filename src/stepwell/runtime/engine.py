@@ -64,6 +64,7 @@ class Engine:
         self._ledger: Ledger | None = None
         self._settings: list[Setting] = []
         self._distinct: list[Setting] = []
+        self._guarded = False  # Whether an option on the gradients is on.
         self._expecting: list[int] = []  # Parameters for which a None gradient is not a skip.
         self._seen: dict[int, Sparse | None] = {}
         self._notices = Notices(backend)
@@ -142,6 +143,7 @@ class Engine:
     def _adopt(self, settings: list[Setting]) -> None:
         self._replay, self._settings = None, settings.copy()
         self._distinct = list(dict.fromkeys(settings))
+        self._guarded = any(any(setting.plan.guards) for setting in self._distinct)
         policies = (setting.recipe._rule._policy for setting in settings)
         self._expecting = [i for i, policy in enumerate(policies) if policy.missing != "skip"]
 
@@ -177,7 +179,7 @@ class Engine:
             self.ran, scale = self._team.backends(grads), self._verdict(self._team)
         else:
             self.ran = _CPU if written else frozenset()
-            scale = self._scale([replay.batch]) if any(self._distinct[0].plan.guards) else 1.0
+            scale = self._scale([replay.batch]) if self._guarded else 1.0
         if interlude or self._peers or self._vetoable:
             scale = self._lead_up([replay.batch], self._team, scale, interlude)
         if scale is not None:

@@ -27,6 +27,9 @@ _SORT_COST = 8
 # The work, in elements, from which another thread pays. Ours sleep; OpenMP's are spinning.
 _OPENMP_GRAIN = 40_000
 _POOL_GRAIN = 200_000
+# Every step uses these, and an enum's members are slow to look up.
+_THREADS, _OPENMP, _SCALE = int(Launch.THREADS), int(Launch.OPENMP), int(Launch.SCALE)
+_PREPARE, _UPDATE = int(Mode.PREPARE), int(Mode.UPDATE)
 
 
 def obstacle(job: Job) -> str | None:
@@ -88,6 +91,7 @@ class NativeBatch:
 
         self._words = np.zeros(Launch.WORDS, np.int64)
         self._launch = launch = self._words.data
+        self._floats: Any = self._words.view(np.float64).data
         self._launch_address = _address(self._words)
         launch[Launch.JOBS], launch[Launch.JOB_BYTES] = _address(self._jobs), 8 * longest
         launch[Launch.JOBS_END] = launch[Launch.JOBS] + self._jobs.nbytes
@@ -196,14 +200,14 @@ class NativeBatch:
 
     def _call(self, mode: int, work: int) -> bool:
         launch = self._launch
-        team = openmp = 0
+        team, openmp = 1, 0
         if work >= _OPENMP_GRAIN:
             team, openmp = self._framework.threads() or threads.limit(), threads.openmp()
-        team = max(team if openmp else min(team, work // _POOL_GRAIN + 1), 1)
+            team = max(team if openmp else min(team, work // _POOL_GRAIN + 1), 1)
         if team > self._threads:
             self._scratch = np.empty(team * launch[Launch.SCRATCH_BYTES] + 64, np.uint8)
             launch[Launch.SCRATCH], self._threads = (_address(self._scratch) + 63) & -64, team
-        launch[Launch.THREADS], launch[Launch.OPENMP] = team, openmp
+        launch[_THREADS], launch[_OPENMP] = team, openmp
         if team == 1 or openmp:
             return not self._run(self._launch_address, mode)
         with threads.process.pool_lock:
@@ -215,16 +219,16 @@ class NativeBatch:
             return not self._run(self._launch_address, mode)
 
     def prepare(self) -> bool:
-        return self._call(Mode.PREPARE, self._sorting)
+        return self._call(_PREPARE, self._sorting)
 
     def measure(self) -> float:
         self._call(Mode.MEASURE, self._work)
-        return float(self._words.view(np.float64)[Launch.TOTAL])
+        return float(self._floats[Launch.TOTAL])
 
     def reduce(self, number: int, scale: float) -> None:
-        self._launch[Launch.ROUND], self._launch[Launch.SCALE] = number, bits(scale)
+        self._launch[Launch.ROUND], self._floats[_SCALE] = number, scale
         self._call(Mode.REDUCE, self._work)
 
     def update(self, scale: float) -> None:
-        self._launch[Launch.SCALE] = bits(scale)
-        self._call(Mode.UPDATE, self._work)
+        self._floats[_SCALE] = scale
+        self._call(_UPDATE, self._work)

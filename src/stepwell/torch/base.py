@@ -147,9 +147,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         Args:
             closure: Called first, with gradients enabled. Its result is returned.
         """
-        self._access.check_unswapped()
         loss = None
         if closure is not None:
+            self._access.check_unswapped()
             with torch.enable_grad():
                 loss = closure()
         if not self.state and callers.is_priming(self.param_groups):
@@ -160,8 +160,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _take_step(self, step: Callable[[list[Tensor]], None]) -> None:
         """Call a function that updates the parameters, while nothing else may use the state."""
-        with self._access.lock:
-            self._access.begin_step()
+        access = self._access
+        with access.lock:
+            access.begin_step()
             if self._template:
                 self._drop_template()
             step(self._read_groups())

@@ -33,8 +33,8 @@ class Scaling(NamedTuple):
 
 
 def is_scaled(optimizer: Any) -> bool:
-    offers = vars(optimizer).get(FLAG) or getattr(type(optimizer), FLAG, False)
-    return offers and (hasattr(optimizer, "found_inf") or hasattr(optimizer, "grad_scale"))
+    given = vars(optimizer)
+    return ("found_inf" in given or "grad_scale" in given) and getattr(optimizer, FLAG, False)
 
 
 def forget_scale(optimizer: Any) -> None:

@@ -183,3 +183,12 @@ def test_other_ways_to_save_and_load_lose_no_state(how, tmp_path):
         dcp.async_save(saved, checkpoint_id=tmp_path).result()
         resumed.load(tmp_path)
     resumed.train([2]).assert_same(unbroken.train([2]))
+
+
+def test_a_new_optimizers_plain_state_dict_is_no_template(tmp_path):
+    dcp.save(Run().train([0]).optimizer.state_dict(), checkpoint_id=tmp_path)
+    optimizer = Run().optimizer
+    optimizer.load_state_dict(optimizer.state_dict())
+    dcp.load(state := optimizer.state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="found no place in it"):
+        optimizer.load_state_dict(state)

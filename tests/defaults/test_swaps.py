@@ -210,3 +210,32 @@ def test_a_loop_that_clamps_after_each_step_still_gets_its_average():
     expected = model.weight - 0.1 * optimizer.state[model.weight]["z_minus_x"]
     optimizer.eval()
     assert_close(model.weight, expected)
+
+
+@pytest.mark.parametrize("weights_in_eval", [False, True])
+@pytest.mark.parametrize("state_in_eval", [False, True])
+def test_a_resume_follows_the_mode_that_the_weights_were_saved_in(weights_in_eval, state_in_eval):
+    model, optimizer = trained(optim.ScheduleFreeAdamW)
+    saved = {False: (weights(model), copy.deepcopy(optimizer.state_dict()))}
+    optimizer.eval()
+    saved[True] = weights(model), optimizer.state_dict()
+    for switch, evaluating in (("train", False), ("eval", True)):
+        other, resumed = trained(optim.ScheduleFreeAdamW, 0)
+        resumed.load_state_dict(saved[state_in_eval][1])
+        other.load_state_dict(saved[weights_in_eval][0])
+        getattr(resumed, switch)()
+        assert_close(weights(other), saved[evaluating][0])
+
+
+def test_a_step_from_arrays_that_were_saved_in_eval_mode_is_refused(tmp_path):
+    optimizer = sw.Optimizer([param := np.ones(4)], sw.schedule_free_adamw(lr=0.1))
+    for _ in range(3):
+        optimizer.step([np.ones(4)])
+    optimizer.save(tmp_path / "file")
+    expected = param.copy()
+    optimizer.eval()
+    optimizer.load(tmp_path / "file")
+    with pytest.raises(RuntimeError, match="eval mode"):
+        optimizer.step([np.ones(4)])
+    optimizer.train()
+    np.testing.assert_allclose(param, expected, rtol=1e-15)

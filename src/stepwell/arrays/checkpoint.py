@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from stepwell.arrays.entries import Entry
+from stepwell.runtime.modes import has_modes
 from stepwell.runtime.options import OPTIONS, STORAGE, clean_option
+from stepwell.runtime.projections import PROJECTION, with_projection
 from stepwell.runtime.state import check_complete, without
 
 FORMAT_VERSION = 1
@@ -29,11 +31,13 @@ def export(entries: Sequence[Entry], unused: Sequence[Any]) -> dict[str, Any]:
             }
             for entry in entries
         },
-        "state": {entry.key: _stored(without(entry.state, unused)) for entry in entries},
+        "state": {entry.key: _stored(entry, without(entry.state, unused)) for entry in entries},
     }
 
 
-def _stored(state: Mapping[str, Any]) -> dict[str, Any]:
+def _stored(entry: Entry, state: dict[str, Any]) -> dict[str, Any]:
+    if has_modes(entry.recipe):
+        state = with_projection(entry.framework, entry.param, state)
     return {name: int(value) if name == "step" else value for name, value in state.items()}
 
 
@@ -64,6 +68,13 @@ def restore(entries: Sequence[Entry], checkpoint: Mapping[str, Any]) -> list[Ent
         raise ValueError(f"its content is malformed: {error}") from error
 
 
+def projections(entries: Sequence[Entry], checkpoint: Mapping[str, Any]) -> dict[int, float]:
+    """Return those of a checkpoint that :func:`restore` has taken, by each parameter's ``id``."""
+    states = {str(key): value for key, value in checkpoint["state"].items()}
+    found = ((entry, states[str(entry.key)].get(PROJECTION)) for entry in entries)
+    return {id(entry.param): float(value) for entry, value in found if value is not None}
+
+
 def _restore(
     live: Entry,
     saved: Mapping[str, Any],
@@ -92,7 +103,7 @@ def _restore(
         live,
         inherited=shared.setdefault((live.recipe, *inherited.items()), inherited),
         overrides={name: live.clean(name, value) for name, value in overrides.items()},
-        state={name: live.clean_state(name, value) for name, value in state.items()},
+        state={k: live.clean_state(k, value) for k, value in state.items() if k != PROJECTION},
     )
     check_complete(entry.setting(), entry.label, entry.state, counted=True)
     entry.keeper.convert(entry.setting(), entry.state, saved["hyperparams"] | saved["overrides"])

@@ -8,8 +8,9 @@ from stepwell.plan.average import AVERAGE
 from stepwell.runtime.access import Access
 from stepwell.runtime.averaging import Averaged, Weight
 from stepwell.runtime.engine import Engine
-from stepwell.runtime.modes import MODE, Switched, switch
+from stepwell.runtime.modes import MODE, Switched, is_evaluating, switch
 from stepwell.runtime.options import Backend
+from stepwell.runtime.projections import in_other_mode
 from stepwell.runtime.settings import Setting
 
 
@@ -34,9 +35,24 @@ def set_mode(
     params = [entry.param for entry in entries]
     framework = framework_of(params)
     engine = Engine(framework, backend, counted=False, tolerant=True)
-    members = [Switched(e.label, e.param, e.state, setting) for e, setting in entries.items()]
-    switch(engine, framework, access.overwrites, members, training=training)
+    switch(engine, framework, access.overwrites, _members(entries), training=training)
     access.overwrites.note_own_write(framework, params)
     for entry in entries:
-        entry.overrides.pop(MODE, None)
-        entry.inherited[MODE] = training
+        _note_mode(entry, training)
+
+
+def follow_weights(access: Access, entries: Mapping[Entry, Setting]) -> None:
+    """After a load, take on the mode that the weights were saved in."""
+    framework, saved = framework_of(e.param for e in entries), access.overwrites.take_projections()
+    if in_other_mode(framework, _members(entries), saved):
+        for entry, setting in entries.items():
+            _note_mode(entry, is_evaluating(setting))
+
+
+def _members(entries: Mapping[Entry, Setting]) -> list[Switched]:
+    return [Switched(e.label, e.param, e.state, setting) for e, setting in entries.items()]
+
+
+def _note_mode(entry: Entry, training: bool) -> None:
+    entry.overrides.pop(MODE, None)
+    entry.inherited[MODE] = training

@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack
 from stepwell.arrays import checkpoint, files
 from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.entries import Entry, Hyperparams, Overrides, PerParameter, State
-from stepwell.arrays.modes import AveragedArrays, set_mode
+from stepwell.arrays.modes import AveragedArrays, follow_weights, set_mode
 from stepwell.rules.recipe import Recipe, require_portable
 from stepwell.runtime.access import Access
 from stepwell.runtime.engine import Engine
@@ -128,6 +128,7 @@ class Optimizer:
         ordered, access = self._in_order(grads, "gradients"), self._access
         with access.lock:
             access.begin_step()
+            self._follow_weights()
             settings = self._read_settings()
             if self._evaluating:
                 raise RuntimeError(NOT_TRAINING)
@@ -147,13 +148,23 @@ class Optimizer:
 
     def _switch(self, *, training: bool) -> None:
         with self._access.lock:
-            pairs = zip(self._entries.values(), self._read_settings(), strict=True)
-            entries = {entry: setting for entry, setting in pairs if has_modes(entry.recipe)}
+            self._follow_weights()
+            entries = self._entries_with_modes()
             if any(is_evaluating(setting) == training for setting in entries.values()):
                 self._access.check_unswapped()
                 with uninterrupted():
                     set_mode(self._access, entries, self._backend, training=training)
                     self._settings.clear()
+
+    def _entries_with_modes(self) -> dict[Entry, Setting]:
+        pairs = zip(self._entries.values(), self._read_settings(), strict=True)
+        return {entry: setting for entry, setting in pairs if has_modes(entry.recipe)}
+
+    def _follow_weights(self) -> None:
+        if self._access.overwrites.projections and not self._access.swapped:
+            with uninterrupted():
+                follow_weights(self._access, self._entries_with_modes())
+                self._settings.clear()
 
     def averaged(self) -> AbstractContextManager[None]:
         """Give the parameters their ``ema_decay`` averages until the ``with`` block ends."""
@@ -210,6 +221,7 @@ class Optimizer:
 
     def _export(self) -> dict[str, Any]:
         self._access.check_unswapped()  # The weights saved beside it would not be the trained ones.
+        self._follow_weights()
         return checkpoint.export(list(self._entries.values()), self._engine.unused_slots())
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
@@ -217,6 +229,7 @@ class Optimizer:
             self._access.check_unswapped()
             entries = list(self._entries.values())
             restored = checkpoint.restore(entries, saved)
+            projections = checkpoint.projections(entries, saved)
             with uninterrupted():
                 # The entries stay the same objects, so that views which users hold stay live.
                 for live, loaded in zip(entries, restored, strict=True):
@@ -225,6 +238,7 @@ class Optimizer:
                 self._tuners.clear()
                 self._settings.clear()
                 self._access.overwrites.forget()
+                self._access.overwrites.projections = projections
 
     def _label(self, index: int) -> str:
         return self._entries[self._keys[index]].label

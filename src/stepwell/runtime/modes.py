@@ -72,8 +72,13 @@ def switch(
             overwrites.averages.add(whole_fingerprint())
 
 
+def share_of_gap(setting: Setting) -> float:
+    """Return the multiple of ``z_minus_x`` by which a switch moves the weights."""
+    return 1 - float(setting.given["betas"][0])
+
+
 def _move(setting: Setting, training: bool) -> Setting:
-    share = 1 - float(setting.given["betas"][0])
+    share = share_of_gap(setting)
     recipe = Recipe(toward_average, {"lr": -share if training else share}, setting.recipe.name)
     # Noise would not cancel on the way back, but a residual keeps what either move rounds off.
     rounding = "compensated" if setting.rounding == "compensated" else "nearest"

@@ -26,16 +26,23 @@ class Overwrites:
 
     Attributes:
         averages: The fingerprint of the weights after each ``eval()``.
+        projections: Those of a loaded checkpoint, by the ``id`` of each parameter, until the
+            weights have been compared with them. The weights may be loaded after the state.
     """
 
     def __init__(self) -> None:
         self.averages: set[int] = set()
+        self.projections: dict[int, float] = {}
         self.forget()
 
     def forget(self) -> None:
         """Take whatever the weights next hold to be right, as after loading the state."""
         self._versions: list[Hashable] | None = None
         self._routine = True  # Whether the loop itself writes them, as one that clamps does.
+
+    def take_projections(self) -> dict[int, float]:
+        projections, self.projections = self.projections, {}
+        return projections
 
     def before_step(self, framework: Framework, params: Sequence[Any]) -> None:
         self._routine = self._versions != list(map(framework.version, params))

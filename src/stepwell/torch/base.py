@@ -19,9 +19,10 @@ from stepwell.runtime.explain import Explanation, explanation
 from stepwell.runtime.framework import Identity
 from stepwell.runtime.interrupts import uninterrupted
 from stepwell.runtime.options import OPTIONS, SHARED, Backend, restored, split_options
+from stepwell.runtime.projections import PROJECTION
 from stepwell.runtime.settings import Setting, Tuner
 from stepwell.runtime.state import apply
-from stepwell.torch import callers, checkpoints, loading, shards, sharing
+from stepwell.torch import callers, checkpoints, loading, shards, sharing, trainer
 from stepwell.torch.averaging import AveragedTensors
 from stepwell.torch.backward import ALREADY_STEPPED, BackwardSteps
 from stepwell.torch.engine import FromEngine, TorchEngine
@@ -50,6 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _stepped_in_backward = False  # Whether the last step was.
     _template: Template | None = None
     _access: Access
+    _given_out: checkpoints.Stateless | None = None  # The last state dict, if it had no state.
     _step_supports_amp_scaling = ScalingFlag()
     _partition: Partition | None = None  # Set if ZeroRedundancyOptimizer built this optimizer.
     _scaling: Scaling | None = None  # Set for the length of a step that GradScaler leaves to us.
@@ -76,6 +78,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for name, value in given.items():
                 group.setdefault(name, value)
         self._read_settings()
+        trainer.check_arguments(self)
 
     def _check_keys(self, group: Group) -> None:
         for name in RESERVED.intersection(group) - {"params", "recipe", *OPTIONS}:
@@ -339,6 +342,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 loading.unwrap(self.state)  # For a subclass whose __setstate__ does not call ours.
                 sharing.put_back(self.state, shared)
                 self._access.overwrites.forget()
+                self._access.overwrites.projections = {
+                    id(param): float(state.pop(PROJECTION))
+                    for param, state in self.state.items()
+                    if isinstance(param, Tensor) and PROJECTION in state
+                }
 
             # As the last hook, this sees what the user's hooks made of the dict.
             with (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +20,19 @@ if TYPE_CHECKING:
     from stepwell.torch.base import FusedOptimizer
 
 _MOMENTUM = "momentum_buffer"
+
+
+class Stateless(NamedTuple):
+    """Parts of a state dict that was given out before the first step."""
+
+    states: dict[Any, Any]
+    params: list[list[int]]
+
+    def was_filled(self, state_dict: dict[str, Any]) -> bool:
+        """Tell whether it has come back with new values in its groups, and still with no state."""
+        groups = zip(state_dict["param_groups"], self.params, strict=False)
+        replaced = all(group["params"] is not ours for group, ours in groups)
+        return state_dict["state"] is self.states and not self.states and replaced
 
 
 def whole_step(optimizer: FusedOptimizer, states: dict[Any, Any]) -> dict[Any, Any]:
@@ -58,6 +71,8 @@ def settle(optimizer: FusedOptimizer, state_dict: dict[str, Any], *, distributed
     if distributed:
         unstepped = bool(optimizer._template and optimizer._template.whole)
         manifests.attach(optimizer, state_dict, unstepped=unstepped)
+    lists = [group["params"] for group in state_dict["param_groups"]]
+    optimizer._given_out = None if states or distributed else Stateless(states, lists)
 
 
 def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
@@ -92,6 +107,16 @@ def vetted(optimizer: FusedOptimizer, state_dict: dict[str, Any]) -> dict[str, A
         saved = manifests.detach(number, given, arrived)
         groups.append(group := optimizer._restore_group(live, saved))
         setting = _setting_of(optimizer, group)
+        if (
+            setting.plan.slots
+            and optimizer._given_out
+            and optimizer._given_out.was_filled(state_dict)
+        ):
+            raise ValueError(
+                "this is the optimizer's own state_dict() from before its first step, and "
+                "torch.distributed.checkpoint found no place in it for the saved state; pass the "
+                "optimizer itself to its load(), or use get_state_dict"
+            )
         if distributed and any(param.requires_grad for param in live["params"]):
             own = [arrived[key] for key in saved["params"] if key in arrived]
             manifests.check_arrived(number, _setting_of(optimizer, live), setting, own)

@@ -1,12 +1,14 @@
 """``train()`` and ``eval()``, for the optimizers that can run a schedule-free recipe."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepwell.runtime.interrupts import uninterrupted
 from stepwell.runtime.modes import MODE, NOT_TRAINING, Switched, has_modes, switch
+from stepwell.runtime.projections import in_other_mode, with_projection
 from stepwell.torch import callers, shards, trainer
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.groups import Group, label
@@ -29,6 +31,7 @@ class WithModes(FusedOptimizer):
 
     def _switch(self, *, training: bool) -> bool:
         """Return whether any group has modes."""
+        self._follow_weights()
         groups = self._with_modes()
         # Training loops call train() before every step.
         if any(bool(group[MODE]) != training for group in groups.values()):
@@ -41,12 +44,7 @@ class WithModes(FusedOptimizer):
         with access.lock, uninterrupted():
             access.check_unswapped()  # Leaving averaged() would undo the move, but not the mode.
             self._drop_template()
-            settings = self._read_settings()
-            members = [
-                Switched(label(number, group, i), p, self.state.get(p), settings[number])
-                for number, group in groups.items()
-                for i, p in enumerate(group["params"])
-            ]
+            members = self._members(groups)
             shards.discard_gathered(params)
             engine = self._new_engine(counted=False)
             switch(engine, TORCH, access.overwrites, members, training=training, part=shards.local)
@@ -57,10 +55,45 @@ class WithModes(FusedOptimizer):
                 callers.publish_groups(self._partition)
             access.overwrites.note_own_write(TORCH, params)
 
+    def _members(self, groups: dict[int, Group]) -> list[Switched]:
+        settings = self._read_settings()
+        return [
+            Switched(label(number, group, i), param, self.state.get(param), settings[number])
+            for number, group in groups.items()
+            for i, param in enumerate(group["params"])
+        ]
+
+    def _follow_weights(self) -> None:
+        """After a load, take on the mode that the weights were saved in."""
+        access = self._access
+        if access.overwrites.projections and not access.swapped:
+            with access.lock, uninterrupted():
+                groups, saved = self._with_modes(), access.overwrites.take_projections()
+                if in_other_mode(TORCH, self._members(groups), saved):
+                    for group in groups.values():
+                        group[MODE] = not group[MODE]
+
+    def state_dict(self) -> dict[str, Any]:
+        self._follow_weights()
+        with self.register_state_dict_post_hook(lambda _, d: self._project(d), prepend=True):
+            return super().state_dict()
+
+    def _project(self, state_dict: dict[str, Any]) -> None:
+        # ZeRO's ranks must agree on the mode, and a distributed checkpoint takes no further key.
+        if self._partition or callers.in_distributed_checkpoint():
+            return
+        states = state_dict["state"]
+        for number, group in self._with_modes().items():
+            keys = state_dict["param_groups"][number]["params"]
+            for key, param in zip(keys, group["params"], strict=True):
+                if key in states:
+                    states[key] = with_projection(TORCH, param, states[key])
+
     def _take_step(self, step: Callable[[list[Tensor]], None]) -> None:
         if not (groups := self._with_modes()):
             super()._take_step(step)
             return
+        self._follow_weights()
         overwrites, watched = self._access.overwrites, _params_of(groups)
 
         def in_train_mode(params: list[Tensor]) -> None:

@@ -1,18 +1,44 @@
-"""Having Hugging Face's ``Trainer`` save the average of a schedule-free run.
-
-It calls the optimizer's ``train()`` before each step and ``eval()`` before each evaluation, but
-would save, export and overwrite the weights in train mode.
-"""
+"""Two places where Hugging Face's ``Trainer`` would go wrong with an optimizer that it is given."""
 
 import functools
 import sys
 from typing import Any
 
+from stepwell.runtime.settings import look_up
 from stepwell.torch import callers
+
+# Trainer's arguments for its own optimizers, and where a group has each.
+_ARGUMENTS = {
+    "learning_rate": ("lr",),
+    "adam_epsilon": ("eps",),
+    "adam_beta1": ("betas", 0),
+    "adam_beta2": ("betas", 1),
+}
+
+
+def check_arguments(optimizer: Any) -> None:
+    """Refuse to be built with a default in place of a value that the user gave to ``Trainer``."""
+    trainer = callers.calling_trainer()
+    kind, given = getattr(trainer, "optimizer_cls_and_kwargs", None) or (None, {})
+    if kind is not type(optimizer) or "recipe" in given:
+        return
+    for argument, source in _ARGUMENTS.items():
+        value = getattr(trainer.args, argument)
+        was_set = value != getattr(type(trainer.args), argument, value)
+        dropped = was_set and source[0] in optimizer.defaults.keys() - given.keys()
+        if dropped and look_up(optimizer.defaults, source) != value:
+            raise ValueError(
+                f"Trainer does not pass {argument}={value} on to {kind.__name__}; give "
+                f"{source[0]!r} in optimizer_cls_and_kwargs"
+            )
 
 
 def evaluate_before_saves() -> None:
-    """If a ``Trainer`` is calling, give it a callback that calls ``eval()`` where it does not."""
+    """If a ``Trainer`` is calling, give it a callback that calls ``eval()`` before it saves.
+
+    It calls the optimizer's ``train()`` before each step and ``eval()`` before each evaluation, but
+    would save, export and overwrite a schedule-free run's weights in train mode.
+    """
     trainer = callers.calling_trainer()
     if trainer is not None:
         kind = _callback_class()

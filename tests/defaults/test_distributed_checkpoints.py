@@ -192,3 +192,19 @@ def test_a_new_optimizers_plain_state_dict_is_no_template(tmp_path):
     dcp.load(state := optimizer.state_dict(), checkpoint_id=tmp_path)
     with pytest.raises(ValueError, match="found no place in it"):
         optimizer.load_state_dict(state)
+
+
+def test_momentum_that_torch_trained_from_an_unstepped_checkpoint_is_kept(tmp_path):
+    arguments = {"momentum": 0.5, "dampening": 0.5}
+    Run("SGD", **arguments).save(tmp_path / "first")
+    theirs = Run("SGD", module=torch.optim, **arguments).load(tmp_path / "first").train([0])
+    theirs.save(tmp_path / "second")
+    Run("SGD", **arguments).load(tmp_path / "second").assert_same(theirs)
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_a_parameter_that_has_had_no_gradient_resumes_too(name, tmp_path):
+    unbroken = Run(name, **CONFIGURED[name])
+    unused = unbroken.params.pop()
+    unbroken.train(range(2)).save(tmp_path).params.append(unused)
+    Run(name, **CONFIGURED[name]).load(tmp_path).train([2]).assert_same(unbroken.train([2]))

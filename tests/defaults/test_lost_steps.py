@@ -7,6 +7,7 @@ import random as python_random
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,7 +18,14 @@ from tests.core.test_interrupts import interrupted
 from tests.helpers import assert_ran_on
 from tests.pytorch.common import assert_close, assert_equal
 
+
+def with_fake_results(function, x):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        function(x)
+
+
 TRACERS = {
+    "fake": with_fake_results,
     "make_fx": lambda function, x: make_fx(function)(x),
     "pre_dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
     "jit": lambda function, x: torch.jit.trace(function, x, check_trace=False),
@@ -186,3 +194,16 @@ def test_each_new_optimizer_traces_a_rule_afresh(step, monkeypatch):
 def test_a_rule_whose_traces_differ_is_refused(step, draw):
     with pytest.raises(TypeError, match="two calls of it gave different maths"):
         step(sw.rule(lambda p, g, s, t, *, lr: lr * g + draw()).using(lr=1))
+
+
+def test_a_rule_cannot_change_its_meaning_in_a_run(monkeypatch):
+    recipe = sw.rule(lambda p, g, s, t, *, lr: GAIN * lr * g).using(lr=1)
+    optimizer = sw.Optimizer([param := np.zeros(1)], recipe)
+    optimizer.step([np.ones(1)])
+    optimizer.hyperparams["clip_value"] = 5
+    optimizer.step([np.ones(1)])
+    monkeypatch.setitem(globals(), "GAIN", 100)
+    optimizer.hyperparams["ema_decay"] = 0.5
+    with pytest.raises(TypeError, match="has changed since this optimizer first traced it"):
+        optimizer.step([np.ones(1)])
+    assert param.item() == -2

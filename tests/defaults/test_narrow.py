@@ -173,9 +173,10 @@ def test_an_operator_without_a_step_refuses_16_bits_unless_told_how_to_round():
     assert param.astype(float).mean() == pytest.approx(0.9392, abs=2e-3)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", [np.float32, BF16])
-@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("backend", [*BACKENDS, pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("dtype", "bad"), [(np.float32, np.inf), (BF16, -np.inf), (BF16, np.nan), (np.float32, 1e21)]
+)
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_bad_value_in_8_bit_state_harms_no_other_element(backend, dtype, bad, sparse):
     results = []
@@ -190,7 +191,8 @@ def test_a_bad_value_in_8_bit_state_harms_no_other_element(backend, dtype, bad, 
         results.append(param[0, 1:])
     assert_same(*results)
     assert results[1].astype(float).mean() == pytest.approx(-0.02, rel=0.03)
-    assert np.isnan(param[0, 0])
+    # A finite gradient whose square overflows starts its element's state afresh.
+    assert -0.02 < param[0, 0] < 0 if np.isfinite(bad) else np.isnan(param[0, 0])
 
 
 def test_a_bad_value_harms_no_other_when_state_is_converted():

@@ -6,7 +6,7 @@ import torch
 
 import stepwell as sw
 import stepwell.torch as optim
-from tests.helpers import BACKENDS
+from tests.helpers import BACKENDS, skips_steps
 
 GOOD, SKIPPED = [np.ones(100), np.ones(100)], "stepwell: a step was skipped"
 
@@ -29,7 +29,7 @@ def test_the_step_is_skipped_and_counted_and_the_first_warns(backend, value):
     assert (optimizer.skipped_steps, optimizer.state[0]["step"]) == (2, 1)
 
 
-@pytest.mark.filterwarnings(f"ignore:{SKIPPED}")
+@skips_steps
 @pytest.mark.parametrize("option", [{"clip_norm": 1.0}, {"skip_nonfinite": True}], ids=str)
 def test_a_hundred_in_a_row_raise(option):
     optimizer = sw.Optimizer([np.ones(100), np.ones(100)], sw.sgd(), **option)

@@ -239,3 +239,36 @@ def test_a_step_from_arrays_that_were_saved_in_eval_mode_is_refused(tmp_path):
         optimizer.step([np.ones(4)])
     optimizer.train()
     np.testing.assert_allclose(param, expected, rtol=1e-15)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_other_weights_are_refused_just_after_a_resume(steps):
+    (model, optimizer), (other, theirs) = (trained(optim.ScheduleFreeAdamW, n) for n in (0, 9))
+    optimizer.load_state_dict(theirs.state_dict())
+    model.load_state_dict(other.state_dict())
+    train(model, optimizer, steps)
+    model.load_state_dict(trained(optim.ScheduleFreeAdamW, 2)[0].state_dict())
+    with pytest.raises(RuntimeError, match="would shift it"):
+        optimizer.eval()
+
+
+def test_an_averaged_block_neither_counts_as_a_write_nor_hides_one():
+    model, optimizer = trained(optim.ScheduleFreeAdamW, ema_decay=0.5)
+    look = optimizer.averaged()(lambda: weights(model))
+    look()
+    optimizer.eval()
+    optimizer.train()
+    model.load_state_dict(look())
+    look()
+    with pytest.raises(RuntimeError, match="would shift it"):
+        optimizer.eval()
+
+
+def test_a_switch_passes_over_parameters_that_never_train():
+    model = torch.nn.Linear(4, 3)
+    others = [torch.zeros(3, dtype=torch.uint8), torch.nn.LazyLinear(2).weight]
+    optimizer = optim.ScheduleFreeAdamW([*model.parameters(), *others], lr=0.1)
+    train(model, optimizer, 3)
+    expected = model.weight - 0.1 * optimizer.state[model.weight]["z_minus_x"]
+    optimizer.eval()
+    assert_close(model.weight, expected)

@@ -58,3 +58,13 @@ def test_the_noise_is_the_kernels():
 def test_another_rounding_is_refused(rounding):
     with pytest.raises(ValueError, match=rounding):
         transform(sw.sgd(), rounding=rounding)
+
+
+def test_a_derivative_passes_through_the_rounding():
+    def after(lr, params, grads):
+        transformation = transform(sw.sgd(), lr=lr)
+        updates, _ = transformation.update(grads, transformation.init(params), params)
+        return optax.apply_updates(params, updates).astype("float32").sum()
+
+    ones = jnp.ones(4, "bfloat16")
+    assert list(map(mean, jax.grad(after, (0, 1, 2))(0.125, ones, ones))) == [-4, 1, -0.125]

@@ -123,7 +123,9 @@ def test_the_next_optimizer_trains_and_the_dropped_one_is_freed():
     assert (param.item(), dropped()) == (-11, None)
 
 
-@pytest.mark.parametrize("then", [lambda x: x, lambda x: x / 4 + 1], ids=["last", "earlier"])
+@pytest.mark.parametrize(
+    "then", [lambda x: x, lambda x: x / 4 + 1, lambda x: torch.stack([x, x]).double().mean()]
+)
 def test_a_grad_scaler_is_refused_before_any_write_whenever_it_comes(then):
     model, scaler = make(), torch.amp.GradScaler("cpu")
     optimizer = optim.SGD(model.parameters())
@@ -162,6 +164,14 @@ def test_what_else_needs_every_gradient_is_refused():
     hooked.register_step_pre_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match="pre-hook"):
         hooked.step_in_backward(loss_of(model))
+
+    class Clipping(optim.SGD):
+        def step(self):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            super().step()
+
+    with pytest.raises(RuntimeError, match=r"pass by Clipping\.step"):
+        Clipping(model.parameters()).step_in_backward(loss_of(model))
     with pytest.warns(UserWarning, match="duplicate"):
         twice = optim.SGD([model[4].bias] * 2)
     with pytest.raises(ValueError, match="parameter 1 of group 0 is listed twice"):

@@ -43,8 +43,8 @@ def set_mode(
 
 def follow_weights(access: Access, entries: Mapping[Entry, Setting]) -> None:
     """After a load, take on the mode that the weights were saved in."""
-    framework, saved = framework_of(e.param for e in entries), access.overwrites.take_projections()
-    if in_other_mode(framework, _members(entries), saved):
+    framework = framework_of(entry.param for entry in entries)
+    if in_other_mode(framework, access.overwrites, _members(entries)):
         for entry, setting in entries.items():
             _note_mode(entry, is_evaluating(setting))
 

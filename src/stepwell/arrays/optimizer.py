@@ -133,7 +133,7 @@ class Optimizer:
             if self._evaluating:
                 raise RuntimeError(NOT_TRAINING)
             if self._with_modes:
-                access.overwrites.before_step(self._framework, self._with_modes)
+                access.overwrites.before_step(self._framework)
             self._engine.step(self, self._params, ordered, self._states, settings)
             if self._with_modes:
                 access.overwrites.note_own_write(self._framework, self._with_modes)
@@ -237,8 +237,7 @@ class Optimizer:
                 self._states = [entry.state for entry in entries]
                 self._tuners.clear()
                 self._settings.clear()
-                self._access.overwrites.forget()
-                self._access.overwrites.projections = projections
+                self._access.overwrites.note_load(projections)
 
     def _label(self, index: int) -> str:
         return self._entries[self._keys[index]].label

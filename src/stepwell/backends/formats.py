@@ -4,6 +4,7 @@ Values are float32 or int32, in whatever form a back end has them, and integers 
 docs/memory.md describes the formats.
 """
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -172,13 +173,19 @@ def decode(b: Bits, codes: Any, code: Code) -> Any:
     return b.floats(b.where((kept > 0) | (kept < 0), kept + code.base, 0))
 
 
-def coarsen(b: Bits, x: Any, random: Any) -> Any:
-    """Round to three bits of mantissa, without bias. Returns the high 16 bits.
+def codable(b: Bits, values: Sequence[Any]) -> Any:
+    """Tell where all of an element's coded slots are finite. Elsewhere all are stored as zero.
 
-    An infinity or a NaN becomes zero: as its block's scale, it would wipe out all the rest.
+    As its block's scale, an infinity would wipe out all the rest. And a huge momentum must not
+    outlast the second moment that overflowed with it.
     """
-    bits = b.bits(x)
-    return b.shift(b.where((bits & _MAGNITUDE) < _LARGEST_CODED, bits + b.shift(random, 12), 0), 16)
+    magnitudes = (b.bits(x) & _MAGNITUDE for x in values)
+    return functools.reduce(functools.partial(_at_least, b), magnitudes) < _LARGEST_CODED
+
+
+def coarsen(b: Bits, x: Any, random: Any, kept: Any) -> Any:
+    """Round to three bits of mantissa, without bias, where ``kept``. Returns the high 16 bits."""
+    return b.shift(b.where(kept, b.bits(x) + b.shift(random, 12), 0), 16)
 
 
 def scale_of(b: Bits, top_magnitude: Any, top: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from stepwell.backends import interpret
 from stepwell.graph.nodes import FIRST_SLOT, PARAM, Level, Node
-from stepwell.optax.rounding import stochastic
+from stepwell.optax.rounding import stochastic, straight_through
 from stepwell.plan.program import Program
 from stepwell.runtime.framework import FLOAT_TYPES
 from stepwell.runtime.storage import slot_dtype
@@ -87,7 +87,8 @@ def update(
         if key is not None and dtype.itemsize == 2:
             # An update leads to a rounded weight, so that adding it rounds nothing away.
             start = param.astype("float32") if operand == PARAM and param is not None else 0.0
-            value = stochastic(start + value, dtype.name, key, facts["taken"] + 1, operand) - start
+            rounded = stochastic(start + value, dtype.name, key, facts["taken"] + 1, operand)
+            value = straight_through(value, rounded - start)
         return jnp.asarray(value, dtype)
 
     # Scalars are float64 whatever the user's setting: in float32, 1 - 0.999**t loses half its bits.

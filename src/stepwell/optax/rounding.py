@@ -48,3 +48,9 @@ def stochastic(value: jax.Array, dtype: str, key: int, step: Any, operand: int) 
     noise = formats.noise(_BITS, counter, operand)
     rounded: jax.Array = formats.stochastic(_BITS, _BITS.to_float(value), dtype, noise)
     return rounded
+
+
+def straight_through(exact: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Return the rounded value, with the derivative of the exact one, as a cast does."""
+    zero = jnp.where(jnp.isfinite(exact), exact - jax.lax.stop_gradient(exact), 0)
+    return jax.lax.stop_gradient(rounded) + zero

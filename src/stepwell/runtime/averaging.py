@@ -1,6 +1,7 @@
 """Swapping the weights' average in for evaluation, all or nothing."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ContextDecorator
 from typing import Any, NamedTuple
 
 from stepwell.plan.average import AVERAGE, CLOCK, VISITS, caught_up
@@ -40,7 +41,7 @@ class Weight(NamedTuple):
     state: Mapping[str, Any] | None
 
 
-class Averaged:
+class Averaged(ContextDecorator):
     """What ``averaged()`` returns. A front end overrides the methods that have no underscore."""
 
     def __init__(self, access: Access, framework: Framework) -> None:
@@ -100,6 +101,7 @@ class Averaged:
         if self._access.swapped:  # An outer block has done it.
             return
         self.discard_copies()
+        self._overlook_writes = self._access.overwrites.excuse(self._framework)
         # All are copied before any is written, since parameters may overlap.
         self._trained = [(weight, self._copy(weight.param)) for weight in self.weights()]
         self._access.swapped, self._expected = True, []
@@ -129,7 +131,7 @@ class Averaged:
             for weight, values in trained:
                 self._assign(weight.param, values)
             self._trained, self._access.swapped = None, False
-            self._access.overwrites.forget()
+            self._overlook_writes()
             self._last_resort = None
 
     def _trace_of(self, param: Any) -> Hashable:

@@ -61,10 +61,12 @@ class Codec:
         code = formats.code_of(self, scales.reshape(*blocks.shape[:2], 1))
         return self._out_of_blocks(formats.decode(self, blocks, code), codes.shape)
 
-    def encode(self, values: Any, noise: Any = None) -> tuple[Any, Any]:
+    def encode(self, values: Any, noise: Any = None, kept: Any = None) -> tuple[Any, Any]:
         """Return codes and scales. Without noise, values are rounded to nearest."""
+        values = self.to_float(values)
+        kept = formats.codable(self, [values]) if kept is None else kept
         noise = self.to_int(-(1 << 31)) if noise is None else noise
-        coarse = self._in_blocks(formats.coarsen(self, self.to_float(values), noise))
+        coarse = self._in_blocks(formats.coarsen(self, values, noise, kept))
         maxima = (self._framework.call("amax", x, 2) for x in (coarse & 0x7FFF, coarse))
         scales = formats.scale_of(self, *maxima)
         codes = formats.encode(self, coarse, *formats.encoding_of(self, scales[..., None]))

@@ -16,6 +16,7 @@ from stepwell.runtime.explain import Summary, summarize
 from stepwell.runtime.framework import Batch, Framework, Owner, Sparse
 from stepwell.runtime.interrupts import uninterrupted
 from stepwell.runtime.jobs import Job, about
+from stepwell.runtime.meanings import Meanings
 from stepwell.runtime.notices import Notices
 from stepwell.runtime.options import GUARDS, NORM_EPS, Backend, guards_of
 from stepwell.runtime.overlap import Region, same_view
@@ -68,7 +69,7 @@ class Engine:
         self._expecting: list[int] = []  # Parameters for which a None gradient is not a skip.
         self._seen: dict[int, Sparse | None] = {}
         self._notices = Notices(backend)
-        self._skips = Skips()
+        self._skips, self._meanings = Skips(), Meanings()
         # A subclass sets these. Whenever it changes either of the first two, it drops the replay.
         self._peers: Peers | None = None
         self._vetoable = False
@@ -141,6 +142,8 @@ class Engine:
             self._start_afresh(owner, params, grads, states, interlude)
 
     def _adopt(self, settings: list[Setting]) -> None:
+        for setting in dict.fromkeys(settings):
+            self._meanings.check(setting)
         self._replay, self._settings = None, settings.copy()
         self._distinct = list(dict.fromkeys(settings))
         self._guarded = any(any(setting.plan.guards) for setting in self._distinct)

@@ -127,8 +127,8 @@ class InterpretedBatch:
         )
         for operand, value in results.items():
             if program.levels[operand] is Level.ROW:
-                value = framework.broadcast(value, row_shape).reshape(row_shape[:1])
-            stored.store(operand, value, facts["step"])
+                results[operand] = framework.broadcast(value, row_shape).reshape(row_shape[:1])
+        stored.store(results, facts["step"])
 
 
 def _with_sums_given(program: Program, passes: int | None) -> Program:

@@ -46,20 +46,21 @@ def switch(
 
     The engine keeps no counts. ``part`` gives this process's part of a parameter.
     """
-    params = [member.param for member in members]
     moving = {  # One that is listed twice moves once.
         id(m.param): m for m in members if m.state and is_evaluating(m.setting) == training
     }
 
     def whole_fingerprint() -> int:
-        return hash(tuple(fingerprint(framework, part(param)) for param in params))
+        return hash(
+            tuple(fingerprint(framework, part(param)) for _, param, state, _ in members if state)
+        )
 
     # Weights that were kept in eval mode and have been loaded again are an average already.
     if moving and (training or whole_fingerprint() not in overwrites.averages):
-        written = None if training else overwrites.first_written(framework, params)
-        if written is not None and members[written].state:
+        if written := set() if training else overwrites.written(framework) & moving.keys():
+            first = next(member for key, member in moving.items() if key in written)
             raise RuntimeError(
-                f"{members[written].label} was written since the last step, so the optimizer's "
+                f"{first.label} was written since the last step, so the optimizer's "
                 "state no longer belongs to it, and eval() would shift it. Weights that were saved "
                 "in eval mode are ready to use as they are; otherwise call eval() before the "
                 "write, or load the optimizer's state with the weights"

@@ -4,12 +4,13 @@ A checkpoint holds each weight's dot product with ``z_minus_x``. A switch moves 
 that slot, so it changes the product by a known amount, whatever their type or device.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepwell.backends.interpret import compute_type
 from stepwell.runtime.framework import Framework, computing
 from stepwell.runtime.modes import Switched, is_evaluating, share_of_gap
+from stepwell.runtime.overwrites import Overwrites
 
 PROJECTION, _GAP = "weight:projection", "z_minus_x"
 _TOLERANCE = 0.25  # Of a switch's length, which 16-bit weights round.
@@ -39,13 +40,19 @@ def with_projection(framework: Framework, param: Any, state: dict[str, Any]) -> 
 
 
 def in_other_mode(
-    framework: Framework, members: Iterable[Switched], saved: Mapping[int, float]
+    framework: Framework, overwrites: Overwrites, members: Sequence[Switched]
 ) -> bool:
-    """Tell whether the weights are one switch away from those with the ``saved`` projections."""
-    moved = expected = 0.0
+    """Tell whether the weights are one switch away from those that the loaded state was saved with.
+
+    If they are neither those nor one switch away, ``overwrites`` is told.
+    """
+    saved, moved, expected = overwrites.take_projections(), 0.0, 0.0
     for _, param, state, setting in members:
         if id(param) in saved and (gap := _gap(framework, param, state)) is not None:
             moved += _dot(framework, param, gap) - saved[id(param)]
             sign = 1 if is_evaluating(setting) else -1
             expected += sign * share_of_gap(setting) * _dot(framework, gap, gap)
-    return abs(moved - expected) < _TOLERANCE * abs(expected)
+    tolerance = _TOLERANCE * abs(expected)
+    if min(abs(moved), abs(moved - expected)) > tolerance > 0:
+        overwrites.note_foreign([member.param for member in members])
+    return abs(moved - expected) < tolerance

@@ -1,7 +1,7 @@
 """The interpreter's loads and stores, each in its operand's format."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepwell.backends import formats
@@ -31,7 +31,15 @@ class Stored:
         dtype = self._job.buffers[operand].dtype
         return formats.join(codec, codec.to_float(value), codec.to_int(more), dtype)
 
-    def store(self, operand: int, value: Any, step: Any) -> None:
+    def store(self, values: Mapping[int, Any], step: Any) -> None:
+        """Store a new value for each of some operands."""
+        codec, methods = self._codec, self._job.formats
+        coded = [codec.to_float(x) for k, x in values.items() if methods[k].method == "coded"]
+        kept = formats.codable(codec, coded) if coded else None
+        for operand, value in values.items():
+            self._store(operand, value, step, kept)
+
+    def _store(self, operand: int, value: Any, step: Any, kept: Any) -> None:
         job, codec = self._job, self._codec
         output, (method, companion) = job.outputs[operand], job.formats[operand]
         if (dtype := job.buffers[output].dtype) != "float64":
@@ -46,7 +54,7 @@ class Stored:
             )
         elif companion is not None:
             if method == "coded":
-                value, more = codec.encode(value, self._noise(operand, step))
+                value, more = codec.encode(value, self._noise(operand, step), kept)
             else:
                 value, more = formats.split(codec, value, dtype)
             self._write(companion, self._rows, more)

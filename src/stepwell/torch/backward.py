@@ -6,6 +6,7 @@ the gradients gone, and the hooks last only as long as that call.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -113,6 +114,8 @@ def _check(
         raise ValueError("step_in_backward() cannot work with differentiable=True")
     if optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
         raise RuntimeError(f"{_REFUSAL}, so a step pre-hook would see none of them")
+    if inspect.unwrap(type(optimizer).step).__module__ != f"{__package__}.base":
+        raise RuntimeError(f"{_REFUSAL}, so it would pass by {type(optimizer).__name__}.step")
     if any(map(_is_loss_scale, _factors(loss))):
         raise RuntimeError(
             f"{_REFUSAL}, so it cannot work with a GradScaler, which must check them all. If the "
@@ -162,7 +165,14 @@ def _factors(loss: Tensor) -> Iterator[Any]:
             nodes += inputs
 
 
-_SCALAR_STEPS = tuple(f"{op}Backward" for op in ("Mul", "Div", "Add", "Sub", "Neg", "Mean", "Sum"))
+_SCALAR_STEPS = tuple(
+    f"{op}Backward"
+    for ops in (
+        "Mul Div Add Sub Neg Mean Sum",
+        "ToCopy Clone Stack Cat View Select Squeeze Unsqueeze",
+    )
+    for op in ops.split()
+)
 
 
 def _is_loss_scale(factor: Any) -> bool:

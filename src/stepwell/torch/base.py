@@ -341,12 +341,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             def finish(_: object) -> None:
                 loading.unwrap(self.state)  # For a subclass whose __setstate__ does not call ours.
                 sharing.put_back(self.state, shared)
-                self._access.overwrites.forget()
-                self._access.overwrites.projections = {
+                projections = {
                     id(param): float(state.pop(PROJECTION))
                     for param, state in self.state.items()
                     if isinstance(param, Tensor) and PROJECTION in state
                 }
+                if self.state:  # Accelerate loads a new optimizer's own empty state.
+                    self._access.overwrites.note_load(projections)
 
             # As the last hook, this sees what the user's hooks made of the dict.
             with (
@@ -369,5 +370,6 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._reading, self._template, self._built = None, None, True
+        vars(self).setdefault("_access", Access())  # Pickle's oldest protocols skip __new__.
         loading.unwrap(state["state"])
         super().__setstate__(state)

@@ -69,8 +69,8 @@ def settle(optimizer: FusedOptimizer, state_dict: dict[str, Any], *, distributed
                 kept = {**kept, RESIDUAL: kept[RESIDUAL].int()}
             states[key] = kept
     if distributed:
-        unstepped = bool(optimizer._template and optimizer._template.whole)
-        manifests.attach(optimizer, state_dict, unstepped=unstepped)
+        assert optimizer._template is not None
+        manifests.attach(optimizer, state_dict, optimizer._template.unstepped)
     lists = [group["params"] for group in state_dict["param_groups"]]
     optimizer._given_out = None if states or distributed else Stateless(states, lists)
 
@@ -104,7 +104,7 @@ def vetted(optimizer: FusedOptimizer, state_dict: dict[str, Any]) -> dict[str, A
     groups, arrived, states = [], dict(state_dict["state"]), {}
     distributed = callers.in_distributed_checkpoint()
     for number, (live, given) in enumerate(zip(live_groups, saved_groups, strict=True)):
-        saved = manifests.detach(number, given, arrived)
+        saved = manifests.detach(number, given, arrived, distributed=distributed)
         groups.append(group := optimizer._restore_group(live, saved))
         setting = _setting_of(optimizer, group)
         if (

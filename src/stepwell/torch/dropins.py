@@ -195,7 +195,7 @@ class Adagrad(DropIn, torch.optim.Adagrad):
     def share_memory(self) -> None:
         """Put the accumulators in shared memory, with whatever the options keep beside them."""
         self._drop_template()
-        for param, state in starting_state(self, every=True).items():
+        for param, state in starting_state(self).items():
             if AVERAGE in state and param.ndim:  # Any process may come to get a sparse gradient.
                 dtype = compute_type(TORCH.describe(param).dtype)
                 state |= {k: TORCH.allocate(param, Level.ROW, dtype, 0) for k in VISITS} | state

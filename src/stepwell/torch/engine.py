@@ -232,11 +232,11 @@ def _refuse_tracers(params: Sequence[Any]) -> None:
     from torch._subclasses.fake_tensor import is_fake  # noqa: PLC0415
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415
 
-    if (torch._C._is_tracing() or get_proxy_mode()) and not all(map(is_fake, params)):
+    tracing = torch._C._is_tracing() or get_proxy_mode() or torch._guards.active_fake_mode()
+    if tracing and not all(map(is_fake, params)):
         raise RuntimeError(
-            "make_fx and torch.jit.trace cannot record a step on real tensors, since the graph "
-            "would not keep the optimizer's state; step outside the traced function, or use "
-            "torch.compile"
+            "make_fx, torch.jit.trace and FakeTensorMode cannot record a step on real tensors, "
+            "which would be lost; step outside them, or use torch.compile"
         )
 
 

@@ -40,7 +40,7 @@ class WithManifest(float):
 torch.serialization.add_safe_globals([WithManifest])
 
 
-def attach(optimizer: FusedOptimizer, state_dict: dict[str, Any], *, unstepped: bool) -> None:
+def attach(optimizer: FusedOptimizer, state_dict: dict[str, Any], unstepped: set[Tensor]) -> None:
     """Give a state dict only keys that a template would have, and list the rest in its groups."""
     states = state_dict["state"]
     for live, group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
@@ -55,7 +55,10 @@ def attach(optimizer: FusedOptimizer, state_dict: dict[str, Any], *, unstepped: 
         if not optimizer._counted and not options.keys() & STORAGE:
             counts = [int(state.pop("step", 0)) for state in own]
         keys = sorted({str(key) for state in own for key in state})
-        unused = unstepped and not optimizer._counted and bool(keys)
+        # Under dampening, a momentum of zeros is not the same as none.
+        unused = [
+            i for i, p in enumerate(live["params"]) if group.get("dampening") and p in unstepped
+        ]
         name = next((k for k in _CARRIERS if isinstance(group.get(k), int | float)), None)
         if name and (options or any(counts) or unused or any(":" in key for key in keys)):
             group[name] = carrier = WithManifest(group[name])
@@ -78,7 +81,7 @@ def _latest_step(states: Sequence[Mapping[str, Any]]) -> float:
     return max((float(x) for x in counts if not getattr(x, "is_meta", False)), default=0.0)
 
 
-def detach(number: int, group: Group, states: dict[Any, State]) -> Group:
+def detach(number: int, group: Group, states: dict[Any, State], *, distributed: bool) -> Group:
     """Return a loaded group with all that its manifest lists, and complete its ``states``.
 
     Raises ``ValueError`` if some of the state that was saved has not arrived.
@@ -91,7 +94,8 @@ def detach(number: int, group: Group, states: dict[Any, State]) -> Group:
         return group
     manifest, group = group[name].manifest, {**group, name: float(group[name])}
     own = [states.get(key, {}) for key in group["params"]]
-    if _latest_step(own) > manifest["step"]:  # One of torch's optimizers has trained on since.
+    # One of torch's optimizers may have loaded it, and passed it on after more steps.
+    if not distributed or _latest_step(own) > manifest["step"]:
         return group
     if lost := set(manifest["keys"]).difference(*own):
         options = ", ".join(f"{k}={v!r}" for k, v in manifest["options"].items())
@@ -99,8 +103,10 @@ def detach(number: int, group: Group, states: dict[Any, State]) -> Group:
     for key, count in zip(group["params"], manifest["counts"], strict=False):
         if count:
             states[key] = {"step": count, **states.get(key, {})}
-    for key in group["params"] if manifest["unused"] else ():
-        states.pop(key, None)
+    for position, key in enumerate(group["params"]):
+        momenta = (x for k, x in own[position].items() if k.startswith("momentum_buffer"))
+        if position in manifest["unused"] and not any(shards.local(x).any() for x in momenta):
+            states.pop(key, None)
     return {**group, **manifest["options"]}
 
 

@@ -68,13 +68,14 @@ class WithModes(FusedOptimizer):
         access = self._access
         if access.overwrites.projections and not access.swapped:
             with access.lock, uninterrupted():
-                groups, saved = self._with_modes(), access.overwrites.take_projections()
-                if in_other_mode(TORCH, self._members(groups), saved):
+                groups = self._with_modes()
+                if in_other_mode(TORCH, access.overwrites, self._members(groups)):
                     for group in groups.values():
                         group[MODE] = not group[MODE]
 
     def state_dict(self) -> dict[str, Any]:
-        self._follow_weights()
+        if not callers.in_distributed_checkpoint():  # Then the weights may be yet to come.
+            self._follow_weights()
         with self.register_state_dict_post_hook(lambda _, d: self._project(d), prepend=True):
             return super().state_dict()
 
@@ -99,7 +100,7 @@ class WithModes(FusedOptimizer):
         def in_train_mode(params: list[Tensor]) -> None:
             if not all(group[MODE] for group in groups.values()):
                 raise RuntimeError(NOT_TRAINING)
-            overwrites.before_step(TORCH, watched)
+            overwrites.before_step(TORCH)
             try:
                 step(params)
             finally:

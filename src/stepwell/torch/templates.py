@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from stepwell.torch.base import FusedOptimizer
 
 
-def starting_state(optimizer: FusedOptimizer, *, every: bool) -> dict[Tensor, dict[str, Any]]:
-    """Return each state as a step would first make it, for ``every`` parameter or those with one.
+def starting_state(optimizer: FusedOptimizer) -> dict[Tensor, dict[str, Any]]:
+    """Return each trainable parameter's state, completed as a step would first complete it.
 
     Neither the optimizer nor a weight is changed.
     """
@@ -36,7 +36,7 @@ def starting_state(optimizer: FusedOptimizer, *, every: bool) -> dict[Tensor, di
     try:
         optimizer.state = made
         for param in params:  # No gradient is read, so each weight stands in for its own.
-            wanted = live.get(param) or (every and param.requires_grad)
+            wanted = live.get(param) or param.requires_grad
             dtype = getattr(param, "grad_dtype", None) or param.dtype
             param.grad = param.detach().to(dtype) if wanted else None
         optimizer._make_state(engine, params, optimizer._reading.settings)
@@ -62,14 +62,15 @@ class Template:
     """What was added to an optimizer's state so that a checkpoint has places to go.
 
     Attributes:
-        whole: Whether the optimizer had no state at all.
+        unstepped: The parameters that had no state at all.
     """
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._states, self.whole = optimizer.state, not any(optimizer.state.values())
+        self._states, made = optimizer.state, starting_state(optimizer)
+        self.unstepped = {param for param in made if not self._states.get(param)}
         self._entries = [
             _Entry(param, key, value, _version(value))
-            for param, state in starting_state(optimizer, every=self.whole).items()
+            for param, state in made.items()
             for key, value in state.items()
             if not _has(self._states.get(param, {}), key)
         ]

@@ -185,7 +185,10 @@ class Torch:
         return torch.set_grad_enabled(differentiable)
 
     def version(self, array: Any) -> Hashable:
-        return None if array.is_inference() else array._version
+        try:
+            return int(array._version)
+        except (RuntimeError, ValueError):  # It was made in inference mode, or is not yet made.
+            return None
 
     def is_shared(self, value: Any) -> bool:
         plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided

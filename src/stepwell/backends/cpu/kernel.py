@@ -163,7 +163,6 @@ class _PassWriter:
                 term = storage.convert(values[nodes[i].args[0]], "double")
                 term = term * term if nodes[i].op == "sum_squares" else term
                 total.value += term.shuffle([min(lane, lanes) for lane in range(full)])
-            for operand, source in stores:
-                self.elements.store(operand, addresses, values[source])
+            self.elements.store(addresses, {operand: values[source] for operand, source in stores})
 
         self.elements.each(bases, span, body, storing=bool(stores))

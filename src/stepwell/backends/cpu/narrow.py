@@ -1,6 +1,6 @@
 """A pass's loads and stores of elements, each in its operand's format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepwell.backends import formats
@@ -124,14 +124,21 @@ class Elements:
             value = formats.join(_BITS, value, residual, self._arrays.dtypes[k])
         return storage.convert(value, self._arrays.compute)
 
-    def store(self, k: int, addresses: list[Val], value: Val) -> None:
+    def store(self, addresses: list[Val], values: Mapping[int, Val]) -> None:
+        """Store a new value for each of some operands."""
+        coded = [storage.convert(x, "float") for k, x in values.items() if k in self._written]
+        kept = formats.codable(_BITS, coded) if coded else None
+        for k, value in values.items():
+            self._store(k, addresses, value, kept)
+
+    def _store(self, k: int, addresses: list[Val], value: Val, kept: Val | None) -> None:
         arrays, (method, companion) = self._arrays, self._formats[k]
         if method == "nearest":
             self._put(arrays.layout.outputs[k], addresses, flushed(k, value))
             return
         value, dtype = storage.convert(value, "float"), arrays.dtypes[k]
         if method == "coded":
-            coarse = formats.coarsen(self._rounding, value, self._noise(k, addresses, value.lanes))
+            coarse = formats.coarsen(_BITS, value, self._noise(k, addresses, value.lanes), kept)
             woven = self._woven(value.lanes)
             packed = storage.pack_woven(coarse, "int16") if woven else coarse.cast("trunc", "i16")
             (self._waiting[k] + self._filled.value * 2).store(packed)

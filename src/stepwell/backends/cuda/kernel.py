@@ -189,7 +189,7 @@ class _PassWriter:
         for operand, source in self.one.stores:
             if self.program.levels[operand] is Level.ROW:
                 f.line("tl.debug_barrier()")  # Each warp that shares the row has read the old one.
-                self._store(operand, Tile(starts, runs.updated), known[source])
+                self._store(Tile(starts, runs.updated), {operand: known[source]})
 
     def _tile(self, runs: sparse.Runs, starts: Mapping[int, str], first: str) -> Tile:
         f = self.f
@@ -229,18 +229,18 @@ class _PassWriter:
                 f.line(f"{total} += tl.sum({term} * {term})")
             else:
                 f.line(f"{total} += tl.sum({term}, 1, keep_dims=True)")
-        for operand, source in self.one.stores if sweep is self.one.sweeps[-1] else ():
-            if self.program.levels[operand] is Level.ELEMENT:
-                self._store(operand, tile, values[source])
+        stores = self.one.stores if sweep is self.one.sweeps[-1] else ()
+        levels = self.program.levels
+        self._store(tile, {k: values[source] for k, source in stores if levels[k] is Level.ELEMENT})
 
     def _apply(self, i: int, values: Mapping[int, str]) -> str:
         node = self.program.nodes[i]
         return self.f.let(maths.apply(node.op, [values[a] for a in node.args], self.kind.compute))
 
-    def _store(self, operand: int, tile: Tile, value: str) -> None:
-        f, compute = self.f, self.kind.compute
-        # As on the CPU, subnormal state becomes zero.
-        if operand >= FIRST_SLOT and self.kind.formats[operand].method == "nearest":
-            tiny = constant(TINY[compute], compute)
-            value = f.let(f"tl.where(tl.abs({value}) < {tiny}, 0, {value})")
-        self.elements.store(operand, tile, value)
+    def _store(self, tile: Tile, values: dict[int, str]) -> None:
+        for operand, value in values.items():
+            # As on the CPU, subnormal state becomes zero.
+            if operand >= FIRST_SLOT and self.kind.formats[operand].method == "nearest":
+                tiny = constant(TINY[self.kind.compute], self.kind.compute)
+                values[operand] = self.f.let(f"tl.where(tl.abs({value}) < {tiny}, 0, {value})")
+        self.elements.store(tile, values)

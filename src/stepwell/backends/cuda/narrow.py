@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from stepwell.backends import formats
@@ -108,22 +108,34 @@ class Elements:
             value = formats.join(_BITS, held, self._read(companion, tile, tile.mask), dtype)
         return self._f.let(f"{value}.to(tl.{kind.compute})")
 
-    def store(self, k: int, tile: Tile, value: str) -> None:
+    def store(self, tile: Tile, values: Mapping[int, str]) -> None:
+        """Store a new value for each of some operands."""
+        methods = self._kind.formats
+        coded = [
+            self._single(k, tile, x) for k, x in values.items() if methods[k].method == "coded"
+        ]
+        kept = formats.codable(_BITS, coded) if coded else None
+        for k, value in values.items():
+            self._store(k, tile, value, kept)
+
+    def _single(self, k: int, tile: Tile, value: str) -> Name:
+        # A value that is the same for a whole row gets its columns from the zeros.
+        zeros = f"tl.full({tile.places[self._kind.outputs[k]]}.shape, 0, tl.int32)"
+        bits = f"{value}.to(tl.float32).to(tl.int32, bitcast=True) | {zeros}"
+        return _BITS.floats(Name(self._f, bits))
+
+    def _store(self, k: int, tile: Tile, value: str, kept: Name | None) -> None:
         kind, (method, companion) = self._kind, self._kind.formats[k]
         if method == "nearest":
             self._write(kind.outputs[k], tile, value, tile.mask)
             return
-        # A value that is the same for a whole row gets its columns from the zeros.
-        zeros = f"tl.full({tile.places[kind.outputs[k]]}.shape, 0, tl.int32)"
-        bits = f"{value}.to(tl.float32).to(tl.int32, bitcast=True) | {zeros}"
-        single, dtype = _BITS.floats(Name(self._f, bits)), kind.operands[k].dtype
+        single, dtype = self._single(k, tile, value), kind.operands[k].dtype
         if companion is None:
             held = formats.stochastic(_BITS, single, dtype, self._noise(k, tile))
             held = formats.flushed(_BITS, held) if k >= FIRST_SLOT else held
         elif method == "coded":
-            held = self._encode(
-                formats.coarsen(_BITS, single, self._noise(k, tile)), companion, tile
-            )
+            coarse = formats.coarsen(_BITS, single, self._noise(k, tile), kept)
+            held = self._encode(coarse, companion, tile)
         else:
             held, residual = formats.split(_BITS, single, dtype)
             self._write(companion, tile, residual, tile.mask)

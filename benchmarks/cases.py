@@ -14,7 +14,7 @@ from benchmarks import first_step, floor, peers, workloads
 from benchmarks.harness import Case, Method, Times, starting_peer
 from benchmarks.table import FLOOR
 from benchmarks.timing import Step
-from stepwell.runtime import kernels
+from stepwell.backends.llvm import cache
 
 FUSED, LOOP, FOREACH = {"fused": True}, {"foreach": False}, {"foreach": True}
 ON_KERNELS = {"backend": "cpu"}  # A fallback is then an error, and is never timed.
@@ -103,7 +103,7 @@ def _demo(method: Method) -> Times:
     repeats, epochs = (1, 1) if method.dry_run else (5, movielens.EPOCHS)
 
     def run(optim: ModuleType) -> float:
-        kernels.compiled.clear()  # A whole run includes compiling.
+        cache.compiled.clear()  # A whole run includes compiling.
         return movielens.train(optim, data, epochs).total_seconds
 
     rounds = [(run(stepwell.torch), run(torch.optim)) for _ in range(repeats)]

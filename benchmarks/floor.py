@@ -19,7 +19,7 @@ import stepwell as sw
 import stepwell.torch
 from benchmarks.harness import Method, Times, starting_peer
 from benchmarks.timing import Step
-from stepwell.backends.cpu.jit import host
+from stepwell.backends.llvm.jit import host
 from stepwell.graph.nodes import Level
 from stepwell.plan.trace import Plan
 

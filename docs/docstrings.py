@@ -11,6 +11,9 @@ _MARKDOWN = {
     r"^Example:$": "Examples:",  # Only under the plural does Griffe look for doctests.
 }
 
+# The rest of these classes is for the other layers of stepwell.
+_PUBLIC = {"Rule": ("name", "using"), "Recipe": ("name", "hyperparams", "using")}
+
 
 class Markdown(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
@@ -20,7 +23,8 @@ class Markdown(griffe.Extension):
 
     def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
         for name, member in list(cls.members.items()):
-            if member.is_special and name not in ("__init__", "__call__"):
+            public = _PUBLIC.get(cls.name, () if member.is_special else (name,))
+            if name not in ("__init__", "__call__", *public):
                 cls.del_member(name)
         if cls.name == "FusedOptimizer":  # Its methods are public, but it is not.
             cls.docstring = None

@@ -36,7 +36,7 @@ class Row:
         self.parameters = inspect.signature(constructor).parameters
         required = {k: 0.1 for k, p in self.parameters.items() if p.default is p.empty}
         self.recipe = constructor(**required)
-        self.rule = rule = self.recipe._rule
+        self.rule = rule = self.recipe.rule
         # A built-in recipe is as a dialect that renames nothing.
         self.table = rule if isinstance(rule, Dialect) else None
         self.base = rule.base if self.table else rule
@@ -87,7 +87,7 @@ class Row:
 
         return (
             ", ".join(
-                describe(*item) for item in self.rule._slots.items() if item[0] != "power_step"
+                describe(*item) for item in self.rule.state.items() if item[0] != "power_step"
             )
             or "none"
         )
@@ -103,17 +103,17 @@ class Row:
         return DECAYS["weight_by_rate" if decoupled else "gradient"]
 
     def unlisted_rows(self) -> str:
-        if self.rule._policy.lazy:
+        if self.rule.policy.lazy:
             return "left alone"
         idle = plan(self.recipe, self.recipe.hyperparams, Guards()).program.ignores_zeros
         return "zeros (no effect)" if idle else "zeros"
 
     def missing_gradient(self) -> str:
-        return MISSING[self.rule._policy.missing]
+        return MISSING[self.rule.policy.missing]
 
     def count(self) -> str:
         reads_it = self.family == "adam" or self.base is adagrad_da_strided
-        return COUNTS[self.rule._policy.count] if reads_it else "none"
+        return COUNTS[self.rule.policy.count] if reads_it else "none"
 
 
 COLUMNS = {

@@ -9,7 +9,7 @@ import pytest
 
 import stepwell as sw
 from stepwell import __main__ as command
-from stepwell.backends.cpu.jit import host
+from stepwell.backends.llvm.jit import host
 from tests.helpers import run_python
 
 

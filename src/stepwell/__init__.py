@@ -1,6 +1,8 @@
 """Gradient-descent optimizers: write a rule once, and run it as fused kernels."""
 
 from stepwell.arrays.optimizer import Optimizer
+from stepwell.engine.explain import explain
+from stepwell.engine.rows import Rows
 from stepwell.graph.ops import (
     abs,
     clip,
@@ -40,8 +42,6 @@ from stepwell.rules.rule import Rule, rule
 from stepwell.rules.schedule_free import schedule_free_adamw
 from stepwell.rules.sgd import sgd
 from stepwell.rules.slots import Slot
-from stepwell.runtime.explain import explain
-from stepwell.runtime.rows import Rows
 
 __version__ = "0.1.0"
 

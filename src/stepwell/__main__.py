@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 import stepwell as sw
-from stepwell.runtime import threads
-from stepwell.runtime.options import Backend
+from stepwell.backends.cpu import threads
+from stepwell.plan.options import BackendName
 
 _DEPENDENCIES = "numpy|llvmlite|safetensors"
 _FRAMEWORKS = (
@@ -40,7 +40,7 @@ def versions(names: str) -> list[str]:
 
 
 def _jit() -> Any:
-    from stepwell.backends.cpu import jit  # noqa: PLC0415  (a broken llvmlite is worth reporting)
+    from stepwell.backends.llvm import jit  # noqa: PLC0415  (a broken llvmlite is worth reporting)
 
     return jit
 
@@ -72,13 +72,13 @@ def _verdict(weights: Any) -> str:
     return "works"
 
 
-def _try_arrays(xp: Any, backend: Backend) -> str:
+def _try_arrays(xp: Any, backend: BackendName) -> str:
     weights = xp.ones(19, xp.float32)
     sw.Optimizer([weights], sw.sgd(lr=0.25), backend=backend).step([xp.ones_like(weights)])
     return _verdict(weights)
 
 
-def _try_tensors(device: Backend) -> str:
+def _try_tensors(device: BackendName) -> str:
     import torch  # noqa: PLC0415
 
     from stepwell.torch import SGD  # noqa: PLC0415

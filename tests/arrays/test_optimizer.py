@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.runtime.binding import Binding
+from stepwell.engine.binding import Binding
 from tests.helpers import BACKENDS, assert_ran_on, assert_same, assert_same_state
 
 

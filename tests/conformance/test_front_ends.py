@@ -81,7 +81,7 @@ class OnJax:
 
 def suits_optax(case):
     """It has one recipe for all leaves, and dense gradients, which cannot leave a row out."""
-    is_lazy = replay.recipe_of(case)._rule._policy.lazy
+    is_lazy = replay.recipe_of(case).rule.policy.lazy
     return "overrides" not in case and not (is_lazy and replay.is_sparse(case))
 
 

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.backends.cpu import jit
-from stepwell.runtime import kernels
-from stepwell.runtime.native import CHUNK
+from stepwell.backends.cpu.batch import CHUNK
+from stepwell.backends.llvm import cache, jit
 from tests.core.strategies import BUILT_IN, random_rule, scattered
 from tests.helpers import BACKENDS, DTYPES, assert_ran_on, assert_same, assert_same_state
 
@@ -222,7 +221,7 @@ def test_narrower_cpus_give_the_same_bits(cpu, monkeypatch):
         for sparse in (False, True):
             shapes, options = [(9, 7), (5, 133)], {"sparse": sparse, "lazy": True}
             assert_identical(*run_both(random_rule(seed), shapes, dtype, seed, **options))
-    assert any(key[-1] == target for key in kernels.compiled)
+    assert any(key[-1] == target for key in cache.compiled)
 
 
 def test_float16_falls_back_where_the_cpu_cannot_convert_it(monkeypatch):
@@ -245,15 +244,14 @@ def test_float16_falls_back_where_the_cpu_cannot_convert_it(monkeypatch):
 def test_one_source_is_vectorised_for_each_cpu(target, instruction):
     import re
 
-    from stepwell.backends.cpu import driver, kernel, merge, pool, probe
+    from stepwell.backends.cpu import driver, kernel, merge, pool
+    from stepwell.backends.llvm import probe
 
     params = [np.ones(shape, np.float32) for shape in (99, (9, 32))]
     optimizer = sw.Optimizer(params, sw.adam(), lazy=True)
     optimizer.step([params[0].copy(), sw.Rows([1], np.ones((1, 32), np.float32))])
     program = optimizer._settings[0].plan.program
-    layouts = [
-        key[1] for name, key, _ in kernels.compiled if name == "kernel" and key[0] is program
-    ]
+    layouts = [key[1] for name, key, _ in cache.compiled if name == "kernel" and key[0] is program]
     layouts = [one for one in layouts if one.compute == "float32" and one.width in (0, 32)]
     assert {"flat", "listed"} <= {layout.walk for layout in layouts}
     for layout in {layout.walk: layout for layout in layouts}.values():

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import stepwell as sw
+from stepwell.backends.llvm import cache
 from stepwell.graph.nodes import Level
-from stepwell.runtime import kernels
-from stepwell.runtime.settings import Tuner
+from stepwell.plan.settings import SettingReader
 from tests.helpers import BACKENDS, assert_ran_on, run_python
 
 
@@ -34,7 +34,7 @@ def trusting(p, g, s, t, *, lr, start=0.5):
 
 
 def plan_of(recipe):
-    return Tuner(recipe).read(recipe.hyperparams).plan
+    return SettingReader(recipe).read(recipe.hyperparams).plan
 
 
 def stepped(recipe, param=(1.0, 2.0), grad=(0.5, -4.0), **options):
@@ -124,11 +124,11 @@ def test_a_changed_number_compiles_nothing_and_a_switch_keeps_state():
         optimizer.hyperparams["momentum"] = momentum
         optimizer.step([np.ones(2)])
     assert optimizer.state[0]["momentum_buffer"].tolist() == [1, 1]
-    before = len(kernels.compiled)
+    before = len(cache.compiled)
     for i in range(100):
         optimizer.hyperparams.update(lr=math.cos(i / 64) / 2 + 0.5, momentum=i % 3 / 4)
         optimizer.step([np.ones(2)])
-    assert len(kernels.compiled) == before
+    assert len(cache.compiled) == before
     assert_ran_on(optimizer, "cpu")
 
 

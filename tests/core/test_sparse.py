@@ -7,7 +7,7 @@ import pytest
 
 import stepwell as sw
 from stepwell.dialects import keras, optax
-from stepwell.runtime.settings import Tuner
+from stepwell.plan.settings import SettingReader
 from tests.conformance import replay
 from tests.core.strategies import BUILT_IN, random_rule
 from tests.helpers import BACKENDS, assert_ran_on, assert_same, assert_same_state
@@ -21,7 +21,7 @@ RECIPES = [
     sw.ftrl(l1=0.1),
     sw.proximal_adagrad(l1=0.1),
     random_rule(0, (sw.row_mean,)),
-    *{recipe._rule: recipe for recipe in map(replay.recipe_of, replay.RECORDED)}.values(),
+    *{recipe.rule: recipe for recipe in map(replay.recipe_of, replay.RECORDED)}.values(),
     *(getattr(keras, name)(0.1) for name in keras.__all__),
     *(getattr(optax, name)(0.1) for name in optax.__all__),
 ]
@@ -184,7 +184,7 @@ def only_where_listed(p, g, s, lr):
 def test_whether_a_zero_gradient_changes_nothing_is_read_from_the_graph(recipe, still):
     for options in ({}, {"clip_norm": 1, "clip_value": 1}):
         assert (
-            Tuner(recipe).read({**recipe.hyperparams, **options}).plan.program.ignores_zeros
+            SettingReader(recipe).read({**recipe.hyperparams, **options}).plan.program.ignores_zeros
             is still
         )
 

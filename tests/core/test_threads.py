@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stepwell as sw
-from stepwell.runtime import threads
+from stepwell.backends.cpu import threads
 from tests.helpers import ROOT, assert_ran_on, run_python
 
 
@@ -56,7 +56,7 @@ def test_same_bits_on_plain_threads(count):
 
     code = f"""
 import sys, numpy as np, stepwell as sw
-from stepwell.runtime import threads
+from stepwell.backends.cpu import threads
 from tests.helpers import assert_ran_on
 {inspect.getsource(digest)}
 print(digest(), threads.openmp(), threads.process.pool[0] if threads.process.pool else 0)

@@ -12,8 +12,7 @@ import ml_dtypes
 import numpy as np
 
 import stepwell as sw
-from stepwell.backends.cuda import jit
-from stepwell.runtime.cuda import kinds, launcher
+from stepwell.backends.triton import jit, keys, launcher
 from tests.conformance import replay
 from tests.core.strategies import BUILT_IN, random_rule
 from tests.cuda.test_kernels import aligned
@@ -22,7 +21,7 @@ from tests.cuda.test_kernels import aligned
 def families():
     """Return a recipe for each rule that is built in or that a recording uses."""
     recipes = [*BUILT_IN, *map(replay.recipe_of, replay.REPRODUCED)]
-    return {getattr(r._rule, "base", r._rule): r for r in reversed(recipes)}.values()
+    return {getattr(r.rule, "base", r.rule): r for r in reversed(recipes)}.values()
 
 
 def cases():
@@ -67,7 +66,7 @@ def main(capability):
         found[label].append((source.name, known[source]))
 
     known = {}
-    jit.load, kinds.missing, launcher.Launcher.run = load, lambda device: None, run
+    jit.load, keys.missing, launcher.Launcher.run = load, lambda device: None, run
     for label, recipe, param, options, sparse in cases():
         found[label] = []
         grad = aligned(param[:2] if sparse else param)

@@ -10,9 +10,8 @@ import itertools
 
 import torch
 
-from stepwell.backends.cuda import jit
-from stepwell.runtime.cuda import kinds, launcher
-from stepwell.torch.base import FusedOptimizer
+from stepwell.backends.triton import jit, keys, launcher
+from stepwell.torch import update
 from stepwell.torch.devices import TorchDevice
 from stepwell.torch.tensors import TORCH
 
@@ -43,7 +42,7 @@ class Machine:
 
         monkeypatch.setattr(jit, "load", load)
         monkeypatch.setattr(launcher, "loaded", {})
-        monkeypatch.setattr(kinds, "missing", lambda device: None)
+        monkeypatch.setattr(keys, "missing", lambda device: None)
 
     @contextlib.contextmanager
     def setting(self, **values):
@@ -91,12 +90,11 @@ def play_torch(machine, monkeypatch):
 
     gpu = Gpu(torch.device("cpu"))
     gpu.name = "cuda:0"
-    describe, allocate, new_count = TORCH.describe, TORCH.allocate, FusedOptimizer._new_count
+    describe, allocate, new_count = TORCH.describe, TORCH.allocate, update.count_tensor
 
-    def count(self, index, value, *, beside=False):
-        made, (_, group, position) = new_count(self, index, value), self._find(index)
-        if beside or group.get("capturable") or group.get("fused"):
-            made.place = place(group["params"][position])
+    def count(value, dtype, beside=None):
+        made = new_count(value, dtype)
+        made.place = "cpu" if beside is None else place(beside)
         return made
 
     def slot(param, *args):
@@ -107,7 +105,7 @@ def play_torch(machine, monkeypatch):
     monkeypatch.setattr(TORCH, "describe", lambda t: describe(t)._replace(device=place(t)))
     monkeypatch.setattr(TORCH, "device", lambda tensor: gpu)
     monkeypatch.setattr(TORCH, "allocate", slot)
-    monkeypatch.setattr(FusedOptimizer, "_new_count", count)
+    monkeypatch.setattr(update, "count_tensor", count)
     on_gpu = property(lambda tensor: getattr(tensor, "place", "cpu") != "cpu")
     monkeypatch.setattr(torch.Tensor, "is_cuda", on_gpu, raising=False)
 

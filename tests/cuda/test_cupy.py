@@ -5,7 +5,7 @@ import pytest
 
 import stepwell as sw
 from stepwell import dialects, ops
-from stepwell.runtime.cuda import kinds
+from stepwell.backends.triton import keys
 from tests.core.strategies import BUILT_IN
 from tests.cuda.rigs import SimulatedCuPy, interpreted
 from tests.helpers import assert_ran_on, skips_steps
@@ -81,7 +81,7 @@ def test_a_step_is_repeated_until_an_array_changes(cupy_gpu, monkeypatch):
     twins = Twins(cupy_gpu, sw.adam(lr=0.1))
     twins.run()
     with monkeypatch.context() as patch:
-        patch.setattr(twins.ours._engine, "_start_afresh", None)
+        patch.setattr(twins.ours._engine, "start", None)
         twins.run()
         twins.run(absent=[0])
     for optimizer in (twins.ours, twins.reference):
@@ -214,7 +214,7 @@ def test_operators(cupy_gpu):
 
 
 def test_without_triton_the_interpreter_takes_over_with_one_warning(cupy_gpu, monkeypatch):
-    monkeypatch.setattr(kinds, "missing", lambda device: "Triton cannot be imported")
+    monkeypatch.setattr(keys, "missing", lambda device: "Triton cannot be imported")
     twins = Twins(cupy_gpu, sw.rowwise_adagrad(0.5), clip_norm=1.0)
     twins.ours.hyperparams["lr"] = twins.put(np.array(0.5))
     with pytest.warns(UserWarning, match="slow interpreter: Triton cannot") as caught:

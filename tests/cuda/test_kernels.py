@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.backends.cuda.table import DENSE_TILE, SPARSE_TILE
+from stepwell.backends.triton.table import DENSE_TILE, SPARSE_TILE
 from tests.conformance import replay
 from tests.core.strategies import BUILT_IN, random_rule, scattered
 from tests.core.test_kernels import assert_identical, guarded, random_shapes, seeds
@@ -197,7 +197,7 @@ def test_offsets_beyond_32_bits():
 
 
 def test_a_gradient_that_moves_out_of_alignment_gets_another_kernel(monkeypatch):
-    from stepwell.runtime.cuda import group
+    from stepwell.backends.triton import group
 
     kinds, write = [], group.write_kernels
     monkeypatch.setattr(group, "write_kernels", lambda p, k: kinds.append(k) or write(p, k))
@@ -225,7 +225,7 @@ def test_a_gradient_that_moves_onto_its_parameter_is_refused():
 
 
 def test_no_name_reaches_the_source():
-    from stepwell.runtime.cuda import launcher
+    from stepwell.backends.triton import launcher
 
     @sw.rule(state={"zebra": sw.Slot(), "yak": sw.Slot(per="tensor")})
     def walrus(p, g, s, t, *, lr, okapi=0.5):

@@ -343,7 +343,7 @@ def test_steps_are_repeated_without_the_native_probe(gpu, monkeypatch):
     pair = ours, _ = twins.ours_twice(lambda p, **k: optim.Adam(p, lazy=True, **k))
     twins.run(*pair)
     with monkeypatch.context() as patch:
-        patch.setattr(ours._engine, "_start_afresh", None)
+        patch.setattr(ours._stepper.engine, "start", None)
         twins.run(*pair, absent=[1])
     twins.here[0].data = twins.here[0].T.contiguous().T
     twins.run(*pair)
@@ -396,7 +396,7 @@ def test_one_launch_a_pass_and_no_upload_unless_something_changed(monkeypatch):
     optimizer, launches = optim.AdamW(groups), gpu.machine.launches
     twins.feed()
     optimizer.step()
-    monkeypatch.setattr(optimizer._engine, "_start_afresh", None)
+    monkeypatch.setattr(optimizer._stepper.engine, "start", None)
     for change, uploads in ((False, 0), (True, 1), (False, 0)):
         optimizer.param_groups[3]["lr"] += change
         launches.clear()

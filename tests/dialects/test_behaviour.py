@@ -113,8 +113,8 @@ def test_the_optax_transform_agrees_with_the_optimizer(constructor):
 def test_a_dialect_runs_on_plain_arrays_under_its_own_slot_names():
     recipe, (w, g) = tensorflow.RMSPropOptimizer(0.1, momentum=0.5), draw(2)
     state = SimpleNamespace(rms=np.ones_like(w), momentum=np.zeros_like(w))
-    own = {k: v for k, v in recipe.hyperparams.items() if k not in recipe._rule._modifiers}
-    expected = w - recipe._rule(w, g, state, 1, **own)
+    own = {k: v for k, v in recipe.hyperparams.items() if k not in recipe.rule.modifiers}
+    expected = w - recipe.rule(w, g, state, 1, **own)
     assert_same(train(recipe, [w], [[g]]).state[0]["rms"], state.rms)
     assert_same(w, expected)
 

@@ -7,8 +7,8 @@ import pytest
 import stepwell.torch
 from docs import porting_tables
 from examples import sparse_logistic
+from stepwell.plan.settings import SettingReader
 from stepwell.rules.slots import Supplied
-from stepwell.runtime.settings import Tuner
 from tests.dialects.catalogue import BUILT_IN, DIALECTS, TORCH_ONLY, make, name_of
 from tests.helpers import ROOT
 
@@ -25,10 +25,12 @@ def test_a_built_in_recipe_is_listed_with_its_slots(constructor):
     (row,) = re.findall(rf"^\| `sw\.{constructor.__name__}` \| (.*) \|$", page, re.M)
     _, slots, passes, torch_class = row.split(" | ")
     recipe = make(constructor)
-    state = [name for name, slot in recipe._rule._slots.items() if not isinstance(slot, Supplied)]
+    state = [name for name, slot in recipe.rule.state.items() if not isinstance(slot, Supplied)]
     assert [name for name in state if f"`{name}`" not in slots] == []
     if constructor in BUILT_IN:
-        assert int(passes) == len(Tuner(recipe).read(recipe.hyperparams).plan.program.passes)
+        assert int(passes) == len(
+            SettingReader(recipe).read(recipe.hyperparams).plan.program.passes
+        )
     named = [n for n in stepwell.torch.__all__ if n.lower() == recipe.name.replace("_", "")]
     assert re.findall(r"`(\w+)`", torch_class) == named
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import stepwell as sw
 import stepwell.torch as optim
-from stepwell.runtime.engine import Engine
+from stepwell.engine.engine import Engine
 from tests.pytorch.common import assert_close, assert_equal, random
 
 
@@ -87,7 +87,7 @@ def counting(owner, name):
 
 
 def fresh_starts():
-    return counting(Engine, "_start_afresh")
+    return counting(Engine, "start")
 
 
 def recipe_optimizer(name, **options):

@@ -188,7 +188,8 @@ def following(p, g, s, t, *, lr):
 class Supplying(optim.RecipeOptimizer):
     """Fills a slot, which is not state, once the clipping factor is known."""
 
-    def _run(self, engine, params, settings):
+    def _run(self, update):
+        params = update.params
         directions = [torch.empty_like(param) for param in params]
 
         def fill(scale):
@@ -199,13 +200,13 @@ class Supplying(optim.RecipeOptimizer):
             {**self.state.get(param, {}), "direction": direction}
             for param, direction in zip(params, directions, strict=True)
         ]
-        engine.step(self, params, [param.grad for param in params], states, settings, fill)
+        update.run(states, fill)
 
 
 @each_backend
 @skips_steps
 @on_ranks(2)
-def test_an_interlude_comes_before_the_rules_norms(backend):
+def test_a_front_ends_call_comes_before_the_rules_norms(backend):
     make = functools.partial(Supplying, recipe=following.using(lr=0.1), **GUARDED)
     twins = Twins(make, backend=backend)
     twins.step()

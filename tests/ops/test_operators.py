@@ -8,9 +8,9 @@ import torch
 
 import stepwell as sw
 from stepwell import ops
+from stepwell.backends.cpu.batch import CpuBatch
+from stepwell.backends.interpreter.batch import InterpretedBatch
 from stepwell.dialects import paddle
-from stepwell.runtime.interpreted import InterpretedBatch
-from stepwell.runtime.native import NativeBatch
 from tests.conformance import replay
 from tests.conformance.replay import RECORDED, assert_close
 from tests.dialects import catalogue
@@ -21,13 +21,13 @@ from tests.helpers import DTYPES, assert_ran_on, assert_same, run_python
 def ran(monkeypatch):
     """List the back ends that run. Unless a test takes them off, all must be the kernels."""
     backends = []
-    for batch in (NativeBatch, InterpretedBatch):
+    for batch in (CpuBatch, InterpretedBatch):
 
-        def update(self, scale, original=batch.update):
+        def commit(self, original=batch.commit):
             backends.append(self.backend)
-            original(self, scale)
+            original(self)
 
-        monkeypatch.setattr(batch, "update", update)
+        monkeypatch.setattr(batch, "commit", commit)
     yield backends
     assert set(backends) <= {"cpu"}
 

@@ -13,7 +13,7 @@ import stepwell as sw
 import stepwell.optax
 import stepwell.torch as optim
 from stepwell import ops
-from stepwell.runtime.binding import Binding
+from stepwell.engine.binding import Binding
 from stepwell.torch.stages import muon
 from tests.helpers import BACKENDS, assert_ran_on, skips_steps
 from tests.pytorch.common import CONFIGURED, STAGED, Pair, assert_close, assert_equal, random

@@ -15,9 +15,9 @@ from torch.optim.optimizer import (
 
 import stepwell as sw
 import stepwell.torch as optim
-from stepwell.runtime import kernels
-from stepwell.runtime.binding import Binding
-from stepwell.runtime.notices import PATIENCE
+from stepwell.backends.llvm import cache
+from stepwell.engine.binding import Binding
+from stepwell.engine.notices import PATIENCE
 from stepwell.torch.tensors import Torch
 from tests.helpers import assert_ran_on
 from tests.pytorch.common import NAMES, STATEFUL, Pair, assert_close, assert_equal, random
@@ -232,12 +232,12 @@ def test_schedulers_compile_nothing(name, schedule):
     pair = Pair(name, lambda: [random(9, dtype=torch.float64)])
     schedulers = [schedule(optimizer) for _, optimizer in pair.both()]
     pair.step()
-    before = len(kernels.compiled)
+    before = len(cache.compiled)
     for _ in range(100):
         for scheduler in schedulers:
             scheduler.step()
         pair.step()
-    assert len(kernels.compiled) == before
+    assert len(cache.compiled) == before
 
 
 def test_momentum_scheduled_through_zero():

@@ -3,8 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from stepwell.backends.cpu import jit
-from stepwell.runtime import kernels
+from stepwell.backends.llvm import cache, jit
 
 
 class Wide(jit.Target):
@@ -25,6 +24,6 @@ def compiling_for(target):
 
     with (
         mock.patch.multiple(jit, host=lambda: target, load=record),
-        mock.patch.object(kernels, "compiled", {}),
+        mock.patch.object(cache, "compiled", {}),
     ):
         yield modules

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.backends.cpu import jit
-from stepwell.runtime import native
+from stepwell.backends.cpu import batch as native
+from stepwell.backends.llvm import jit
 from tests.helpers import assert_ran_on
 from tests.reliability.cases import (
     CASES,

@@ -52,7 +52,7 @@ def step_under_signals(with_torch):
                 step()
         except KeyboardInterrupt as error:
             names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
-            in_kernels += "update" in names
+            in_kernels += "commit" in names
         slots = [slot for state in optimizer.state.values() for slot in state.values()]
         assert len(slots) == 9
         assert all((np.asarray(x) == params[0][0]).all() for x in params + slots)

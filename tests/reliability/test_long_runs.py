@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.runtime import threads
+from stepwell.backends.cpu import threads
 from tests.helpers import assert_ran_on, assert_same
 from tests.reliability.cases import WALKERS
 from tests.reliability.children import assert_passes, memory

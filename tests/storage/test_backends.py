@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.backends.formats import BLOCK
-from stepwell.runtime.native import CHUNK
+from stepwell.backends.cpu.batch import CHUNK
+from stepwell.formats.blocks import BLOCK
 from tests.core.strategies import random_rule, scattered
 from tests.cuda.rigs import interpreted
 from tests.cuda.test_kernels import aligned, strided

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.backends.formats import BLOCK
-from stepwell.runtime import threads
+from stepwell.backends.cpu import threads
+from stepwell.formats.blocks import BLOCK
 from tests.cuda.rigs import interpreted
 from tests.helpers import assert_ran_on, assert_same, assert_same_state
 

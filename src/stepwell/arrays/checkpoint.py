@@ -5,17 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from stepwell.arrays.entries import Entry
-from stepwell.runtime.modes import has_modes
-from stepwell.runtime.options import OPTIONS, STORAGE, clean_option
-from stepwell.runtime.projections import PROJECTION, with_projection
-from stepwell.runtime.state import check_complete, without
+from stepwell.engine.modes import has_modes
+from stepwell.engine.projections import PROJECTION, with_projection
+from stepwell.engine.state import check_complete, without
+from stepwell.plan.options import OPTIONS, STORAGE, clean_option
 
 FORMAT_VERSION = 1
 
 
 def _numbers(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     """Read any hyperparameter that is on a GPU."""
-    return {k: v if k in OPTIONS else entry.recipe._clean(k, v) for k, v in values.items()}
+    return {k: v if k in OPTIONS else entry.recipe.clean(k, v) for k, v in values.items()}
 
 
 def export(entries: Sequence[Entry], unused: Sequence[Any]) -> dict[str, Any]:
@@ -106,5 +106,5 @@ def _restore(
         state={k: live.clean_state(k, value) for k, value in state.items() if k != PROJECTION},
     )
     check_complete(entry.setting(), entry.label, entry.state, counted=True)
-    entry.keeper.convert(entry.setting(), entry.state, saved["hyperparams"] | saved["overrides"])
+    entry.builder.convert(entry.setting(), entry.state, saved["hyperparams"] | saved["overrides"])
     return entry

@@ -1,4 +1,4 @@
-"""CuPy, as the runtime sees it. Whatever is not a CuPy array is left to NumPy."""
+"""CuPy, as the engine sees it. Whatever is not a CuPy array is left to NumPy."""
 
 import functools
 import sys
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from stepwell.arrays.ndarrays import NUMPY, Host, NumPy, as_array, check_rows, to_host
+from stepwell.backends.framework import Buffer, Device, Sparse
+from stepwell.backends.jobs import slot_shape
+from stepwell.engine.rows import Rows
 from stepwell.graph.nodes import Level
-from stepwell.runtime.framework import Buffer, Device, Sparse
-from stepwell.runtime.jobs import slot_shape
-from stepwell.runtime.rows import Rows
 
 _get_address = attrgetter("data.ptr")
 _get_form = attrgetter("dtype", "shape", "strides", "data.device_id")
@@ -126,11 +126,11 @@ class CuPy(NumPy):
     def probe(self) -> None:
         return None
 
-    def outlines(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
+    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
         if {*map(type, arrays)} <= {self._cupy.ndarray}:
             return list(map(_get_address, arrays)), list(map(_get_form, arrays))
         alone = [
-            ([array.data.ptr], [_get_form(array)]) if self._owns(array) else NUMPY.outlines([array])
+            ([array.data.ptr], [_get_form(array)]) if self._owns(array) else NUMPY.layouts([array])
             for array in arrays
         ]
         return [address for (address,), _ in alone], [form for _, (form,) in alone]

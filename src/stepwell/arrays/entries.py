@@ -1,6 +1,6 @@
 """One parameter of an array optimizer, and the live mappings that users edit it through."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -8,16 +8,17 @@ import numpy as np
 
 from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.ndarrays import NumPy
+from stepwell.backends.jobs import about, describe, slot_shape
+from stepwell.engine.averaging import current_average
+from stepwell.engine.owner import ReadOnlyOwner
+from stepwell.engine.state import StateBuilder, apply, read_count
+from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE, TIMES
+from stepwell.plan.device_numbers import hide_device_numbers, on_gpu
+from stepwell.plan.options import OPTIONS, PER_PARAMETER, clean_option
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe
-from stepwell.runtime import storage
-from stepwell.runtime.averaging import current_average
-from stepwell.runtime.jobs import about, describe, slot_shape
-from stepwell.runtime.options import OPTIONS, PER_PARAMETER, clean_option
-from stepwell.runtime.remote import hide_remote, on_gpu
-from stepwell.runtime.settings import Setting, Tuner
-from stepwell.runtime.state import Keeper, read_count
 
 
 @dataclass(eq=False)
@@ -40,12 +41,12 @@ class Entry:
         return framework_of([self.param])
 
     @property
-    def keeper(self) -> Keeper:
+    def builder(self) -> StateBuilder:
         framework, label = self.framework, self.label
-        return Keeper(framework, label, self.param, describe(framework, self.param, label))
+        return StateBuilder(framework, label, self.param, describe(framework, self.param, label))
 
     def setting(self) -> Setting:
-        return Tuner(self.recipe).read(self.inherited | self.overrides)
+        return SettingReader(self.recipe).read(self.inherited | self.overrides)
 
     def clean(self, name: str, value: Any) -> Any:
         """Check a value that may differ from parameter to parameter. One on a GPU stays there."""
@@ -55,8 +56,8 @@ class Entry:
             raise KeyError(
                 unknown_name(self.recipe.name, "hyperparameter", name, self.recipe.hyperparams)
             )
-        visible, hidden = hide_remote(value, self.recipe._declared(name))
-        clean = self.recipe._clean(name, visible)
+        visible, hidden = hide_device_numbers(value, self.recipe.declared(name))
+        clean = self.recipe.clean(name, visible)
         return (value if on_gpu(value) else tuple(value)) if hidden else clean
 
     def clean_state(self, name: str, value: Any) -> Any:
@@ -65,15 +66,29 @@ class Entry:
         if name == "step":
             return framework.new_count(self.param, read_count(self.label, value))
         if (kind := storage.kinds_of(self.recipe).get(name)) is None:
-            known = [*self.recipe._rule._slots, "step"]
+            known = [*self.recipe.rule.state, "step"]
             raise KeyError(unknown_name(self.recipe.name, "slot", name, known))
-        keeper, what = self.keeper, f"slot {name!r} of {self.label}"
+        builder, what = self.builder, f"slot {name!r} of {self.label}"
         if np.isscalar(value) and not isinstance(value, str):
-            dtype = storage.slot_dtype(keeper.described.dtype, kind.level)
+            dtype = storage.slot_dtype(builder.described.dtype, kind.level)
             dtype = dtype if dtype in kind.dtypes else kind.dtypes[0]
-            shape = slot_shape(keeper.described.shape, kind.level)
+            shape = slot_shape(builder.described.shape, kind.level)
             value = np.broadcast_to(np.array(value, dtype), shape)
-        return keeper.copy(kind, what, about(what, framework.adopt, value, self.param))
+        return builder.copy(kind, what, about(what, framework.adopt, value, self.param))
+
+
+class EntryOwner(ReadOnlyOwner):
+    """Gives the engine's new state to the entries."""
+
+    def __init__(self, entries: Sequence[Entry], framework: NumPy) -> None:
+        super().__init__([entry.label for entry in entries])
+        self._entries, self._framework = entries, framework
+
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
+        return self._framework.new_count(self._entries[index].param, value)
+
+    def keep(self, index: int, made: dict[str, Any]) -> None:
+        apply(self._entries[index].state, made)
 
 
 class _View(MutableMapping[str, Any]):
@@ -181,7 +196,7 @@ class State(_View):
     def __getitem__(self, name: str) -> Any:
         entry, held = self._entry, self._entry.state
         if isinstance(name, str) and storage.is_coded(held, name):
-            return _frozen(entry.keeper.read(entry.setting(), held, name))
+            return _frozen(entry.builder.read(entry.setting(), held, name))
         if name == AVERAGE and name in held:
             current = current_average(entry.framework, entry.param, held)
             return current if current is held[name] else _frozen(current)
@@ -213,7 +228,7 @@ class State(_View):
     def _write(self, kept: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         entry = self._entry
         held = {**kept, **{name: entry.clean_state(name, values[name]) for name in values}}
-        for slot in entry.recipe._rule._slots:
+        for slot in entry.recipe.rule.state:
             pair = {slot + storage.CODES, slot + storage.SCALES}
             if pair & values.keys() and slot not in values:
                 if lacking := pair - held.keys():
@@ -224,7 +239,7 @@ class State(_View):
         fresh = bool(held) and not kept  # State is whole or absent, so start the rest of it too.
         if fresh:
             held.setdefault("step", entry.framework.new_count(entry.param, 0.0))
-        entry.keeper.convert(entry.setting(), held, entry.setting().values, whole=fresh)
+        entry.builder.convert(entry.setting(), held, entry.setting().values, whole=fresh)
         entry.state.clear()
         entry.state.update(held)
 

@@ -74,7 +74,7 @@ def write(path: str | os.PathLike[str], checkpoint: Mapping[str, Any]) -> None:
 
 def _most_bytes(entry: Entry) -> int:
     """Bound a parameter's share of a file: its arrays as float64, and its text with escapes."""
-    arrays = len(entry.recipe._rule._slots) + _SPARE_SLOTS
+    arrays = len(entry.recipe.rule.state) + _SPARE_SLOTS
     elements = math.prod(max(size, 1) for size in entry.param.shape)
     return arrays * (8 * elements + 512) + 16 * len(repr((entry.key, entry.recipe)))
 

@@ -4,38 +4,35 @@ from collections.abc import Callable, Collection, Mapping
 
 from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.entries import Entry
+from stepwell.engine.access import Access
+from stepwell.engine.averaging import Averaged, Weight
+from stepwell.engine.engine import Engine
+from stepwell.engine.modes import MODE, Switched, is_evaluating, switch
+from stepwell.engine.projections import in_other_mode
 from stepwell.plan.average import AVERAGE
-from stepwell.runtime.access import Access
-from stepwell.runtime.averaging import Averaged, Weight
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.modes import MODE, Switched, is_evaluating, switch
-from stepwell.runtime.options import Backend
-from stepwell.runtime.projections import in_other_mode
-from stepwell.runtime.settings import Setting
+from stepwell.plan.options import BackendName
+from stepwell.plan.settings import Setting
 
 
 class AveragedArrays(Averaged):
     def __init__(
         self, access: Access, entries: Collection[Entry], read: Callable[[], list[Setting]]
     ) -> None:
-        super().__init__(access, framework_of(entry.param for entry in entries))
-        self._entries, self._read = entries, read
-
-    def settings(self) -> list[Setting]:
-        return self._read()
+        super().__init__(access, framework_of(entry.param for entry in entries), read)
+        self._entries = entries
 
     def weights(self) -> list[Weight]:
         return [Weight(e.label, e.param, e.state) for e in self._entries if AVERAGE in e.state]
 
 
 def set_mode(
-    access: Access, entries: Mapping[Entry, Setting], backend: Backend | None, *, training: bool
+    access: Access, entries: Mapping[Entry, Setting], backend: BackendName | None, *, training: bool
 ) -> None:
     """Put all the entries that have a schedule-free recipe in one mode."""
     params = [entry.param for entry in entries]
     framework = framework_of(params)
     engine = Engine(framework, backend, counted=False, tolerant=True)
-    switch(engine, framework, access.overwrites, _members(entries), training=training)
+    switch(engine.step, framework, access.overwrites, _members(entries), training=training)
     access.overwrites.note_own_write(framework, params)
     for entry in entries:
         _note_mode(entry, training)

@@ -1,4 +1,4 @@
-"""NumPy, as the runtime sees it."""
+"""NumPy, as the engine sees it."""
 
 import ctypes
 import sys
@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from stepwell.backends.framework import Buffer, Device, Sparse
+from stepwell.backends.jobs import check_row, slot_shape
+from stepwell.engine.rows import Rows
+from stepwell.formats.dtypes import type_name
 from stepwell.graph.nodes import Level
-from stepwell.runtime.framework import Buffer, Device, Sparse, type_name
-from stepwell.runtime.jobs import check_row, slot_shape
-from stepwell.runtime.remote import on_gpu
-from stepwell.runtime.rows import Rows
+from stepwell.plan.device_numbers import on_gpu
 
 with suppress(ImportError):
     import ml_dtypes  # noqa: F401  (it teaches NumPy the name "bfloat16")
@@ -100,7 +101,7 @@ class NumPy:
     def probe(self) -> tuple[str, int] | None:
         return "buffer", id(_DTYPE)
 
-    def outlines(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
+    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
         buffers = list(map(self.describe, arrays))
         return [b.address or 0 for b in buffers], [b._replace(address=0) for b in buffers]
 

@@ -9,19 +9,19 @@ from typing import Any, Self, Unpack
 
 from stepwell.arrays import checkpoint, files
 from stepwell.arrays.cuarrays import framework_of
-from stepwell.arrays.entries import Entry, Hyperparams, Overrides, PerParameter, State
+from stepwell.arrays.entries import Entry, EntryOwner, Hyperparams, Overrides, PerParameter, State
 from stepwell.arrays.modes import AveragedArrays, follow_weights, set_mode
+from stepwell.backends.jobs import describe
+from stepwell.engine.access import Access
+from stepwell.engine.engine import Engine
+from stepwell.engine.explain import Explanation, explanation
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.engine.modes import NOT_TRAINING, has_modes, is_evaluating
+from stepwell.engine.phases import Step
+from stepwell.engine.state import without
+from stepwell.plan.options import OPTIONS, Options, split_options
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import Recipe, require_portable
-from stepwell.runtime.access import Access
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.explain import Explanation, explanation
-from stepwell.runtime.framework import Identity
-from stepwell.runtime.interrupts import uninterrupted
-from stepwell.runtime.jobs import describe
-from stepwell.runtime.modes import NOT_TRAINING, has_modes, is_evaluating
-from stepwell.runtime.options import OPTIONS, Options, split_options
-from stepwell.runtime.settings import Setting, Tuner
-from stepwell.runtime.state import apply, without
 
 
 class Optimizer:
@@ -80,9 +80,9 @@ class Optimizer:
         self._states = [entry.state for entry in entries]
         self._framework = framework_of(self._params)
         self._engine = Engine(self._framework, self._backend)
-        self._access = Access()
+        self._owner, self._access = EntryOwner(entries, self._framework), Access()
         self._with_modes = [entry.param for entry in entries if has_modes(entry.recipe)]
-        self._tuners: dict[Any, Tuner] = {}
+        self._readers: dict[Any, SettingReader] = {}
         self._settings: list[Setting] = []  # Emptied by every edit.
         self._read_settings()
 
@@ -93,9 +93,9 @@ class Optimizer:
             for entry in self._entries.values():
                 key = entry if entry.overrides else id(entry.inherited)
                 if key not in read:
-                    if key not in self._tuners:
-                        self._tuners[key] = Tuner(entry.recipe)
-                    read[key] = self._tuners[key].read(entry.inherited | entry.overrides)
+                    if key not in self._readers:
+                        self._readers[key] = SettingReader(entry.recipe)
+                    read[key] = self._readers[key].read(entry.inherited | entry.overrides)
                 settings.append(read[key])
             self._evaluating = any(map(is_evaluating, read.values()))
             self._settings += settings
@@ -134,7 +134,7 @@ class Optimizer:
                 raise RuntimeError(NOT_TRAINING)
             if self._with_modes:
                 access.overwrites.before_step(self._framework)
-            self._engine.step(self, self._params, ordered, self._states, settings)
+            self._engine.step(self._owner, Step(self._params, ordered, self._states, settings))
             if self._with_modes:
                 access.overwrites.note_own_write(self._framework, self._with_modes)
 
@@ -235,26 +235,11 @@ class Optimizer:
                 for live, loaded in zip(entries, restored, strict=True):
                     vars(live).update(vars(loaded))
                 self._states = [entry.state for entry in entries]
-                self._tuners.clear()
+                self._readers.clear()
                 self._settings.clear()
                 self._access.overwrites.note_load(projections)
 
-    def _label(self, index: int) -> str:
-        return self._entries[self._keys[index]].label
-
-    def _identity(self, index: int, shape: tuple[int, ...]) -> Identity:
-        return Identity(index, shape)
-
-    def _capturable(self, index: int) -> bool:
-        return True
-
-    def _new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
-        return self._framework.new_count(self._params[index], value)
-
-    def _keep(self, index: int, made: dict[str, Any]) -> None:
-        apply(self._states[index], made)
-
-    def _explain(self) -> Explanation:
+    def __explain__(self) -> Explanation:
         slots = (slot for state in self._states for name, slot in state.items() if name != "step")
         size = sum(slot.nbytes for slot in slots)
         return explanation(self._engine.ran, self._engine.summaries, self._read_settings(), size)

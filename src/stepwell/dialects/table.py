@@ -55,14 +55,13 @@ class Dialect(Rule):
     choices: Mapping[str, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._takes_any, self._policy = False, self.policy
-        self._kept, self._choices = self.kept, self.choices
-        self._slots = {name: self._slot(name) for name in self.slots}
-        own = {self._key(theirs): self.base._declared[ours] for theirs, ours in self.names.items()}
+        self.takes_any = False
+        self.state = {name: self._slot(name) for name in self.slots}
+        own = {self._key(theirs): self.base.declared[ours] for theirs, ours in self.names.items()}
         own |= {name: UNSWITCHED for name in self.start.values() if isinstance(name, str)}
         if self.decay != "gradient":
             own["weight_decay"] = MODIFIERS["weight_decay"]
-        self._declare(own | dict(self.declare))
+        self.take_hyperparams(own | dict(self.declare))
         _DIALECTS[self.name, *self.choices.items()] = self
 
     def _key(self, argument: str) -> str:
@@ -70,7 +69,7 @@ class Dialect(Rule):
         return "lr" if self.names.get(argument) == "lr" else argument
 
     def _slot(self, name: str) -> Slot:
-        slot = self.base._slots[self.slots[name]]
+        slot = self.base.state[self.slots[name]]
         init = slot.init
         if isinstance(init, str):
             arguments = {ours: theirs for theirs, ours in self.names.items()}

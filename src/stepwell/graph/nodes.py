@@ -38,7 +38,7 @@ class Node(NamedTuple):
     - ``load``: an operand, by index;
     - ``new``: whether that operand was allocated for this step;
     - ``single``: whether elements are computed in float32;
-    - ``fact``: a number that the runtime supplies: the ``step`` from 1, the clipping ``scale``,
+    - ``fact``: a number that the engine supplies: the ``step`` from 1, the clipping ``scale``,
       and the tensor's ``position`` in the ``population`` that shares a count.
     """
 

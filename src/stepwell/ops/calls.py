@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stepwell.backends.formats import Format
+from stepwell.backends.choice import Backends
+from stepwell.backends.framework import Buffer, Framework, Identity, Sparse
+from stepwell.backends.jobs import Job, about, check, describe
+from stepwell.engine import overlap
+from stepwell.engine.batching import make_batches
+from stepwell.engine.notices import Notices
+from stepwell.engine.phases import BoundSchedule, Step
+from stepwell.engine.rows import Rows
+from stepwell.formats.dtypes import FLOAT_TYPES
+from stepwell.formats.format import Format
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
 from stepwell.ops.libraries import empty_like, gradient
-from stepwell.runtime import overlap
-from stepwell.runtime.batching import make_batches
-from stepwell.runtime.cuda.ledger import Ledger
-from stepwell.runtime.framework import FLOAT_TYPES, Buffer, Framework, Identity, Sparse
-from stepwell.runtime.jobs import Job, about, check, describe
-from stepwell.runtime.notices import Notices
-from stepwell.runtime.rows import Rows
-from stepwell.runtime.settings import Setting
-from stepwell.runtime.skips import Skips
-from stepwell.runtime.storage import slot_format, weight_format
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import slot_format, weight_format
 
 
-class Operand(NamedTuple):
+class Argument(NamedTuple):
     """An input, and where its result goes: ``None`` for a new array. Both have names for errors."""
 
     name: str
@@ -40,7 +41,7 @@ def run(
     framework: Framework,
     setting: Setting,
     grad: Any,
-    operands: Sequence[Operand],
+    operands: Sequence[Argument],
     *,
     step: float | None,
     new: int = 0,
@@ -111,7 +112,7 @@ def _choose_rounding(job: _Call, *, counted: bool) -> None:
         job.identity = Identity(0, buffers[PARAM].shape)
 
 
-def _is_in_place(framework: Framework, operand: Operand, given: Buffer) -> bool:
+def _is_in_place(framework: Framework, operand: Argument, given: Buffer) -> bool:
     if operand.out is None or operand.out is operand.array:
         return operand.out is not None
     out = describe(framework, operand.out, operand.out_name)
@@ -136,12 +137,7 @@ def _check_apart(framework: Framework, job: Job, name: str, given: Any) -> None:
             raise ValueError(f"{name} and {output.name} overlap in memory")
 
 
-_LEDGER = Ledger(Skips())  # Through which a call learns of an earlier one's fault on a GPU.
-
-
-def _ledger() -> Ledger:
-    _LEDGER.flags.clear()  # Each call says for itself which slots are new.
-    return _LEDGER
+_BACKENDS = Backends(None)  # Through these a call learns of an earlier one's fault on a GPU.
 
 
 def _launch(framework: Framework, job: _Call) -> None:
@@ -150,10 +146,11 @@ def _launch(framework: Framework, job: _Call) -> None:
         is_update = job.names[PARAM] == job.names[GRAD] and {a.array, b.array} == {PARAM, GRAD}
         return is_update and overlap.same_view(a.buffer, b.buffer)
 
-    (batch,) = make_batches(framework, [job], None, may_share, _ledger)
-    Notices(None).about(job)  # Python shows each warning once, as its text and place repeat.
-    if not batch.prepare():
+    for backend in _BACKENDS:
+        backend.forget_slots()  # Each call says for itself which slots are new.
+    batches = make_batches(framework, [job], _BACKENDS, may_share)
+    Notices().about(job)  # Python shows each warning once, as its text and place repeat.
+    written = [job.arrays[k] for k in job.written] if _BACKENDS[job.backend].compiled else []
+    bound = BoundSchedule(framework, batches, job.setting.values, _BACKENDS.skips)
+    if not bound.run(Step([], [], [], []), written):
         raise RuntimeError("the gradient changed while the operator was checking it")
-    if batch.backend != "interpret":
-        framework.note_writes([job.arrays[k] for k in job.written])
-    batch.update(1.0)

@@ -7,10 +7,11 @@ import numpy as np
 
 from stepwell.arrays import cuarrays
 from stepwell.arrays.ndarrays import NumPy, check_rows
-from stepwell.runtime.framework import Framework, Sparse, type_name
-from stepwell.runtime.jobs import check_row
-from stepwell.runtime.remote import on_gpu
-from stepwell.runtime.rows import Rows
+from stepwell.backends.framework import Framework, Sparse
+from stepwell.backends.jobs import check_row
+from stepwell.engine.rows import Rows
+from stepwell.formats.dtypes import type_name
+from stepwell.plan.device_numbers import on_gpu
 
 
 def framework_of(array: Any) -> Framework:

@@ -3,24 +3,24 @@
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Literal
 
+from stepwell.backends.jobs import describe
 from stepwell.dialects import caffe2, paddle
+from stepwell.engine.rows import Rows
+from stepwell.engine.state import check_complete, new_slot, read_count
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.graph.ops import Term
-from stepwell.ops.calls import Operand, run
+from stepwell.ops.calls import Argument, run
 from stepwell.ops.libraries import framework_of
+from stepwell.plan.device_numbers import on_gpu
+from stepwell.plan.options import clean_option
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.hyperparams import FINITE, unknown_name
 from stepwell.rules.modifiers import Assign
 from stepwell.rules.recipe import Recipe, require_portable
 from stepwell.rules.rule import keeping, variant
-from stepwell.runtime.jobs import describe
-from stepwell.runtime.options import clean_option
-from stepwell.runtime.remote import on_gpu
-from stepwell.runtime.rows import Rows
-from stepwell.runtime.settings import Setting, Tuner
-from stepwell.runtime.state import check_complete, new_slot, read_count
 
 Rounding = Literal["stochastic", "nearest"]
-_RMSPROP = caffe2.RmsProp(lr=0.0)._rule
+_RMSPROP = caffe2.RmsProp(lr=0.0).rule
 
 
 @variant(_RMSPROP, limits={"lr": FINITE})
@@ -173,14 +173,14 @@ def apply(
     setting = _setting_for(recipe, state, state_out, rounding, lazy)
     framework = framework_of(param)
     dtype = describe(framework, param, "param").dtype
-    operands, new = [Operand("param", param, "out[0]", param_out)], 0
+    operands, new = [Argument("param", param, "out[0]", param_out)], 0
     for k, name in enumerate(setting.plan.slots, FIRST_SLOT):
         slot, slot_out = state.get(name), state_out.get(name)
         new |= (slot is None or count == 1) << k
         if slot is None:
             slot = new_slot(framework, setting, name, param, dtype)
             slot_out = slot if slot_out is None else slot_out
-        operands.append(Operand(f"state[{name!r}]", slot, f"out[1][{name!r}]", slot_out))
+        operands.append(Argument(f"state[{name!r}]", slot, f"out[1][{name!r}]", slot_out))
     param, *slots = run(framework, setting, grad, operands, step=count, new=new)
     for name, slot in zip(setting.plan.slots, slots, strict=True):
         if state_out.get(name) is not slot:
@@ -204,8 +204,10 @@ def _setting(
 ) -> Setting:
     if clean_option("rounding", rounding) == "compensated":
         raise ValueError("an operator keeps no residual, so its rounding cannot be 'compensated'")
-    remote = {"lr": lr} if on_gpu(lr) else {}
-    return Tuner(recipe).read({**recipe.hyperparams, **remote, "lazy": lazy, "rounding": rounding})
+    on_device = {"lr": lr} if on_gpu(lr) else {}
+    return SettingReader(recipe).read(
+        {**recipe.hyperparams, **on_device, "lazy": lazy, "rounding": rounding}
+    )
 
 
 def _setting_for(
@@ -216,7 +218,7 @@ def _setting_for(
         raise TypeError(f"state must be a dict of slots by name, got {type(state).__name__}")
     if not isinstance(state_out, MutableMapping):
         raise TypeError(f"out[1] must be a dict of slots by name, got {type(state_out).__name__}")
-    declared = recipe._rule._slots
+    declared = recipe.rule.state
     for name in (*state, *state_out):
         if name not in declared:
             raise ValueError(unknown_name(recipe.name, "slot", name, declared))
@@ -226,7 +228,7 @@ def _setting_for(
     if len(held) < len(setting.plan.program.stores):  # Each of them is stored, as is the weight.
         return setting
     return _setting(
-        Recipe(keeping(recipe._rule, tuple(held)), recipe.hyperparams, recipe.name), rounding, lazy
+        Recipe(keeping(recipe.rule, tuple(held)), recipe.hyperparams, recipe.name), rounding, lazy
     )
 
 
@@ -240,6 +242,6 @@ def _outputs(out: Any, names: Sequence[str]) -> Sequence[Any]:
     return out
 
 
-def _operands(out: Any, **inputs: Any) -> list[Operand]:
+def _operands(out: Any, **inputs: Any) -> list[Argument]:
     pairs = zip(inputs.items(), _outputs(out, list(inputs)), strict=True)
-    return [Operand(name, array, f"out[{k}]", to) for k, ((name, array), to) in enumerate(pairs)]
+    return [Argument(name, array, f"out[{k}]", to) for k, ((name, array), to) in enumerate(pairs)]

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from stepwell.backends import interpret
+from stepwell.backends.interpreter import evaluate as interpret
+from stepwell.formats.dtypes import FLOAT_TYPES, compute_type
 from stepwell.graph.nodes import FIRST_SLOT, PARAM, Level, Node
-from stepwell.optax.rounding import stochastic, straight_through
+from stepwell.optax.rounding import round_stochastically, straight_through
 from stepwell.plan.program import Program
-from stepwell.runtime.framework import FLOAT_TYPES
-from stepwell.runtime.storage import slot_dtype
+from stepwell.plan.storage import slot_dtype
 
 
 class _Jax:
@@ -41,7 +41,7 @@ def as_floats(name: str, value: Any) -> jax.Array:
 
 def new_slot(param: jax.Array, level: Level, start: Any, *, wide: bool = False) -> jax.Array:
     """Make a slot that is sharded as the axes which it shares with its parameter."""
-    name = interpret.compute_type(param.dtype.name) if wide else param.dtype.name
+    name = compute_type(param.dtype.name) if wide else param.dtype.name
     dtype = jax.dtypes.canonicalize_dtype(slot_dtype(name, level))
     if level is Level.TENSOR:
         return jnp.full((), start, dtype)
@@ -87,13 +87,15 @@ def update(
         if key is not None and dtype.itemsize == 2:
             # An update leads to a rounded weight, so that adding it rounds nothing away.
             start = param.astype("float32") if operand == PARAM and param is not None else 0.0
-            rounded = stochastic(start + value, dtype.name, key, facts["taken"] + 1, operand)
+            rounded = round_stochastically(
+                start + value, dtype.name, key, facts["taken"] + 1, operand
+            )
             value = straight_through(value, rounded - start)
         return jnp.asarray(value, dtype)
 
     # Scalars are float64 whatever the user's setting: in float32, 1 - 0.999**t loses half its bits.
     with jax.enable_x64(True):
-        compute = interpret.compute_type(dtype.name)
+        compute = compute_type(dtype.name)
         results = interpret.update(program, _Jax(), read, grad, compute, flush=False)
         stored = list(slots)
         for k, old in enumerate(slots):

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from stepwell.backends import formats
+from stepwell.formats import noise, stochastic
 
 
 class _Bits:
-    """A back end for :mod:`stepwell.backends.formats`."""
+    """A back end for :mod:`stepwell.formats`."""
 
     def bits(self, x: Any) -> Any:
         return jax.lax.bitcast_convert_type(x, jnp.int32)
@@ -39,14 +39,16 @@ class _Bits:
 _BITS = _Bits()
 
 
-def stochastic(value: jax.Array, dtype: str, key: int, step: Any, operand: int) -> jax.Array:
+def round_stochastically(
+    value: jax.Array, dtype: str, key: int, step: Any, operand: int
+) -> jax.Array:
     """Round to values that a 16-bit type holds, as float32. ``key`` is the leaf's."""
     index = jnp.zeros((), jnp.int32)
     for axis, size in enumerate(value.shape):
         index = index * size + jax.lax.broadcasted_iota(jnp.int32, value.shape, axis)
-    counter = formats.spread(index) + formats.step_key(_BITS, key, jnp.asarray(step, jnp.int32))
-    noise = formats.noise(_BITS, counter, operand)
-    rounded: jax.Array = formats.stochastic(_BITS, _BITS.to_float(value), dtype, noise)
+    counter = noise.spread(index) + noise.step_key(_BITS, key, jnp.asarray(step, jnp.int32))
+    random = noise.draw(_BITS, counter, operand)
+    rounded: jax.Array = stochastic.rounded(_BITS, _BITS.to_float(value), dtype, random)
     return rounded
 
 

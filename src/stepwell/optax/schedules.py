@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from stepwell.plan.precision import unfading_slots
+from stepwell.plan.settings import look_up
 from stepwell.plan.trace import Guards, plan
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe
-from stepwell.runtime.settings import look_up
 
 
 def _is_late(value: Any) -> bool:
@@ -39,7 +39,7 @@ class Schedules:
             is_tuple = isinstance(forms[name], tuple)
             if is_tuple and isinstance(late, tuple | list) and len(late) == len(forms[name]):
                 pairs = zip(late, forms[name], strict=True)  # Its constants can be checked now.
-                recipe._clean(name, tuple(known if _is_late(x) else x for x, known in pairs))
+                recipe.clean(name, tuple(known if _is_late(x) else x for x, known in pairs))
             # A NaN is a number that equals no switch's value.
             forms[name] = (math.nan,) * len(forms[name]) if is_tuple else math.nan
         self.plan = plan(self.recipe, forms, Guards())

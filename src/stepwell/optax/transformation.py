@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from stepwell.backends.formats import tensor_key
+from stepwell.backends.jobs import slot_shape
+from stepwell.formats.noise import tensor_key
 from stepwell.optax import leaves
 from stepwell.optax.change import as_change, reads_weight
 from stepwell.optax.schedules import Schedules
+from stepwell.plan.options import clean_option
+from stepwell.plan.settings import look_up
 from stepwell.plan.trace import level_of
 from stepwell.rules.recipe import Recipe, require_portable
 from stepwell.rules.slots import Derivable
-from stepwell.runtime.jobs import slot_shape
-from stepwell.runtime.options import clean_option
-from stepwell.runtime.settings import look_up
 
 
 class RecipeState(NamedTuple):
@@ -77,7 +77,7 @@ class _Transformation:
     def __init__(self, schedules: Schedules, seed: int | None, *, nearest: bool) -> None:
         self._seed, self._nearest = seed, nearest
         self._schedules, self._plan = schedules, schedules.plan
-        self._name, self._policy = schedules.recipe.name, schedules.recipe._rule._policy
+        self._name, self._policy = schedules.recipe.name, schedules.recipe.rule.policy
         self._program = as_change(schedules.plan.program)
 
     def init(self, params: Any) -> RecipeState:

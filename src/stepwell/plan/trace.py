@@ -53,9 +53,9 @@ def plan(
 
     ``idle`` is what a step may leave alone, a tensor or a row. An average must catch up with it.
     """
-    forms = tuple((k, form_of(values[k], recipe._declared(k).off)) for k in recipe.hyperparams)
-    rule, averaged = recipe._rule, None if values.get("ema_decay") is None else idle
-    if rule._is_built_in:
+    forms = tuple((k, form_of(values[k], recipe.declared(k).off)) for k in recipe.hyperparams)
+    rule, averaged = recipe.rule, None if values.get("ema_decay") is None else idle
+    if rule.is_built_in:
         return _trace_once(rule, forms, guards, averaged)
     # A user's function may read anything, so it is traced for each optimizer, and twice.
     first, second = (_trace(rule, forms, guards, averaged) for _ in range(2))
@@ -110,10 +110,10 @@ def level_of(slot: Slot) -> Level:
 
 
 def _find_slot(rule: Rule, name: str) -> tuple[int, Level]:
-    if name not in rule._slots:
-        cause = unknown_name(rule.name, "slot", name, rule._slots)
+    if name not in rule.state:
+        cause = unknown_name(rule.name, "slot", name, rule.state)
         raise AttributeError(f"{cause} Slots are declared by @sw.rule(state=...)")
-    return FIRST_SLOT + list(rule._slots).index(name), level_of(rule._slots[name])
+    return FIRST_SLOT + list(rule.state).index(name), level_of(rule.state[name])
 
 
 def _trace(
@@ -144,7 +144,7 @@ def _trace(
     if guards.clip_value:
         bound = stand_in(("clip_value",), float)
         g = clip(g, -bound, bound)
-    if rule._policy.count == "shared":
+    if rule.policy.count == "shared":
         position, population = (leaf("fact", Level.TENSOR, f) for f in ("position", "population"))
         t = (t - 1) * population + position + 1
 
@@ -152,14 +152,14 @@ def _trace(
     lent: dict[str, list[Value]] = {}  # What was read from each slot since its last assignment.
     hyperparams = {name: stand_in((name,), form) for name, form in forms}
     try:
-        weight = rule._update(p, g, _State(rule, graph, stores, lent), t, hyperparams)
+        weight = rule.update(p, g, _State(rule, graph, stores, lent), t, hyperparams)
         _require_stored(lent)
         stores[PARAM] = as_float(graph, weight)
     except (TypeError, AttributeError) as error:
         hint = ". A rule has operators and stepwell's ops, such as sw.sqrt, and no array methods"
         cause = str(error).replace("'Value'", "'traced value'") + hint * ("'Value'" in str(error))
         raise type(error)(f"cannot trace the rule {rule.name}: {cause}") from error
-    slots = dict(rule._slots)
+    slots = dict(rule.state)
     idle: dict[int, int] = {}
     if averaged is not None:
         slots |= average.SLOTS

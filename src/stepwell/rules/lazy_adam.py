@@ -15,4 +15,4 @@ def lazy_adam(p: Term, g: Term, s: Term, t: Term, *, lr: Term, betas: Term, eps:
     return general_adam(p, g, s, t, lr=lr, beta1=b1, beta2=b2, eps=eps, **form)
 
 
-lazy_adam._policy = Policy(lazy=True)
+lazy_adam.policy = Policy(lazy=True)

@@ -28,36 +28,36 @@ class Recipe:
         hyperparams: A read-only mapping of every hyperparameter to its value.
     """
 
-    __slots__ = ("_rule", "hyperparams", "name")
-    _rule: Rule
+    __slots__ = ("hyperparams", "name", "rule")
+    rule: Rule
     name: str
     hyperparams: Mapping[str, Any]
 
     def __init__(self, rule: Rule, hyperparams: Mapping[str, Any], name: str) -> None:
-        values = {key: declared.default for key, declared in rule._declared.items()}
+        values = {key: declared.default for key, declared in rule.declared.items()}
         for key in hyperparams:
-            if key not in values and not rule._takes_any and key not in RESERVED:
+            if key not in values and not rule.takes_any and key not in RESERVED:
                 raise TypeError(unknown_name(name, "hyperparameter", key, values))
         values.update(hyperparams)
-        object.__setattr__(self, "_rule", rule)
+        object.__setattr__(self, "rule", rule)
         object.__setattr__(self, "name", name)
         for key, value in values.items():
             if key in RESERVED:
                 raise TypeError(f"{name}: {key!r} belongs to the optimizer, not to a recipe")
             if value is REQUIRED:
                 raise TypeError(f"{name} needs a value for {key!r}")
-            values[key] = self._clean(key, value)
+            values[key] = self.clean(key, value)
         object.__setattr__(self, "hyperparams", MappingProxyType(values))
 
     def using(self, **hyperparams: Any) -> Recipe:
         """Return a copy with some hyperparameters changed."""
-        return Recipe(self._rule, {**self.hyperparams, **hyperparams}, self.name)
+        return Recipe(self.rule, {**self.hyperparams, **hyperparams}, self.name)
 
-    def _declared(self, key: str) -> Hyperparam:
-        return self._rule._declared.get(key, Hyperparam())
+    def declared(self, key: str) -> Hyperparam:
+        return self.rule.declared.get(key, Hyperparam())
 
-    def _clean(self, key: str, value: object) -> Clean:
-        return self._declared(key).clean(f"{self.name}: {key}", value)
+    def clean(self, key: str, value: object) -> Clean:
+        return self.declared(key).clean(f"{self.name}: {key}", value)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a recipe is immutable; recipe.using(...) returns a changed copy")
@@ -66,23 +66,23 @@ class Recipe:
         self.__setattr__(name, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, (self._rule, dict(self.hyperparams), self.name)
+        return Recipe, (self.rule, dict(self.hyperparams), self.name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._identity() == other._identity()
 
     def _identity(self) -> tuple[Any, ...]:
         # By their text, since True is an option and 1.0 a number, though Python finds them equal.
-        return self._rule, self.name, {key: repr(value) for key, value in self.hyperparams.items()}
+        return self.rule, self.name, {key: repr(value) for key, value in self.hyperparams.items()}
 
     def __hash__(self) -> int:
-        return hash((self._rule, self.name))
+        return hash((self.rule, self.name))
 
     def __repr__(self) -> str:
         shown = (
             f"{key}={value!r}"
-            for key, value in {**self.hyperparams, **self._rule._choices}.items()
-            if value or self._declared(key) is not MODIFIERS.get(key)
+            for key, value in {**self.hyperparams, **self.rule.choices}.items()
+            if value or self.declared(key) is not MODIFIERS.get(key)
         )
         return f"{self.name}({', '.join(shown)})"
 
@@ -99,7 +99,7 @@ def require_recipe(value: object) -> Recipe:
 def require_portable(value: object, front_end: str) -> Recipe:
     """Return a recipe that needs nothing but its fused passes, as all but torch's front end do."""
     recipe = require_recipe(value)
-    if any(isinstance(slot, Supplied) for slot in recipe._rule._slots.values()):
+    if any(isinstance(slot, Supplied) for slot in recipe.rule.state.values()):
         raise TypeError(
             f"{front_end} cannot run {recipe.name}, which needs torch's ops between its fused "
             "passes; use stepwell.torch.RecipeOptimizer"

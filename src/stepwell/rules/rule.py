@@ -45,9 +45,9 @@ class Rule:
     """An update rule, made by :func:`rule`. Calling it runs the plain function."""
 
     name: str
-    _policy = Policy()
-    _choices: Mapping[str, bool] = MappingProxyType({})  # Arguments that chose this rule.
-    _kept: tuple[str, ...] = ()  # Slots that are stored even if the maths leaves them alone.
+    policy = Policy()
+    choices: Mapping[str, bool] = MappingProxyType({})  # Arguments that chose this rule.
+    kept: tuple[str, ...] = ()  # Slots that are stored even if the maths leaves them alone.
 
     def __init__(
         self,
@@ -60,11 +60,11 @@ class Rule:
         self.name = getattr(function, "__name__", "rule")
         self._function = function
         self._arguments = (function, slots, limits, switches)
-        self._slots = slots
-        defaults, self._takes_any = _read_signature(self.name, function)
+        self.state = slots
+        defaults, self.takes_any = _read_signature(self.name, function)
         named = [*limits, *switches, *(s.init for s in slots.values() if isinstance(s.init, str))]
         for name in named:
-            if name not in defaults and not self._takes_any:
+            if name not in defaults and not self.takes_any:
                 raise TypeError(unknown_name(self.name, "hyperparameter", name, defaults))
         limits = {"lr": NON_NEGATIVE, **dict.fromkeys(switches, FINITE), **limits}
         own = {}
@@ -72,14 +72,14 @@ class Rule:
             default = defaults.get(name, REQUIRED)
             allowed = read_limits(name, limits.get(name), default)
             own[name] = Hyperparam(default, allowed, switches.get(name))
-        self._declare(own)
+        self.take_hyperparams(own)
 
-    def _declare(self, own: dict[str, Hyperparam]) -> None:
+    def take_hyperparams(self, own: dict[str, Hyperparam]) -> None:
         """Take these hyperparameters, and the modifiers that they leave free."""
-        self._modifiers = [name for name in MODIFIERS if name not in own]
+        self.modifiers = [name for name in MODIFIERS if name not in own]
         if "weight_decay" in own and "decoupled_weight_decay" not in own:
-            self._modifiers.remove("decoupled_weight_decay")
-        self._declared = own | {name: MODIFIERS[name] for name in self._modifiers}
+            self.modifiers.remove("decoupled_weight_decay")
+        self.declared = own | {name: MODIFIERS[name] for name in self.modifiers}
 
     def __call__(self, /, *p_g_s_t: Term, **hyperparams: Any) -> Term:
         if len(p_g_s_t) != 4:
@@ -97,16 +97,16 @@ class Rule:
         return Recipe(self, hyperparams, self.name)
 
     @property
-    def _is_built_in(self) -> bool:
+    def is_built_in(self) -> bool:
         """Whether this is one of stepwell's own rules, which read nothing but their arguments."""
         return str(self.__module__).startswith("stepwell.")
 
-    def _update(self, p: Term, g: Term, s: Any, t: Term, hyperparams: Mapping[str, Any]) -> Term:
+    def update(self, p: Term, g: Term, s: Any, t: Term, hyperparams: Mapping[str, Any]) -> Term:
         """Return the new weight: the rule inside its modifiers."""
         own = dict(hyperparams)
-        stages = {name: own.pop(name) for name in self._modifiers}
+        stages = {name: own.pop(name) for name in self.modifiers}
         weight = modified(lambda g: self(p, g, s, t, **own), p, g, lr=own["lr"], **stages)
-        for name in self._kept:
+        for name in self.kept:
             setattr(s, name, getattr(s, name))
         return weight
 
@@ -127,7 +127,7 @@ class Rule:
 def keeping(rule: Rule, slots: tuple[str, ...]) -> Rule:
     """Return a twin of a rule that stores these slots, whether or not it changes them."""
     twin = object.__new__(type(rule))
-    vars(twin).update(vars(rule), _kept=(*rule._kept, *slots))
+    vars(twin).update(vars(rule), kept=(*rule.kept, *slots))
     return twin
 
 
@@ -215,15 +215,15 @@ def variant(
     """Make a rule of a function that passes ``**rest`` on to ``base``, and has its slots too."""
 
     def decorate(function: Callable[..., Term]) -> Rule:
-        made = rule(state={**base._slots, **(state or {})}, limits=limits, switches=switches)(
+        made = rule(state={**base.state, **(state or {})}, limits=limits, switches=switches)(
             function
         )
-        made._declare(_own(base) | _own(made))
-        made._takes_any = base._takes_any
+        made.take_hyperparams(_own(base) | _own(made))
+        made.takes_any = base.takes_any
         return made
 
     return decorate
 
 
 def _own(rule: Rule) -> dict[str, Hyperparam]:
-    return {k: declared for k, declared in rule._declared.items() if k not in rule._modifiers}
+    return {k: declared for k, declared in rule.declared.items() if k not in rule.modifiers}

@@ -6,12 +6,12 @@ from typing import Any, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from stepwell.plan.options import Options
 from stepwell.rules.adabelief import adabelief
 from stepwell.rules.ademamix import ademamix
 from stepwell.rules.layerwise import lamb, lars
 from stepwell.rules.lion import lion
 from stepwell.rules.schedule_free import schedule_free_adamw
-from stepwell.runtime.options import Options
 from stepwell.torch.dropins import DropIn
 from stepwell.torch.groups import Group
 from stepwell.torch.modes import WithModes

@@ -1,30 +1,32 @@
 """``averaged()`` for a torch optimizer, whose model may be spread over several processes."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+import torch
 
+from stepwell.engine.access import Access
+from stepwell.engine.averaging import Averaged, Weight
 from stepwell.plan.average import AVERAGE
-from stepwell.runtime.averaging import Averaged, Weight
-from stepwell.runtime.settings import Setting
+from stepwell.plan.settings import Setting
 from stepwell.torch import callers, shards
 from stepwell.torch.groups import listed
+from stepwell.torch.ranks import Partition
 from stepwell.torch.tensors import TORCH
-
-if TYPE_CHECKING:
-    from stepwell.torch.base import FusedOptimizer
 
 
 class AveragedTensors(Averaged):
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        super().__init__(optimizer._access, TORCH)
-        self._optimizer, self._partition = optimizer, optimizer._partition
-
-    def settings(self) -> list[Setting]:
-        return self._optimizer._read_settings()
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        access: Access,
+        partition: Partition | None,
+        read: Callable[[], list[Setting]],
+    ) -> None:
+        super().__init__(access, TORCH, read)
+        self._optimizer, self._partition = optimizer, partition
 
     def weights(self) -> list[Weight]:
-        self._optimizer._drop_template()
         states, partition = self._optimizer.state, self._partition
         # Under ZeRO a rank copies the whole model, so that it can leave without the others.
         everyones = callers.all_parameters(partition) if partition else []

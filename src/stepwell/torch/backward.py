@@ -4,27 +4,21 @@ The pass and the step are one call, so that no code of the loop's can come betwe
 the gradients gone, and the hooks last only as long as that call.
 """
 
-from __future__ import annotations
-
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 
+from stepwell.engine.interrupts import uninterrupted
 from stepwell.plan.average import AVERAGE
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.interrupts import uninterrupted
-from stepwell.runtime.settings import Setting
-from stepwell.torch import shards
-from stepwell.torch.groups import Reading
-
-if TYPE_CHECKING:
-    from stepwell.torch.base import FusedOptimizer
+from stepwell.plan.settings import Setting
+from stepwell.torch import compat, shards
+from stepwell.torch.stepper import Stepper
+from stepwell.torch.update import Update
 
 _REFUSAL = "step_in_backward() updates a parameter before the other gradients exist"
 ALREADY_STEPPED = (
@@ -33,86 +27,50 @@ ALREADY_STEPPED = (
 )
 
 
-class _Alone(Reading):
-    """One parameter's place, for an optimizer that steps only that one."""
-
-    def __init__(self, index: int, number: int, position: int) -> None:
-        self.first, self._place = index, (number, position)
-
-    def find(self, index: int) -> tuple[int, int]:
-        return self._place
-
-
-class _Updater:
-    """A parameter's step. It goes through a twin of the optimizer, for caches of its own."""
-
-    def __init__(self, optimizer: FusedOptimizer, place: tuple[int, int, int]) -> None:
-        self._twin = object.__new__(type(optimizer))
-        vars(self._twin).update(defaults=optimizer.defaults, _backend=optimizer._backend)
-        self._twin._reading = _Alone(*place)
-        self.engine: Engine = self._twin._new_engine(counted=optimizer._counted)
-
-    def update(self, optimizer: FusedOptimizer, param: Tensor, setting: Setting) -> None:
-        twin = self._twin
-        twin.state, twin.param_groups = optimizer.state, optimizer.param_groups  # Loads swap both.
-        twin._run(self.engine, [param], [setting])
-        param.grad = None
-
-
-class BackwardSteps:
-    """One optimizer's steps in the backward pass, and what makes the next one cheap."""
-
-    def __init__(self) -> None:
-        self._updaters: dict[tuple[int, int, int], _Updater] = {}
-
-    @property
-    def engines(self) -> list[Engine]:
-        return [updater.engine for updater in self._updaters.values()]
-
-    def run(
-        self, optimizer: FusedOptimizer, loss: Tensor, params: list[Tensor], reading: Reading
-    ) -> None:
-        _check(optimizer, loss, params, reading.settings)
-        places = [(index, *reading.find(index)) for index in range(len(params))]
-        self._updaters = {p: self._updaters.get(p) or _Updater(optimizer, p) for p in places}
-        indices = {id(param): index for index, param in enumerate(params)}
-        done: set[int] = set()
-
-        def update(param: Tensor) -> None:
-            if (index := indices[id(param)]) in done:
-                raise RuntimeError(
-                    f"{optimizer._label(index)} got a second gradient after step_in_backward() had "
-                    "updated it, as under reentrant checkpointing; pass use_reentrant=False"
-                )
-            self._updaters[places[index]].update(optimizer, param, reading.settings[index])
-            done.add(index)
-
-        with uninterrupted(), ExitStack() as hooks:
-            for param in params:
-                if param.requires_grad:
-                    hooks.enter_context(param.register_post_accumulate_grad_hook(update))
-            try:
-                loss.backward()
-                # Earlier passes may have left gradients, and time passes for an idle average.
-                for index, param in enumerate(params):
-                    averages = AVERAGE in reading.settings[index].plan.slots
-                    if index not in done and (averages or param.grad is not None):
-                        update(param)
-            except Exception as error:
-                if done:
-                    error.add_note(f"{len(done)} of {len(params)} parameters had taken their step.")
-                raise
-
-
-def _check(
-    optimizer: FusedOptimizer, loss: Tensor, params: list[Tensor], settings: list[Setting]
+def step_in_backward(
+    loss: Tensor, whole: Update, steppers: Sequence[Stepper], run: Callable[[Update], None]
 ) -> None:
+    """Run the backward pass, and an update of its own for each parameter of the ``whole`` one."""
+    _check(loss, whole)
+    indices = {id(param): index for index, param in enumerate(whole.params)}
+    done: set[int] = set()
+
+    def update(param: Tensor) -> None:
+        if (index := indices[id(param)]) in done:
+            raise RuntimeError(
+                f"{whole.label(index)} got a second gradient after step_in_backward() had updated "
+                "it, as under reentrant checkpointing; pass use_reentrant=False"
+            )
+        settings = [whole.settings[index]]
+        run(Update(whole.optimizer, whole.groups, steppers[index], [param], settings, index))
+        param.grad = None
+        done.add(index)
+
+    with uninterrupted(), ExitStack() as hooks:
+        for param in whole.params:
+            if param.requires_grad:
+                hooks.enter_context(param.register_post_accumulate_grad_hook(update))
+        try:
+            loss.backward()
+            # Earlier passes may have left gradients, and time passes for an idle average.
+            for index, param in enumerate(whole.params):
+                averages = AVERAGE in whole.settings[index].plan.slots
+                if index not in done and (averages or param.grad is not None):
+                    update(param)
+        except Exception as error:
+            if done:
+                error.add_note(f"{len(done)} of {len(indices)} parameters had taken their step.")
+            raise
+
+
+def _check(loss: Tensor, update: Update) -> None:
     """Refuse, before any write, whatever needs the gradients after the backward pass."""
+    optimizer = update.optimizer
     if not isinstance(loss, Tensor):
         raise TypeError(f"step_in_backward() takes the loss, a tensor, got {type(loss).__name__}")
     if optimizer.defaults.get("differentiable"):
         raise ValueError("step_in_backward() cannot work with differentiable=True")
-    if optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
+    if compat.has_pre_hooks(optimizer):
         raise RuntimeError(f"{_REFUSAL}, so a step pre-hook would see none of them")
     if inspect.unwrap(type(optimizer).step).__module__ != f"{__package__}.base":
         raise RuntimeError(f"{_REFUSAL}, so it would pass by {type(optimizer).__name__}.step")
@@ -121,20 +79,19 @@ def _check(
             f"{_REFUSAL}, so it cannot work with a GradScaler, which must check them all. If the "
             "loss was multiplied by a float32 tensor that is no loss scale, use a Python number"
         )
-    for setting in set(settings):
+    for setting in set(update.settings):
         _check_setting(setting)
     has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     listed: set[int] = set()
-    for index, param in enumerate(params):
+    for index, param in enumerate(update.params):
         if id(param) in listed:
             raise ValueError(
-                f"{optimizer._label(index)} is listed twice, but step_in_backward() would step it "
-                "once"
+                f"{update.label(index)} is listed twice, but step_in_backward() would step it once"
             )
         listed.add(id(param))
         if has_peers and param.requires_grad and not shards.is_dtensor(param):
             raise RuntimeError(
-                f"{optimizer._label(index)} is a plain tensor in a distributed run. Its replicas "
+                f"{update.label(index)} is a plain tensor in a distributed run. Its replicas "
                 "would drift apart, since DistributedDataParallel averages a gradient only after "
                 "step_in_backward() would have used it; use fully_shard"
             )
@@ -144,7 +101,7 @@ def _check_setting(setting: Setting) -> None:
     for name in ("clip_norm", "skip_nonfinite"):
         if setting.values[name]:
             raise ValueError(f"{_REFUSAL}, so it cannot work with {name}, which needs them all")
-    policy = setting.recipe._rule._policy
+    policy = setting.recipe.rule.policy
     if (policy.missing, policy.count) != ("skip", "tensor"):
         raise ValueError(
             f"{_REFUSAL}, so it cannot work with {setting.recipe.name}, which has to know the "
@@ -161,7 +118,7 @@ def _factors(loss: Tensor) -> Iterator[Any]:
             seen.add(node)
             inputs = [function for function, _ in node.next_functions]
             if node.name() == "MulBackward0" and inputs[1] is None:
-                yield getattr(node, "_saved_other", None)
+                yield compat.saved_factor(node)
             nodes += inputs
 
 

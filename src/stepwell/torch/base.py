@@ -4,35 +4,52 @@ import functools
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from itertools import chain
-from operator import attrgetter, is_, itemgetter
-from typing import Any, ClassVar, Self, overload
+from operator import itemgetter
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from stepwell.backends.interpret import FLOAT32_STEPS
+from stepwell.engine.access import Access
+from stepwell.engine.engine import Engine
+from stepwell.engine.explain import Explanation, explanation
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.engine.projections import PROJECTION
+from stepwell.plan.options import OPTIONS, SHARED, BackendName, restored, split_options
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import RESERVED, Recipe
-from stepwell.runtime.access import Access
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.explain import Explanation, explanation
-from stepwell.runtime.framework import Identity
-from stepwell.runtime.interrupts import uninterrupted
-from stepwell.runtime.options import OPTIONS, SHARED, Backend, restored, split_options
-from stepwell.runtime.projections import PROJECTION
-from stepwell.runtime.settings import Setting, Tuner
-from stepwell.runtime.state import apply
-from stepwell.torch import callers, checkpoints, loading, shards, sharing, trainer
+from stepwell.torch import (
+    callers,
+    checkpoints,
+    compat,
+    loading,
+    manifests,
+    shards,
+    sharing,
+    trainer,
+)
 from stepwell.torch.averaging import AveragedTensors
-from stepwell.torch.backward import ALREADY_STEPPED, BackwardSteps
-from stepwell.torch.engine import FromEngine, TorchEngine
-from stepwell.torch.groups import Group, Reading, label
+from stepwell.torch.backward import ALREADY_STEPPED, step_in_backward
+from stepwell.torch.checkpoints import Stateless
+from stepwell.torch.groups import Group, GroupSettings
 from stepwell.torch.ranks import Partition
-from stepwell.torch.scaling import FLAG, Scaling, ScalingFlag, forget_scale, is_scaled, unscaled
-from stepwell.torch.templates import Template
-from stepwell.torch.tensors import TORCH
+from stepwell.torch.scaling import ScalingFlag, forget_scale, is_scaled, unscaled
+from stepwell.torch.stepper import Stepper
+from stepwell.torch.templates import Template, starting_state
+from stepwell.torch.update import Update
 
-_get_grad, _get_params = attrgetter("grad"), itemgetter("params")
+T = TypeVar("T")
+_get_params = itemgetter("params")
+
+
+class overridable(Generic[T]):
+    """A property that can be assigned, since a subclass written for torch may use its name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        return cast(T, self) if instance is None else self._read(instance)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -42,23 +59,22 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     _counted: ClassVar[bool] = True  # Whether each parameter's state has a "step".
-    _backend: Backend | None = None
+    _backend: BackendName | None = None
     _built = False
-    _engine: Engine | None = None
-    _tuners: tuple[Tuner, ...] = ()
-    _reading: Reading | None = None
-    _backward: BackwardSteps | None = None
+    _stepper: Stepper | None = None
+    _readers: tuple[SettingReader, ...] = ()
+    _groups_read: GroupSettings | None = None
+    _backward_steppers: tuple[Stepper, ...] = ()  # One for each parameter.
     _stepped_in_backward = False  # Whether the last step was.
     _template: Template | None = None
     _access: Access
-    _given_out: checkpoints.Stateless | None = None  # The last state dict, if it had no state.
+    _given_out: Stateless | None = None  # The last state dict, if it had no state.
     _step_supports_amp_scaling = ScalingFlag()
     _partition: Partition | None = None  # Set if ZeroRedundancyOptimizer built this optimizer.
-    _scaling: Scaling | None = None  # Set for the length of a step that GradScaler leaves to us.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         optimizer = super().__new__(cls)
-        optimizer._access = Access()  # Here, since neither pickle nor copy calls __init__.
+        vars(optimizer)["_access"] = Access()  # Here, since neither pickle nor copy calls __init__.
         return optimizer
 
     def _recipe_of(self, group: Group) -> Recipe:
@@ -105,13 +121,15 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _read_settings(self) -> list[Setting]:
         """Read and check every group's hyperparameters."""
-        groups, tuners = self.param_groups, self._tuners
-        self._reading = None  # Reading changes the settings in place.
+        groups, readers = self.param_groups, self._readers
+        self._groups_read = None  # Reading changes the settings in place.
         recipes = list(map(self._recipe_of, groups))
-        if [tuner.recipe for tuner in tuners] != recipes:
+        if [reader.recipe for reader in readers] != recipes:
             differentiable = bool(self.defaults.get("differentiable"))
-            tuners = self._tuners = tuple(Tuner(r, differentiable=differentiable) for r in recipes)
-        return list(map(Tuner.read, tuners, map(self._hyperparams_of, groups)))
+            readers = self._readers = tuple(
+                SettingReader(r, differentiable=differentiable) for r in recipes
+            )
+        return list(map(SettingReader.read, readers, map(self._hyperparams_of, groups)))
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -124,14 +142,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         @functools.wraps(func)
         def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
             try:
-                watched = (
-                    self._optimizer_step_pre_hooks
-                    or self._optimizer_step_post_hooks
-                    or _global_optimizer_pre_hooks
-                    or _global_optimizer_post_hooks
-                    or torch.compiler.is_compiling()
-                    or torch._C._autograd._profiler_enabled()
-                )
+                watched = compat.is_step_watched(self) or torch.compiler.is_compiling()
                 return (observed if watched else func)(self, *args, **kwargs)
             except BaseException:
                 forget_scale(self)
@@ -161,35 +172,42 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._take_step(self._step_on_gradients)
         return loss
 
-    def _take_step(self, step: Callable[[list[Tensor]], None]) -> None:
+    def _take_step(self, step: Callable[[Update], None]) -> None:
         """Call a function that updates the parameters, while nothing else may use the state."""
         access = self._access
         with access.lock:
             access.begin_step()
             if self._template:
                 self._drop_template()
-            step(self._read_groups())
+            if self._stepper is None:
+                self._stepper = self._new_stepper(self._partition)
+            step(self._whole_update(self._stepper))
 
-    def _read_groups(self) -> list[Tensor]:
-        """Bring ``_reading`` up to date, and list the parameters."""
+    def _whole_update(self, stepper: Stepper) -> Update:
         members = list(map(_get_params, self.param_groups))
-        if self._reading is None or not self._reading.holds(self.param_groups, members):
-            self._reading = Reading(self.param_groups, self._read_settings(), self._tuners)
-        return list(chain.from_iterable(members))
+        groups = self._groups_read
+        if groups is None or not groups.holds(self.param_groups, members):
+            groups = GroupSettings(self.param_groups, self._read_settings(), self._readers)
+            self._groups_read = groups
+        return Update(self, groups, stepper, list(chain.from_iterable(members)), groups.settings)
 
-    def _step_on_gradients(self, params: list[Tensor]) -> None:
-        assert self._reading is not None
+    def _new_stepper(self, partition: Partition | None = None) -> Stepper:
+        return Stepper(self._backend, counted=self._counted, partition=partition)
+
+    def _step_on_gradients(self, update: Update) -> None:
         if self._stepped_in_backward:
-            if all(param.grad is None for param in params):
+            if all(param.grad is None for param in update.params):
                 raise RuntimeError(ALREADY_STEPPED)
             self._stepped_in_backward = False
-        if self._engine is None:
-            self._engine = self._new_engine(counted=self._counted)
         if is_scaled(self):
-            with uninterrupted(), unscaled(self, params):
-                self._run(self._engine, params, self._reading.settings)
+            with uninterrupted(), unscaled(self, update.params) as update.scaling:
+                self._run(update)
         else:
-            self._run(self._engine, params, self._reading.settings)
+            self._run(update)
+
+    def _run(self, update: Update) -> None:
+        """Run an update. A class adds here what its state needs beside the engine's."""
+        update.run()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step_in_backward(self, loss: Tensor) -> None:
@@ -203,93 +221,73 @@ class FusedOptimizer(torch.optim.Optimizer):
             ValueError: With ``clip_norm`` or ``skip_nonfinite``, which need all gradients at once.
             RuntimeError: For a loss that a ``GradScaler`` has scaled, or a replicated parameter.
         """
-        optimizer = self._unwrapped()
-        steps = optimizer._backward = optimizer._backward or BackwardSteps()
+        if inner := self._wrapped():
+            inner.step_in_backward(loss)
+            return
 
-        def run(params: list[Tensor]) -> None:
-            assert optimizer._reading is not None
-            steps.run(optimizer, loss, params, optimizer._reading)
-            optimizer._stepped_in_backward = True
-            vars(optimizer)["_opt_called"] = True  # Or a scheduler warns that it came first.
+        def run(update: Update) -> None:
+            steppers = self._backward_steppers
+            new = [self._new_stepper() for _ in update.params[len(steppers) :]]
+            self._backward_steppers = (*steppers[: len(update.params)], *new)
+            step_in_backward(loss, update, self._backward_steppers, self._run)
+            self._stepped_in_backward = True
+            compat.note_step(self)
 
-        self.profile_hook_step(lambda _: optimizer._take_step(run))(optimizer)
+        self.profile_hook_step(lambda _: self._take_step(run))(self)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Give the parameters their ``ema_decay`` averages until the ``with`` block ends."""
-        return AveragedTensors(self._unwrapped())
+        if inner := self._wrapped():
+            return inner.averaged()
 
-    def _unwrapped(self) -> "FusedOptimizer":
+        def read() -> list[Setting]:
+            self._drop_template()
+            return self._read_settings()
+
+        return AveragedTensors(self, self._access, self._partition, read)
+
+    @overridable
+    def grad_norm(self) -> float | None:
+        """The last gradients' norm before clipping, with ``clip_norm`` or ``skip_nonfinite``."""
+        if inner := self._wrapped():
+            return inner.grad_norm
+        return self._stepper.engine.grad_norm if self._stepper else None
+
+    @overridable
+    def skipped_steps(self) -> int:
+        """How many steps this optimizer has skipped because a gradient held an inf or a NaN."""
+        if inner := self._wrapped():
+            return inner.skipped_steps
+        return self._stepper.engine.skipped_steps if self._stepper else 0
+
+    def _wrapped(self) -> "FusedOptimizer | None":
         """Lightning's wrappers subclass their optimizer's class, and never step themselves."""
         inner = getattr(self, "optimizer", None)
-        return inner if isinstance(inner, FusedOptimizer) else self
+        return inner if isinstance(inner, FusedOptimizer) else None
 
-    def _make_template(self) -> None:
+    def _starting_state(self) -> dict[Tensor, dict[str, Any]]:
+        update = self._whole_update(Stepper(None, counted=self._counted, state_only=True))
+        return starting_state(update, self._make_state)
+
+    def _make_state(self, update: Update) -> None:
+        """Give the parameters that have gradients their state, on a stepper that takes no step."""
+        self._run(update)
+
+    def _make_template(self) -> Template:
         self._drop_template()
-        self._template = Template(self)
+        self._template = Template(self.state, self._starting_state())
+        return self._template
 
     def _drop_template(self) -> None:
         template, self._template = self._template, None
         if template:
             template.drop()
 
-    def _make_state(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
-        """Give the parameters that have gradients their state, on an engine that does not step."""
-        self._run(engine, params, settings)
-
     @property
     def _engines(self) -> list[Engine]:
-        own = [self._engine] if self._engine else []
-        return own + (self._backward.engines if self._backward else [])
+        return [one.engine for one in (self._stepper, *self._backward_steppers) if one]
 
-    def _new_engine(self, *, counted: bool) -> Engine:
-        return TorchEngine(TORCH, self._backend, counted=counted, tolerant=True)
-
-    def _run(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
-        state = self.state
-        # A tensor's hash is a Python call, so look them up only if they are not in order.
-        in_order = len(state) == len(params) and all(map(is_, state, params))
-        states = list(state.values() if in_order else map(state.get, params))
-        engine.step(self, params, list(map(_get_grad, params)), states, settings)
-
-    grad_norm = FromEngine[float | None](
-        None, "The last gradients' norm before clipping, with ``clip_norm`` or ``skip_nonfinite``."
-    )
-    skipped_steps = FromEngine[int](
-        0, "How many steps this optimizer has skipped because a gradient held an inf or a NaN."
-    )
-
-    def _find(self, index: int) -> tuple[int, Group, int]:
-        """Return a parameter's group number, its group and its position there."""
-        assert self._reading is not None
-        number, position = self._reading.find(index)
-        return number, self.param_groups[number], position
-
-    def _label(self, index: int) -> str:
-        return label(*self._find(index))
-
-    def _identity(self, index: int, shape: tuple[int, ...]) -> Identity:
-        assert self._reading is not None
-        return Identity(self._reading.first + index, shape)
-
-    def _capturable(self, index: int) -> bool:
-        group = self._find(index)[1]
-        # A recipe's count has no place that torch has led anyone to expect.
-        return bool(group.get("fused") or group.get("capturable", "recipe" in group))
-
-    @torch.inference_mode(False)
-    def _new_count(self, index: int, value: float, *, beside: bool = False) -> Tensor:
-        _, group, position = self._find(index)
-        fused = group.get("fused")
-        wide = value >= FLOAT32_STEPS or (torch.get_default_dtype() == torch.float64 and not fused)
-        beside = bool(beside or fused or group.get("capturable"))
-        device = group["params"][position].device if beside else "cpu"
-        return torch.full((), value, dtype=torch.float64 if wide else torch.float32, device=device)
-
-    def _keep(self, index: int, made: dict[str, Any]) -> None:
-        _, group, position = self._find(index)
-        apply(self.state[group["params"][position]], made)
-
-    def _explain(self) -> Explanation:
+    def __explain__(self) -> Explanation:
         size = sum(
             shards.local(value).nbytes
             for param, state in self.state.items()
@@ -316,21 +314,35 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Return a parameter's state as a checkpoint is to have it."""
         return state
 
+    def _whole_step(self, states: dict[Any, Any]) -> dict[Any, Any]:
+        unused = [slot for engine in self._engines for slot in engine.unused_slots()]
+        return checkpoints.whole_step(states, unused, snapshot=self._access.stepped_elsewhere)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does, less any that only skipped steps have had.
 
         Its tensors are the live ones, unless another thread is taking the steps.
         """
-        distributed = callers.in_distributed_checkpoint()
         with self._access.lock:
             self._access.check_unswapped()  # The weights saved beside it would not be the trained.
             self._drop_template()
-            if distributed:
-                self._make_template()
-            with self.register_state_dict_post_hook(
-                lambda _, d: checkpoints.settle(self, d, distributed=distributed), prepend=True
-            ):
+            template = self._make_template() if callers.in_distributed_checkpoint() else None
+
+            def settle(_: object, state_dict: dict[str, Any]) -> None:
+                states = state_dict["state"] = self._whole_step(state_dict["state"])
+                checkpoints.settle(states, self._saved, distributed=template is not None)
+                if template:
+                    unstepped = template.unstepped
+                    manifests.attach(
+                        self.param_groups, state_dict, unstepped, counted=self._counted
+                    )
+                self._given_out = None if states or template else Stateless.of(state_dict)
+
+            with self.register_state_dict_post_hook(settle, prepend=True):
                 return super().state_dict()
+
+    def _setting_of(self, group: Group) -> Setting:
+        return SettingReader(self._recipe_of(group)).read(self._hyperparams_of(group))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load as torch does, but check every slot first and copy it, keeping its precision."""
@@ -349,9 +361,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if self.state:  # Accelerate loads a new optimizer's own empty state.
                     self._access.overwrites.note_load(projections)
 
+            loader = checkpoints.Loader(
+                self, self._restore_group, self._restore_state, self._setting_of, self._given_out
+            )
             # As the last hook, this sees what the user's hooks made of the dict.
             with (
-                self.register_load_state_dict_pre_hook(lambda _, d: checkpoints.vetted(self, d)),
+                self.register_load_state_dict_pre_hook(lambda _, given: loader.vetted(given)),
                 self.register_load_state_dict_post_hook(finish, prepend=True),
             ):
                 try:
@@ -364,12 +379,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         with self._access.lock:
             self._access.check_unswapped()
             self._drop_template()
-            kept = {k: v for k, v in vars(self).items() if k == FLAG}
-            state = checkpoints.whole_step(self, self.state)
+            kept = {k: v for k, v in vars(self).items() if k == compat.SCALING_FLAG}
+            state = self._whole_step(self.state)
             return {**super().__getstate__(), "state": state, "_backend": self._backend, **kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._reading, self._template, self._built = None, None, True
+        self._groups_read, self._template, self._built = None, None, True
         vars(self).setdefault("_access", Access())  # Pickle's oldest protocols skip __new__.
         loading.unwrap(state["state"])
         super().__setstate__(state)

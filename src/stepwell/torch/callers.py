@@ -3,6 +3,7 @@
 None tells the optimizer who it is, and to take any of them for an ordinary caller would be wrong.
 """
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepwell.torch import compat
 from stepwell.torch.groups import Group
 from stepwell.torch.ranks import Partition
 
@@ -21,7 +23,7 @@ _TRAINER = "transformers.trainer"
 
 def _frames(package: str) -> Iterator[FrameType]:
     """Yield the calls under way in a module or package, the nearest first."""
-    frame = sys._getframe() if package in sys.modules else None
+    frame = inspect.currentframe() if package in sys.modules else None
     while frame:
         if f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
             yield frame
@@ -35,7 +37,7 @@ def zero_partition() -> Partition | None:
     # One that has its optimizer already has only called a closure or a hook.
     if not hasattr(zero, "process_group") or hasattr(zero, "optim"):
         return None
-    return Partition(zero.process_group, zero._default_device, weakref.ref(zero))
+    return Partition(zero.process_group, compat.zero_device(zero), weakref.ref(zero))
 
 
 def all_parameters(partition: Partition) -> list[Tensor]:
@@ -47,12 +49,12 @@ def all_parameters(partition: Partition) -> list[Tensor]:
 def publish_weights(partition: Partition) -> None:
     """Pass on weights that changed outside a step, as the wrapper does after one."""
     if (zero := partition.wrapper()) is not None:
-        zero._sync_params()
+        compat.zero_publish_weights(zero)
 
 
 def publish_groups(partition: Partition) -> None:
     if (zero := partition.wrapper()) is not None:
-        zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
+        compat.zero_publish_groups(zero)
 
 
 def in_distributed_checkpoint() -> bool:

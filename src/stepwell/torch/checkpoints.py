@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from stepwell.backends.codec import Codec
+from stepwell.engine.state import without
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import CODES, RESIDUAL, SCALES, is_coded
 from stepwell.rules.recipe import Recipe
-from stepwell.runtime.codec import Codec
-from stepwell.runtime.settings import Setting, Tuner
-from stepwell.runtime.state import without
-from stepwell.runtime.storage import CODES, RESIDUAL, SCALES, is_coded
 from stepwell.torch import callers, manifests, shards, sharing
 from stepwell.torch.groups import Group, label
 from stepwell.torch.tensors import TORCH
 
-if TYPE_CHECKING:
-    from stepwell.torch.base import FusedOptimizer
-
+State = dict[str, Any]
 _MOMENTUM = "momentum_buffer"
 
 
@@ -28,6 +28,10 @@ class Stateless(NamedTuple):
     states: dict[Any, Any]
     params: list[list[int]]
 
+    @classmethod
+    def of(cls, state_dict: dict[str, Any]) -> Stateless:
+        return cls(state_dict["state"], [group["params"] for group in state_dict["param_groups"]])
+
     def was_filled(self, state_dict: dict[str, Any]) -> bool:
         """Tell whether it has come back with new values in its groups, and still with no state."""
         groups = zip(state_dict["param_groups"], self.params, strict=False)
@@ -35,20 +39,15 @@ class Stateless(NamedTuple):
         return state_dict["state"] is self.states and not self.states and replaced
 
 
-def whole_step(optimizer: FusedOptimizer, states: dict[Any, Any]) -> dict[Any, Any]:
-    """Return states without what only skipped steps have had, and safe from later steps.
-
-    They are the very ``states`` unless a GPU has skipped a step, or another thread takes them.
-    """
-    unused = [slot for engine in optimizer._engines for slot in engine.unused_slots()]
-    elsewhere = optimizer._access.stepped_elsewhere
-    if not (unused or elsewhere):
+def whole_step(states: dict[Any, Any], unused: Sequence[Any], *, snapshot: bool) -> dict[Any, Any]:
+    """Return states without the slots that only skipped steps have had, and copied if asked."""
+    if not (unused or snapshot):
         return states
     kept, parts = copy.copy(states), set(map(id, unused))
     for key, state in states.items():
         if isinstance(state, dict):  # The engine knows a DTensor by its shard.
             kept[key] = without(state, [v for v in state.values() if id(shards.local(v)) in parts])
-            if elsewhere:
+            if snapshot:
                 kept[key] = {name: _snapshot(value) for name, value in kept[key].items()}
     return kept
 
@@ -58,21 +57,15 @@ def _snapshot(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and not TORCH.is_shared(value) else value
 
 
-def settle(optimizer: FusedOptimizer, state_dict: dict[str, Any], *, distributed: bool) -> None:
-    """Make a state dict one whole step, in a form that whoever loads it cannot misread."""
-    states = state_dict["state"] = whole_step(optimizer, state_dict["state"])
+def settle(states: dict[Any, Any], saved: Callable[[State], State], *, distributed: bool) -> None:
+    """Give each state a form that whoever loads it cannot misread. ``saved`` is the class's say."""
     for key, state in states.items():
         if isinstance(state, dict):
-            kept = optimizer._saved(state if distributed else _with_plain_momentum(state))
+            kept = saved(state if distributed else _with_plain_momentum(state))
             if RESIDUAL in kept and shards.is_dtensor(kept[RESIDUAL]):
                 # Neither gloo nor NCCL carries int16.
                 kept = {**kept, RESIDUAL: kept[RESIDUAL].int()}
             states[key] = kept
-    if distributed:
-        assert optimizer._template is not None
-        manifests.attach(optimizer, state_dict, optimizer._template.unstepped)
-    lists = [group["params"] for group in state_dict["param_groups"]]
-    optimizer._given_out = None if states or distributed else Stateless(states, lists)
 
 
 def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
@@ -92,45 +85,48 @@ def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def vetted(optimizer: FusedOptimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Return a checked copy of a state dict, for torch to install."""
-    if not {"state", "param_groups"} <= state_dict.keys():
-        raise ValueError(
-            "the state dict is not a torch optimizer's: it lacks state or param_groups"
-        )
-    live_groups, saved_groups = optimizer.param_groups, state_dict["param_groups"]
-    if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in live_groups]:
-        return state_dict  # torch has its own errors for this.
-    groups, arrived, states = [], dict(state_dict["state"]), {}
-    distributed = callers.in_distributed_checkpoint()
-    for number, (live, given) in enumerate(zip(live_groups, saved_groups, strict=True)):
-        saved = manifests.detach(number, given, arrived, distributed=distributed)
-        groups.append(group := optimizer._restore_group(live, saved))
-        setting = _setting_of(optimizer, group)
-        if (
-            setting.plan.slots
-            and optimizer._given_out
-            and optimizer._given_out.was_filled(state_dict)
-        ):
+class Loader(NamedTuple):
+    """An optimizer, with the say that its class has in what it loads."""
+
+    optimizer: torch.optim.Optimizer
+    restore_group: Callable[[Group, Group], Group]
+    restore_state: Callable[[Setting, str, Tensor, Mapping[str, Any], Group], State]
+    setting_of: Callable[[Group], Setting]
+    given_out: Stateless | None
+
+    def vetted(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Return a checked copy of a state dict, for torch to install."""
+        if not {"state", "param_groups"} <= state_dict.keys():
             raise ValueError(
-                "this is the optimizer's own state_dict() from before its first step, and "
-                "torch.distributed.checkpoint found no place in it for the saved state; pass the "
-                "optimizer itself to its load(), or use get_state_dict"
+                "the state dict is not a torch optimizer's: it lacks state or param_groups"
             )
-        if distributed and any(param.requires_grad for param in live["params"]):
-            own = [arrived[key] for key in saved["params"] if key in arrived]
-            manifests.check_arrived(number, _setting_of(optimizer, live), setting, own)
-        for position, (key, param) in enumerate(zip(saved["params"], live["params"], strict=True)):
-            name, held = label(number, live, position), optimizer.state.get(param, {})
-            if key in arrived:
-                state = _without_leftovers(arrived[key], held)
-                states[key] = optimizer._restore_state(setting, name, param, state, saved)
-            sharing.check_fits(name, held, states.get(key, {}))
-    return {**state_dict, "state": arrived | states, "param_groups": groups}
-
-
-def _setting_of(optimizer: FusedOptimizer, group: Group) -> Setting:
-    return Tuner(optimizer._recipe_of(group)).read(optimizer._hyperparams_of(group))
+        live_groups, saved_groups = self.optimizer.param_groups, state_dict["param_groups"]
+        if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in live_groups]:
+            return state_dict  # torch has its own errors for this.
+        groups, arrived, states = [], dict(state_dict["state"]), {}
+        distributed = callers.in_distributed_checkpoint()
+        for number, (live, given) in enumerate(zip(live_groups, saved_groups, strict=True)):
+            saved = manifests.detach(number, given, arrived, distributed=distributed)
+            groups.append(group := self.restore_group(live, saved))
+            setting = self.setting_of(group)
+            if setting.plan.slots and self.given_out and self.given_out.was_filled(state_dict):
+                raise ValueError(
+                    "this is the optimizer's own state_dict() from before its first step, and "
+                    "torch.distributed.checkpoint found no place in it for the saved state; pass "
+                    "the optimizer itself to its load(), or use get_state_dict"
+                )
+            if distributed and any(param.requires_grad for param in live["params"]):
+                own = [arrived[key] for key in saved["params"] if key in arrived]
+                manifests.check_arrived(number, self.setting_of(live), setting, own)
+            for position, (key, param) in enumerate(
+                zip(saved["params"], live["params"], strict=True)
+            ):
+                name, held = label(number, live, position), self.optimizer.state.get(param, {})
+                if key in arrived:
+                    state = _without_leftovers(arrived[key], held)
+                    states[key] = self.restore_state(setting, name, param, state, saved)
+                sharing.check_fits(name, held, states.get(key, {}))
+        return {**state_dict, "state": arrived | states, "param_groups": groups}
 
 
 def _without_leftovers(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +146,6 @@ def require_numbers(recipe: Recipe, live: Group, saved: Group) -> None:
         if (
             name in live
             and name not in saved
-            and not isinstance(recipe._declared(name).default, bool)
+            and not isinstance(recipe.declared(name).default, bool)
         ):
             raise ValueError(f"a saved group lacks {name!r}, so it is not from {recipe.name}")

@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepwell.backends.interpret import compute_type
+from stepwell.engine.state import new_slot
+from stepwell.formats.dtypes import FLOAT_TYPES, compute_type, type_name
 from stepwell.graph.nodes import Level
 from stepwell.plan.average import AVERAGE, VISITS
+from stepwell.plan.options import Options
+from stepwell.plan.storage import wanted_dtype
 from stepwell.rules.adadelta import adadelta
 from stepwell.rules.adafactor import adafactor
 from stepwell.rules.adagrad import adagrad
@@ -28,17 +31,12 @@ from stepwell.rules.recipe import Recipe
 from stepwell.rules.rmsprop import rmsprop
 from stepwell.rules.rprop import rprop
 from stepwell.rules.sgd import sgd, sgd_first_replaces
-from stepwell.runtime.framework import FLOAT_TYPES, type_name
-from stepwell.runtime.options import Options
-from stepwell.runtime.state import new_slot
-from stepwell.runtime.storage import wanted_dtype
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.checkpoints import require_numbers
 from stepwell.torch.groups import Group
-from stepwell.torch.pages import wants_huge_pages
+from stepwell.torch.huge_pages import wants_huge_pages
 from stepwell.torch.scalars import WithScalars, scalar_type
 from stepwell.torch.staged import StagedOptimizer
-from stepwell.torch.templates import starting_state
 from stepwell.torch.tensors import TORCH
 
 
@@ -195,7 +193,7 @@ class Adagrad(DropIn, torch.optim.Adagrad):
     def share_memory(self) -> None:
         """Put the accumulators in shared memory, with whatever the options keep beside them."""
         self._drop_template()
-        for param, state in starting_state(self).items():
+        for param, state in self._starting_state().items():
             if AVERAGE in state and param.ndim:  # Any process may come to get a sparse gradient.
                 dtype = compute_type(TORCH.describe(param).dtype)
                 state |= {k: TORCH.allocate(param, Level.ROW, dtype, 0) for k in VISITS} | state

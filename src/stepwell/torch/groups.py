@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, repeat
 from typing import Any
 
-from stepwell.runtime.settings import Setting, Tuner
+from stepwell.plan.settings import Setting, SettingReader
 
 Group = dict[str, Any]
 
@@ -24,19 +24,18 @@ def listed(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
             yield label(number, group, position), param
 
 
-class Reading:
+class GroupSettings:
     """The groups as last read, and each parameter's setting."""
 
-    first = 0  # The position, in the whole optimizer, of the first parameter that is stepped.
-
     def __init__(
-        self, groups: Sequence[Group], settings: Sequence[Setting], tuners: Sequence[Tuner]
+        self, groups: Sequence[Group], settings: Sequence[Setting], readers: Sequence[SettingReader]
     ) -> None:
         self._sizes = [len(group["params"]) for group in groups]
         self._starts = [0, *accumulate(self._sizes)]
         self.settings = list(chain.from_iterable(map(repeat, settings, self._sizes)))
+        self.options = settings[0].values if settings else None  # Those that all groups share.
         # A tensor's value can change while its group stays the same.
-        settled = all(tuner.settled for tuner in tuners)
+        settled = all(reader.settled for reader in readers)
         self._copies = list(map(dict, groups)) if settled else None
 
     def holds(self, groups: Sequence[Group], members: Sequence[Sequence[Any]]) -> bool:

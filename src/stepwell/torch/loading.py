@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.backends.codec import Codec
+from stepwell.backends.jobs import about, describe, slot_shape
+from stepwell.engine.state import StateBuilder, check_complete, read_count
 from stepwell.graph.nodes import Level
-from stepwell.runtime.codec import Codec
-from stepwell.runtime.jobs import about, describe, slot_shape
-from stepwell.runtime.settings import Setting
-from stepwell.runtime.state import Keeper, check_complete, read_count
-from stepwell.runtime.storage import RESIDUAL, is_coded, keys_of, kinds_of
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import RESIDUAL, is_coded, keys_of, kinds_of
 from stepwell.torch import shards
-from stepwell.torch.claims import check_stranger, densified
+from stepwell.torch.size_checks import check_stranger, densified
 from stepwell.torch.tensors import TORCH
 
 
@@ -55,15 +55,15 @@ def vet(
         check_stranger(f"the saved {key!r} of {name}", saved[key], param)
     if not keys:
         return state
-    keeper = Keeper(TORCH, name, param, describe(TORCH, param, name), split)
+    builder = StateBuilder(TORCH, name, param, describe(TORCH, param, name), split)
     for key in keys:
         what, value = f"the saved {key!r} of {name}", saved[key]
         if isinstance(value, Tensor) and value.layout is not torch.strided:
             value = densified(what, value, param)  # torch's SGD may keep a sparse momentum.
         if key == RESIDUAL and getattr(value, "dtype", None) is torch.int32:
             value = value.short() if value.shape == param.shape else value  # See settle().
-        state[key] = keeper.copy(kinds[key], what, value)
-    keeper.convert(setting, state, saved_group)
+        state[key] = builder.copy(kinds[key], what, value)
+    builder.convert(setting, state, saved_group)
     return {k: Vetted(x) if k in kinds and x is not None else x for k, x in state.items()}
 
 
@@ -83,7 +83,7 @@ def vet_shard(
             found, shape = _real_shape(value), slot_shape(_real_shape(param), kinds[key].level)
             if found != shape:
                 raise ValueError(f"the saved {key!r} of {name} has shape {found}, expected {shape}")
-    for slot in setting.recipe._rule._slots if split else ():
+    for slot in setting.recipe.rule.state if split else ():
         if is_coded(saved, slot):  # Its blocks would be cut in two.
             codes, scales = (shards.whole(parts.pop(key)) for key in keys_of(saved, slot))
             parts[slot] = Codec(TORCH, codes).decode(codes, scales)

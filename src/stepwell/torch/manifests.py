@@ -8,22 +8,19 @@ travels inside a number that every group has, and only in a group that has more 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.engine.averaging import current_average
 from stepwell.plan.average import AVERAGE, TIMES
-from stepwell.runtime.averaging import current_average
-from stepwell.runtime.options import OPTIONS, STORAGE
-from stepwell.runtime.settings import Setting
-from stepwell.runtime.storage import OF_FLOAT16, holds
+from stepwell.plan.options import OPTIONS, STORAGE
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import OF_FLOAT16, holds
 from stepwell.torch import shards
 from stepwell.torch.groups import Group
 from stepwell.torch.tensors import TORCH
-
-if TYPE_CHECKING:
-    from stepwell.torch.base import FusedOptimizer
 
 State = dict[str, Any]
 _CARRIERS = ("weight_decay", "eps", "lr")
@@ -40,10 +37,12 @@ class WithManifest(float):
 torch.serialization.add_safe_globals([WithManifest])
 
 
-def attach(optimizer: FusedOptimizer, state_dict: dict[str, Any], unstepped: set[Tensor]) -> None:
+def attach(
+    groups: Sequence[Group], state_dict: dict[str, Any], unstepped: set[Tensor], *, counted: bool
+) -> None:
     """Give a state dict only keys that a template would have, and list the rest in its groups."""
     states = state_dict["state"]
-    for live, group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+    for live, group in zip(groups, state_dict["param_groups"], strict=True):
         members = {
             k: p for k, p in zip(group["params"], live["params"], strict=True) if k in states
         }
@@ -52,7 +51,7 @@ def attach(optimizer: FusedOptimizer, state_dict: dict[str, Any], unstepped: set
         options = {name: group[name] for name in OPTIONS if group.get(name) is not None}
         counts = []
         # torch's SGD and Muon have no count. Ours keep one as the key to their rounding noise.
-        if not optimizer._counted and not options.keys() & STORAGE:
+        if not counted and not options.keys() & STORAGE:
             counts = [int(state.pop("step", 0)) for state in own]
         keys = sorted({str(key) for state in own for key in state})
         # Under dampening, a momentum of zeros is not the same as none.

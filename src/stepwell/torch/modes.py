@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.runtime.interrupts import uninterrupted
-from stepwell.runtime.modes import MODE, NOT_TRAINING, Switched, has_modes, switch
-from stepwell.runtime.projections import in_other_mode, with_projection
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.engine.modes import MODE, NOT_TRAINING, Switched, has_modes, switch
+from stepwell.engine.projections import in_other_mode, with_projection
 from stepwell.torch import callers, shards, trainer
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.groups import Group, label
+from stepwell.torch.stepper import Stepper
 from stepwell.torch.tensors import TORCH
+from stepwell.torch.update import Update
 
 
 class WithModes(FusedOptimizer):
@@ -46,8 +48,8 @@ class WithModes(FusedOptimizer):
             self._drop_template()
             members = self._members(groups)
             shards.discard_gathered(params)
-            engine = self._new_engine(counted=False)
-            switch(engine, TORCH, access.overwrites, members, training=training, part=shards.local)
+            step = Stepper(self._backend, counted=False).step
+            switch(step, TORCH, access.overwrites, members, training=training, part=shards.local)
             for group in groups.values():
                 group[MODE] = training
             if self._partition:
@@ -90,19 +92,19 @@ class WithModes(FusedOptimizer):
                 if key in states:
                     states[key] = with_projection(TORCH, param, states[key])
 
-    def _take_step(self, step: Callable[[list[Tensor]], None]) -> None:
+    def _take_step(self, step: Callable[[Update], None]) -> None:
         if not (groups := self._with_modes()):
             super()._take_step(step)
             return
         self._follow_weights()
         overwrites, watched = self._access.overwrites, _params_of(groups)
 
-        def in_train_mode(params: list[Tensor]) -> None:
+        def in_train_mode(update: Update) -> None:
             if not all(group[MODE] for group in groups.values()):
                 raise RuntimeError(NOT_TRAINING)
             overwrites.before_step(TORCH)
             try:
-                step(params)
+                step(update)
             finally:
                 overwrites.note_own_write(TORCH, watched)
 

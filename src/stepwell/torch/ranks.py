@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepwell.backends.cuda.table import Report
+from stepwell.backends.framework import Device
+from stepwell.backends.ranks import Report, Share
 from stepwell.plan.program import Program
-from stepwell.runtime.framework import Device
-from stepwell.runtime.peers import Share
+from stepwell.torch import compat
 from stepwell.torch.shards import axis_of, is_dtensor
 
 
@@ -25,7 +25,7 @@ class Partition(NamedTuple):
     wrapper: weakref.ref[Any]
 
 
-class Board:
+class ShardSums:
     """Each sharded parameter's tensor reductions, side by side."""
 
     def __init__(self, device: torch.device) -> None:
@@ -88,8 +88,8 @@ class Board:
             array[index] = sums.to(array.device)
 
 
-class Ranks:
-    """The runtime's peers. Every rank must build them from like parameters and programs."""
+class TorchRanks:
+    """The processes that step together. Each must build this from like parameters and programs."""
 
     def __init__(
         self, params: Sequence[Any], programs: Sequence[Program], partition: Partition | None
@@ -103,13 +103,13 @@ class Ranks:
             self._groups = _spanning(meshes)
         # Adding up over all those groups counts a number that every rank has this many times.
         copies = 1 if partition else math.prod(group.size() for group in self._groups)
-        self.board = Board(self._device)
+        self.shard_sums = ShardSums(self._device)
         shares = []
         for param, program in zip(params, programs, strict=True):
             groups = _cutting(param)
             share = Share(math.prod(group.size() for group in groups) / copies)
             if groups and len(program.passes) > 1:
-                share = Share(share.weight, self.board, self.board.enter(program, groups))
+                share = Share(share.weight, self.shard_sums, self.shard_sums.enter(program, groups))
             shares.append(share)
         self.shares: Sequence[Share] = shares
 
@@ -145,7 +145,7 @@ def _cutting(param: Any) -> list[Any]:
 
 def _spanning(meshes: Sequence[Any]) -> list[Any]:
     """List groups that between them take a sum to every rank of the meshes."""
-    roots = {frozenset(mesh._get_root_mesh().mesh.flatten().tolist()) for mesh in meshes}
+    roots = {frozenset(compat.root_mesh(mesh).mesh.flatten().tolist()) for mesh in meshes}
     if len(roots) > 1:
         raise ValueError(
             "clip_norm and skip_nonfinite need every DTensor parameter on the same ranks, or on "

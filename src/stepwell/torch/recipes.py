@@ -5,10 +5,10 @@ from typing import Any, Unpack
 
 from torch.optim.optimizer import ParamsT
 
+from stepwell.plan.options import OPTIONS, Options
+from stepwell.plan.settings import SettingReader
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe, require_recipe
-from stepwell.runtime.options import OPTIONS, Options
-from stepwell.runtime.settings import Tuner
 from stepwell.torch.checkpoints import require_numbers
 from stepwell.torch.groups import Group
 from stepwell.torch.modes import WithModes
@@ -67,7 +67,7 @@ class RecipeOptimizer(WithModes, StagedOptimizer):
             kept = {name: defaults[name] for name in (*OPTIONS, "betas") if name in defaults}
             self.defaults = {"recipe": recipe, **kept, **recipe.hyperparams}
         try:
-            Tuner(recipe).read(self.defaults | param_group)
+            SettingReader(recipe).read(self.defaults | param_group)
             super().add_param_group(param_group)
         finally:
             self.defaults = defaults

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from stepwell.engine.state import new_slot
+from stepwell.formats.dtypes import type_name
 from stepwell.graph.nodes import Level
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.framework import type_name
-from stepwell.runtime.settings import Setting
-from stepwell.runtime.state import new_slot
+from stepwell.plan.settings import Setting
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.groups import Group
 from stepwell.torch.tensors import TORCH
+from stepwell.torch.update import Update
 
 
 def scalar_type() -> torch.dtype:
@@ -36,11 +36,11 @@ class WithScalars(FusedOptimizer):
 
     _scalars: ClassVar[tuple[str, ...]]
 
-    def _run(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
-        state = self.state
+    def _run(self, update: Update) -> None:
+        state, params, settings = self.state, update.params, update.settings
         held = (all(map(contains, state.values(), repeat(name))) for name in self._scalars)
         if len(state) == len(params) and all(held):
-            super()._run(engine, params, settings)
+            super()._run(update)
             return
         wanting = [
             (param, setting, name)
@@ -53,7 +53,7 @@ class WithScalars(FusedOptimizer):
             for param, setting, name in wanting:
                 slot = new_slot(TORCH, setting, name, param, "float64")
                 state[param][name] = _narrowed(slot, param)
-            super()._run(engine, params, settings)
+            super()._run(update)
         finally:
             for param in fresh:
                 if "step" in state[param]:

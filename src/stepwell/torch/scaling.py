@@ -1,6 +1,6 @@
 """The work that ``GradScaler`` leaves to an optimizer with ``fused=True``."""
 
-import sys
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwell.torch import shards
+from stepwell.torch import compat, shards
+from stepwell.torch.compat import SCALING_FLAG
 
-FLAG = "_step_supports_amp_scaling"
 _SCALER_STEP = torch.amp.GradScaler.step.__code__
 
 
@@ -32,9 +32,17 @@ class Scaling(NamedTuple):
         return shards.wrap(grad, wide) if shards.is_dtensor(grad) else wide
 
 
+def _caller() -> object:
+    """Return the code that called the function which calls this one."""
+    frame = inspect.currentframe()
+    return frame and frame.f_back and frame.f_back.f_back and frame.f_back.f_back.f_code
+
+
 def is_scaled(optimizer: Any) -> bool:
     given = vars(optimizer)
-    return ("found_inf" in given or "grad_scale" in given) and getattr(optimizer, FLAG, False)
+    return ("found_inf" in given or "grad_scale" in given) and getattr(
+        optimizer, SCALING_FLAG, False
+    )
 
 
 def forget_scale(optimizer: Any) -> None:
@@ -54,18 +62,18 @@ class ScalingFlag:
     def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
         if optimizer is None:
             return False
-        if FLAG not in vars(optimizer):
-            raise AttributeError(FLAG)
-        if "found_inf" in vars(optimizer) and sys._getframe(1).f_code is _SCALER_STEP:
+        if SCALING_FLAG not in vars(optimizer):
+            raise AttributeError(SCALING_FLAG)
+        if "found_inf" in vars(optimizer) and _caller() is _SCALER_STEP:
             forget_scale(optimizer)
-        return vars(optimizer)[FLAG]
+        return vars(optimizer)[SCALING_FLAG]
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        vars(optimizer)[FLAG] = value
+        vars(optimizer)[SCALING_FLAG] = value
 
 
 @contextmanager
-def unscaled(optimizer: Any, params: Sequence[Tensor]) -> Iterator[None]:
+def unscaled(optimizer: Any, params: Sequence[Tensor]) -> Iterator[Scaling]:
     """Unscale the gradients in place for a step, without waiting for a GPU."""
     scale, found_inf = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
     grads: dict[int, Tensor] = {}
@@ -79,9 +87,8 @@ def unscaled(optimizer: Any, params: Sequence[Tensor]) -> Iterator[None]:
         _multiply([*grads.values(), *widened.values()], scale.double().reciprocal())
     if found_inf is not None:
         found_inf = torch.as_tensor(shards.local(found_inf)).float()
-    optimizer._scaling = Scaling(found_inf, widened)
     try:
-        yield
+        yield Scaling(found_inf, widened)
     except Exception:
         if scale is not None:  # A step that raises changes nothing.
             _multiply([g for key, g in grads.items() if key not in widened], scale)
@@ -89,19 +96,15 @@ def unscaled(optimizer: Any, params: Sequence[Tensor]) -> Iterator[None]:
             for key, wide in widened.items():
                 _values(grads[key]).copy_(_values(wide))
         raise
-    finally:
-        del optimizer._scaling
 
 
 def _values(grad: Tensor) -> Tensor:
-    return (grad._values() if grad.is_sparse else grad).detach()
+    return (compat.coo_parts(grad)[1] if grad.is_sparse else grad).detach()
 
 
 def _multiply(grads: Sequence[Tensor], factor: Tensor) -> None:
-    """Use the op of ``GradScaler.unscale_``, so that both ways give the same bits."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for grad in grads:
         alike.setdefault((grad.device, grad.dtype), []).append(_values(grad))
     for (device, _), tensors in alike.items():
-        there = factor.to(device, torch.float32)
-        torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(there), there)
+        compat.unscale(tensors, factor.to(device, torch.float32))

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.torch import compat
+
 
 def _api() -> Any:
     return sys.modules.get("torch.distributed.tensor")
@@ -29,7 +31,7 @@ def local(tensor: Any) -> Any:
     """Return the very tensor that holds a DTensor's shard. Anything else is returned as it is."""
     if type(tensor) is Tensor:
         return tensor
-    part = getattr(tensor, "_local_tensor", tensor)
+    part = compat.shard_of(tensor)
     # A collective's result may still be on its way.
     return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
 
@@ -39,16 +41,9 @@ def discard_gathered(params: Sequence[Any]) -> None:
 
     It would use them in place of the shards until after the next backward pass.
     """
-    registry = sys.modules.get("torch.distributed._composable_state")
-    if registry is None or not any_dtensor(params):
-        return
     ours = set(map(id, params))
-    for module, reference in list(registry._module_state_mapping.items()):
-        state = reference()
-        groups = getattr(state, "_fsdp_param_groups", None)
-        if groups is None:  # In some versions of torch a module has at most one.
-            groups = filter(None, [getattr(state, "_fsdp_param_group", None)])
-        if any(id(one.sharded_param) in ours for group in groups for one in group.fsdp_params):
+    for module, sharded in compat.fsdp_modules() if any_dtensor(params) else ():
+        if not ours.isdisjoint(map(id, sharded)):
             module.reshard()
 
 
@@ -60,11 +55,8 @@ def whole(tensor: Any) -> Tensor:
 
 def locate(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return a tensor's global shape, and the global index of its local shard's first element."""
-    shape, offset = tuple(tensor.shape), ()
-    if is_dtensor(tensor):
-        find = _api()._utils.compute_local_shape_and_global_offset
-        offset = find(shape, tensor.device_mesh, tensor.placements)[1]
-    return shape, tuple(offset) or (0,) * len(shape)
+    offset = compat.shard_offset(tensor) if is_dtensor(tensor) else ()
+    return tuple(tensor.shape), tuple(offset) or (0,) * tensor.ndim
 
 
 def axis_of(placement: Any) -> int | None:
@@ -114,17 +106,9 @@ def wrap(param: Any, part: Tensor) -> Tensor:
             f"parameter is, {param.placements}; shard the parameter by rows"
         )
     placements = placements_for(param, shape)
-    specs = _api()._dtensor_spec
     strides = param.stride() if shape == param.shape else torch.empty(shape, device="meta").stride()
-    meta = specs.TensorMeta(torch.Size(shape), strides, part.dtype)
-    if placements == param.placements:
-        spec = param._spec.shallow_copy_with_tensor_meta(meta)
-    else:
-        spec = specs.DTensorSpec(param.device_mesh, placements, meta)
-    # from_local would move an offloaded shard to the mesh's device, and keep only a view of it.
     with torch.inference_mode(False):
-        wrapped: Tensor = _api().DTensor(part, spec, requires_grad=False)
-    return wrapped
+        return compat.dtensor(part, param, placements, shape, strides)
 
 
 @torch.no_grad()

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from stepwell.plan.options import Options
 from stepwell.rules.lazy_adam import lazy_adam
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.options import Options
-from stepwell.runtime.settings import Setting
 from stepwell.torch.dropins import DropIn
+from stepwell.torch.update import Update, count_tensor
 
 
 class SparseAdam(DropIn, torch.optim.SparseAdam):
@@ -20,7 +19,6 @@ class SparseAdam(DropIn, torch.optim.SparseAdam):
     """
 
     _recipe = lazy_adam.using(lr=1e-3, betas=(0.9, 0.999), eps=1e-8)
-    _counts: tuple[Tensor, ...] = ()
 
     def __init__(
         self,
@@ -33,18 +31,16 @@ class SparseAdam(DropIn, torch.optim.SparseAdam):
     ) -> None:
         self._construct(torch.optim.SparseAdam, locals())
 
-    def _run(self, engine: Engine, params: list[Tensor], settings: list[Setting]) -> None:
+    def _run(self, update: Update) -> None:
         # Kernels advance a count in memory, so each int lives in a tensor for the step's length.
-        if len(self._counts) != len(params):
-            with torch.inference_mode(False):  # They outlive any such mode that this step is in.
-                self._counts = tuple(
-                    torch.zeros((), dtype=torch.float64, device="cpu") for _ in params
-                )
+        params, cache = update.params, update.stepper.cache
+        if len(counts := cache.get(SparseAdam, ())) != len(params):
+            counts = cache[SparseAdam] = [count_tensor(0, torch.float64) for _ in params]
         try:
-            for state, count in zip(map(self.state.get, params), self._counts, strict=True):
+            for state, count in zip(map(self.state.get, params), counts, strict=True):
                 if state and type(state.get("step")) is int:
                     state["step"] = count.fill_(state["step"])
-            super()._run(engine, params, settings)
+            super()._run(update)
         finally:
             for state in map(self.state.get, params):
                 # Reading a count that has moved to a GPU would wait, so that one stays a tensor.

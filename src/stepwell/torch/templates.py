@@ -4,42 +4,35 @@ torch.distributed.checkpoint loads only what the live optimizer already has a pl
 template is dropped again before the next step, unless something was loaded into it.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stepwell.runtime.storage import holds
+from stepwell.plan.storage import holds
 from stepwell.torch import shards
-from stepwell.torch.engine import StateMaker
 from stepwell.torch.tensors import TORCH
-
-if TYPE_CHECKING:
-    from stepwell.torch.base import FusedOptimizer
+from stepwell.torch.update import Update
 
 
-def starting_state(optimizer: FusedOptimizer) -> dict[Tensor, dict[str, Any]]:
+def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tensor, dict[str, Any]]:
     """Return each trainable parameter's state, completed as a step would first complete it.
 
     Neither the optimizer nor a weight is changed.
     """
-    params, live = optimizer._read_groups(), optimizer.state
-    assert optimizer._reading is not None
+    optimizer, params, live = update.optimizer, update.params, update.optimizer.state
     grads = [param.grad for param in params]
     made: defaultdict[Tensor, Any] = defaultdict(
         dict, {p: dict(live[p]) for p in params if p in live}
     )
-    engine = StateMaker(TORCH, None, counted=optimizer._counted, tolerant=True)
     try:
         optimizer.state = made
         for param in params:  # No gradient is read, so each weight stands in for its own.
             wanted = live.get(param) or param.requires_grad
             dtype = getattr(param, "grad_dtype", None) or param.dtype
             param.grad = param.detach().to(dtype) if wanted else None
-        optimizer._make_state(engine, params, optimizer._reading.settings)
+        make(update)
     finally:
         optimizer.state = live
         for param, grad in zip(params, grads, strict=True):
@@ -65,8 +58,8 @@ class Template:
         unstepped: The parameters that had no state at all.
     """
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
-        self._states, made = optimizer.state, starting_state(optimizer)
+    def __init__(self, states: dict[Tensor, Any], made: dict[Tensor, dict[str, Any]]) -> None:
+        self._states = states
         self.unstepped = {param for param in made if not self._states.get(param)}
         self._entries = [
             _Entry(param, key, value, _version(value))

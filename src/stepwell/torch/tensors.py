@@ -1,4 +1,4 @@
-"""torch, as the runtime sees it."""
+"""torch, as the engine sees it."""
 
 import ctypes
 import functools
@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from stepwell.backends.framework import Buffer, Device, Sparse
+from stepwell.backends.jobs import check_row, slot_shape
+from stepwell.formats.dtypes import type_name
 from stepwell.graph.nodes import Level
-from stepwell.runtime.framework import Buffer, Device, Sparse, type_name
-from stepwell.runtime.jobs import check_row, slot_shape
+from stepwell.torch import compat
 from stepwell.torch.devices import device_of
-from stepwell.torch.pages import advise_huge_pages, wants_huge_pages
+from stepwell.torch.huge_pages import advise_huge_pages, wants_huge_pages
 
 _MOST_PINNED_BYTES = 1 << 16
 _get_form = attrgetter("dtype", "shape", "device")
@@ -45,19 +46,11 @@ def _obstacle(tensor: Tensor) -> str | None:
         return "there are no kernels for AMD GPUs"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"there are no kernels for {tensor.device.type} tensors"
-    if tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.is_neg() or compat.is_lazy_zeros(tensor):
         return "a tensor's values are not those in its memory"
-    if not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor):
+    if compat.is_wrapped(tensor):
         return "a tensor is wrapped by a function transform"
     return None
-
-
-def is_observed() -> bool:
-    """Tell whether a dispatch mode or a tracer expects to see each op. It would miss a kernel."""
-    if not is_in_torch_dispatch_mode():  # In any thread.
-        return torch._C._is_tracing()
-    modes = torch._C._len_torch_dispatch_stack, torch._ops._len_torch_dispatch_stack_pre_dispatch
-    return any(count() for count in modes) or torch._C._is_tracing()
 
 
 class Torch:
@@ -76,7 +69,7 @@ class Torch:
             dtype, shape, strides = dtype.to_real(), (*shape, 2), (*strides, item // 2)
         obstacle = _obstacle(array)
         address = None if obstacle else array.data_ptr()
-        if not obstacle and is_observed():
+        if not obstacle and compat.is_observed():
             obstacle = "a dispatch mode or a tracer is active, and would not see a kernel"
         name = type_name(dtype)
         buffer = Buffer(name, shape, strides, address, True, str(array.device), obstacle)
@@ -102,8 +95,10 @@ class Torch:
                 return False
             if any_complex and any(map(Tensor.is_conj, grads + written)):
                 return False
+            if not low_address:
+                return True
             # Once a view's storage is freed, its address is its offset.
-            views = compress(grads, map(Tensor.storage_offset, grads)) if low_address else ()
+            views = compress(grads, map(Tensor.storage_offset, grads))
             return all(view.untyped_storage().nbytes() for view in views)
 
         return passes
@@ -120,16 +115,13 @@ class Torch:
     def probe(self) -> tuple[str, int] | None:
         return _dlpack_reader()
 
-    def outlines(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
+    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
         strides = map(Tensor.stride, arrays)
         forms = zip(map(type, arrays), map(_get_form, arrays), strides, strict=True)
         return list(map(Tensor.data_ptr, arrays)), list(forms)
 
     def hints(self, array: Any) -> Sequence[int]:
-        # The C++ object, and the storage and version counter that two of its first words point to.
-        start = array._cdata
-        _, _, storage, _, _, version = (ctypes.c_int64 * 6).from_address(start)[:]
-        return start, start + 64, start + 128, start + 176, storage + 16, storage + 72, version + 16
+        return compat.metadata_addresses(array)
 
     def pin(self, state: Any) -> object:
         # Each time a tensor gains a second C++ owner, torch takes the GIL's lock. A view is a
@@ -185,10 +177,7 @@ class Torch:
         return torch.set_grad_enabled(differentiable)
 
     def version(self, array: Any) -> Hashable:
-        try:
-            return int(array._version)
-        except (RuntimeError, ValueError):  # It was made in inference mode, or is not yet made.
-            return None
+        return compat.version(array)
 
     def is_shared(self, value: Any) -> bool:
         plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided
@@ -196,7 +185,7 @@ class Torch:
 
     def note_writes(self, arrays: Sequence[Any]) -> None:
         # Otherwise a pending backward would silently use the new values.
-        torch.autograd.graph.increment_version(arrays)
+        compat.increment_versions(arrays)
 
     def call(self, op: str, *args: Any) -> Any:
         return (_OPS.get(op) or getattr(torch, op))(*args)
@@ -221,7 +210,7 @@ TORCH = Torch()
 
 def _as_sparse(grad: Tensor) -> Sparse | Tensor:
     """View a COO tensor as rows, without coalescing it."""
-    ids, values = grad._indices(), grad._values()
+    ids, values = compat.coo_parts(grad)
     depth = ids.shape[0]
     if depth == 0:
         return grad.to_dense()

@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from stepwell.runtime.settings import look_up
+from stepwell.plan.settings import look_up
 from stepwell.torch import callers
 
 # Trainer's arguments for its own optimizers, and where a group has each.

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stepwell.backends.cpu.ir import Function, Module, Val, Variable
-from stepwell.backends.cpu.table import ABSENT, COMMIT, IDLE, MEASURE, Job, Launch, Mode
-from stepwell.backends.interpret import FLOAT32_STEPS, MOST_STEPS
+from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, JobWord, Launch, Mode
+from stepwell.backends.llvm.ir import Function, Module, Val, Variable
+from stepwell.backends.words import ABSENT
+from stepwell.formats.dtypes import FLOAT32_STEPS, MOST_STEPS
 from stepwell.graph.nodes import GRAD
 
 MERGE = -4  # The phase before any kernel's.
@@ -28,8 +29,8 @@ def write_driver() -> Module:
     with f.when(mode.eq(Mode.PREPARE)):
         with _each_job(launch) as job:
             _check(launch, job)
-            with f.loop(0, job[Job.SUM_COUNT]) as index:
-                job[Job.SUMS][index] = 0
+            with f.loop(0, job[JobWord.SUM_COUNT]) as index:
+                job[JobWord.SUMS][index] = 0
         launch[Launch.FAILED] = 0
         f.call("i64", phase, launch, f.word(MERGE))
         with f.when(launch[Launch.FAILED].ne(0)):
@@ -39,7 +40,7 @@ def write_driver() -> Module:
         f.call("i64", phase, launch, f.word(MEASURE))
         total = Variable(f.constant("double", 0))
         with _each_job(launch) as job, f.when(_has_gradient(job)):
-            total.value += job[Job.SUMS].load("double") * job.at(Job.WEIGHT).load("double")
+            total.value += job[JobWord.SUMS].load("double") * job.at(JobWord.WEIGHT).load("double")
         launch[Launch.TOTAL] = total.value
 
     with f.when(mode.eq(Mode.REDUCE)):
@@ -50,12 +51,12 @@ def write_driver() -> Module:
 
     with f.when(mode.eq(Mode.UPDATE)), f.loop(0, launch[Launch.LAST_WAVE] + 1) as wave:
         launch[Launch.WAVE], passes = wave, Variable(f.word(0))
-        with _each_job(launch) as job, f.when(job[Job.WAVE].eq(wave)):
+        with _each_job(launch) as job, f.when(job[JobWord.WAVE].eq(wave)):
             _set_facts(launch, job)
-            passes.value = passes.value.at_least(job[Job.PASSES])
+            passes.value = passes.value.at_least(job[JobWord.PASSES])
         with f.loop(0, passes.value) as index:
             f.call("i64", phase, launch, index)
-        with _each_job(launch) as job, f.when(job[Job.WAVE].eq(wave)):
+        with _each_job(launch) as job, f.when(job[JobWord.WAVE].eq(wave)):
             _commit(job)
     f.call("i32", "fesetenv", environment)
     return module
@@ -69,38 +70,38 @@ def _each_job(launch: Val) -> Iterator[Val]:
 
 
 def _has_gradient(job: Val) -> Val:
-    return job[Job.ADDRESSES + GRAD].ne(ABSENT)
+    return job[JobWord.ADDRESSES + GRAD].ne(ABSENT)
 
 
 def _load_count(job: Val) -> Val:
-    f, address = job.function, job[Job.COUNT]
+    f, address = job.function, job[JobWord.COUNT]
     count = Variable(address.load("float").cast("fpext", "double"))
-    with f.when(job[Job.COUNT_BYTES].eq(8)):
+    with f.when(job[JobWord.COUNT_BYTES].eq(8)):
         count.value = address.load("double")
     return count.value
 
 
 def _set_facts(launch: Val, job: Val) -> None:
-    job[Job.SCALE] = launch[Launch.SCALE]
-    with job.function.when(job[Job.COUNT].ne(0)):
-        job[Job.STEP] = _load_count(job) + 1
+    job[JobWord.SCALE] = launch[Launch.SCALE]
+    with job.function.when(job[JobWord.COUNT].ne(0)):
+        job[JobWord.STEP] = _load_count(job) + 1
 
 
 def _check(launch: Val, job: Val) -> None:
     """Fetch the gradient's address, and return 1 unless it and the count are safe to use."""
     f = job.function
-    job[Job.ADDRESSES + GRAD] = address = job[Job.SOURCE].load()
-    low, high = address + job[Job.LOW], address + job[Job.HIGH]
-    with f.when(address.ne(ABSENT) & address.ne(job[Job.VETTED]) & (low < high)):
+    job[JobWord.ADDRESSES + GRAD] = address = job[JobWord.SOURCE].load()
+    low, high = address + job[JobWord.LOW], address + job[JobWord.HIGH]
+    with f.when(address.ne(ABSENT) & address.ne(job[JobWord.VETTED]) & (low < high)):
         spans, count = launch[Launch.SPANS], launch[Launch.SPAN_COUNT]
         after = f.bisect(count, lambda span: spans[span * 2 + 1] <= low)
         with f.when(address.eq(0)):
             f.finish(1)
         with f.when(after < count), f.when(spans[after * 2] < high):
             f.finish(1)
-    with f.when(job[Job.COUNT].ne(0)):
+    with f.when(job[JobWord.COUNT].ne(0)):
         value = _load_count(job)
-        limit = job[Job.COUNT_BYTES].eq(8).select(value.like(MOST_STEPS), FLOAT32_STEPS)
+        limit = job[JobWord.COUNT_BYTES].eq(8).select(value.like(MOST_STEPS), FLOAT32_STEPS)
         with f.when(~((value >= 0) & (value < limit) & value.eq(value.intrinsic("floor")))):
             f.finish(1)
 
@@ -108,25 +109,25 @@ def _check(launch: Val, job: Val) -> None:
 def _commit(job: Val) -> None:
     f = job.function
     with f.when(_has_gradient(job)):
-        with f.when(job[Job.COMMITS].ne(0)):
-            f.call("i64", job[Job.KERNEL], job, f.word(COMMIT), *[f.word(0)] * 4)
-        job[Job.NEW] = 0
-    with f.when(~_has_gradient(job) & job[Job.IDLES].ne(0)):
-        f.call("i64", job[Job.KERNEL], job, f.word(IDLE), *[f.word(0)] * 4)
-    with f.when((_has_gradient(job) | job[Job.COUNTS_IDLE].ne(0)) & job[Job.COUNT].ne(0)):
-        step, wide = job.at(Job.STEP).load("double"), job[Job.COUNT_BYTES].eq(8)
+        with f.when(job[JobWord.COMMITS].ne(0)):
+            f.call("i64", job[JobWord.KERNEL], job, f.word(COMMIT), *[f.word(0)] * 4)
+        job[JobWord.NEW] = 0
+    with f.when(~_has_gradient(job) & job[JobWord.IDLES].ne(0)):
+        f.call("i64", job[JobWord.KERNEL], job, f.word(IDLE), *[f.word(0)] * 4)
+    with f.when((_has_gradient(job) | job[JobWord.COUNTS_IDLE].ne(0)) & job[JobWord.COUNT].ne(0)):
+        step, wide = job.at(JobWord.STEP).load("double"), job[JobWord.COUNT_BYTES].eq(8)
         with f.when(wide):
-            job[Job.COUNT].store(step)
+            job[JobWord.COUNT].store(step)
         with f.when(~wide):
-            job[Job.COUNT].store(step.cast("fptrunc", "float"))
+            job[JobWord.COUNT].store(step.cast("fptrunc", "float"))
 
 
 def _extent(job: Val, phase: Val) -> tuple[Val, Val]:
     """Return a job's units in this phase, and how many make a task."""
-    entries = phase.eq(MEASURE) & job[Job.KEYS].ne(0)
+    entries = phase.eq(MEASURE) & job[JobWord.KEYS].ne(0)
     return (
-        entries.select(job[Job.ENTRIES], job[Job.UNITS]),
-        entries.select(MEASURE_CHUNK, job[Job.CHUNK]),
+        entries.select(job[JobWord.ENTRIES], job[JobWord.UNITS]),
+        entries.select(MEASURE_CHUNK, job[JobWord.CHUNK]),
     )
 
 
@@ -145,11 +146,11 @@ def _write_worker(module: Module) -> Function:
         task = launch.at(Launch.NEXT_TASK).fetch_add()
         more_tasks(task < tasks)
         with f.repeat() as only_while:
-            only_while(current.value[Job.TASKS_END] <= task)
-            first_task.value = current.value[Job.TASKS_END]
+            only_while(current.value[JobWord.TASKS_END] <= task)
+            first_task.value = current.value[JobWord.TASKS_END]
             current.value += step
         job = current.value
-        part, parts = task - first_task.value, job[Job.TASKS_END] - first_task.value
+        part, parts = task - first_task.value, job[JobWord.TASKS_END] - first_task.value
         with f.when(phase.eq(MERGE)):
             failed = f.call("i64", launch[Launch.MERGE], job, part, parts)
             with f.when(failed.ne(0)):
@@ -158,10 +159,10 @@ def _write_worker(module: Module) -> Function:
             units, chunk = _extent(job, phase)
             start = part * chunk
             sums = launch[Launch.PARTIALS].at(task * launch[Launch.PARTIAL_COUNT])
-            with f.loop(0, job[Job.SUM_COUNT]) as index:
+            with f.loop(0, job[JobWord.SUM_COUNT]) as index:
                 sums[index] = 0
             end = (start + chunk).at_most(units)
-            f.call("i64", job[Job.KERNEL], job, phase, start, end, sums, scratch)
+            f.call("i64", job[JobWord.KERNEL], job, phase, start, end, sums, scratch)
     f.call("i32", "fesetenv", own)
     return f
 
@@ -172,14 +173,14 @@ def _write_phase(module: Module, worker: Function) -> Function:
     launch, phase = f.args
     tasks = Variable(f.word(0))
     with _each_job(launch) as job:
-        wave = (phase < job[Job.EARLY]).select(_EARLY, job[Job.WAVE])
-        due = (phase < 0) | (wave.eq(launch[Launch.WAVE]) & (phase < job[Job.PASSES]))
+        wave = (phase < job[JobWord.EARLY]).select(_EARLY, job[JobWord.WAVE])
+        due = (phase < 0) | (wave.eq(launch[Launch.WAVE]) & (phase < job[JobWord.PASSES]))
         with f.when(_has_gradient(job) & due):
             units, chunk = _extent(job, phase)
             most = launch[Launch.THREADS].at_most(_MOST_MERGE_PARTS)
-            merges = ((job[Job.ENTRIES] + (_MERGE_PART - 1)) // _MERGE_PART).at_most(most)
+            merges = ((job[JobWord.ENTRIES] + (_MERGE_PART - 1)) // _MERGE_PART).at_most(most)
             tasks.value += phase.eq(MERGE).select(merges, (units + chunk - 1) // chunk)
-        job[Job.TASKS_END] = tasks.value
+        job[JobWord.TASKS_END] = tasks.value
     launch[Launch.PHASE], launch[Launch.TASKS] = phase, tasks.value
     launch[Launch.NEXT_TASK] = launch[Launch.NEXT_THREAD] = 0
 
@@ -207,11 +208,11 @@ def _add_partials(launch: Val) -> None:
     f = launch.function
     first_task = Variable(f.word(0))
     with _each_job(launch) as job:
-        with f.loop(0, job[Job.SUM_COUNT]) as index:
-            address = job[Job.SUMS].at(index)
+        with f.loop(0, job[JobWord.SUM_COUNT]) as index:
+            address = job[JobWord.SUMS].at(index)
             total = Variable(address.load("double"))
-            with f.loop(first_task.value, job[Job.TASKS_END]) as task:
+            with f.loop(first_task.value, job[JobWord.TASKS_END]) as task:
                 partials = launch[Launch.PARTIALS].at(task * launch[Launch.PARTIAL_COUNT])
                 total.value += partials.at(index).load("double")
             address.store(total.value)
-        first_task.value = job[Job.TASKS_END]
+        first_task.value = job[JobWord.TASKS_END]

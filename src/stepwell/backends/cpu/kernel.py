@@ -8,13 +8,14 @@ prologue afresh: that is cheaper than handing it between threads.
 from collections import ChainMap
 from collections.abc import Mapping
 
+from stepwell.backends.arrangement import Layout
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.ir import Function, Module, Val, Variable, vector
 from stepwell.backends.cpu.loops import Arrays
 from stepwell.backends.cpu.maths import OPS, add_lanes
 from stepwell.backends.cpu.narrow import Elements, flushed
 from stepwell.backends.cpu.sparse import TILE, Entries
-from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, Job, Layout
+from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, JobWord
+from stepwell.backends.llvm.ir import Function, Module, Val, Variable, vector
 from stepwell.graph.nodes import GRAD, Level, Node
 from stepwell.plan.program import Pass, Program, Sweep
 
@@ -57,18 +58,18 @@ class _PassWriter:
             case "const":
                 return self.function.constant("double", node.constant)
             case "number":
-                return job[Job.NUMBERS].at(node.index).load("double")
+                return job[JobWord.NUMBERS].at(node.index).load("double")
             case "fact":
-                return job.at(Job[str(node.detail).upper()]).load("double")
+                return job.at(JobWord[str(node.detail).upper()]).load("double")
             case "single":
                 return self.function.constant("i1", self.layout.compute == "float32")
             case "new":
-                return ((job[Job.NEW] >> node.index) & 1).ne(0)
+                return ((job[JobWord.NEW] >> node.index) & 1).ne(0)
             case "load":
                 address, dtype = self.arrays.addresses[node.index], self.arrays.dtypes[node.index]
                 return storage.load(address, dtype, "double", 1).lane(0)
             case "sum_squares":
-                return job[Job.SUMS].at(self.program.sums.index(position)).load("double")
+                return job[JobWord.SUMS].at(self.program.sums.index(position)).load("double")
         return OPS[node.op](*(self.scalars[arg] for arg in node.args))
 
     def _new_sum(self) -> Variable:

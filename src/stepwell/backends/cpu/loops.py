@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from stepwell.backends.arrangement import Layout
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.ir import Function, Val, Variable
-from stepwell.backends.cpu.table import Job, Layout
-from stepwell.backends.formats import ITEM_BYTES
+from stepwell.backends.cpu.table import JobWord, key_word, size_word, stride_word
+from stepwell.backends.llvm.ir import Function, Val, Variable
+from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
 
 CACHE_LINE = 64
@@ -28,18 +29,18 @@ class Arrays:
             self.lanes *= 2  # So that 16-bit values fill a vector.
         if layout.width and layout.walk != "tiles":
             self.lanes = min(self.lanes, 1 << (layout.width - 1).bit_length())
-        self.width = function.word(layout.width) if layout.width else job[Job.WIDTH]
+        self.width = function.word(layout.width) if layout.width else job[JobWord.WIDTH]
         self.dtypes = [operand.dtype for operand in layout.operands]
         if layout.walk not in ("flat", "rows"):
             self.dtypes[GRAD] = layout.compute
         operands, axes = range(len(layout.operands)), range(layout.rank)
-        self.addresses = [job[Job.ADDRESSES + k] for k in operands]
+        self.addresses = [job[JobWord.ADDRESSES + k] for k in operands]
         if layout.noisy:
-            self.addresses.append(job[layout.key_word + 1])
+            self.addresses.append(job[key_word(layout) + 1])
             operands = range(len(self.addresses))
-        self.row_strides = [job[layout.stride_word(k, -1)] for k in operands]
-        self._sizes = [job[layout.size_word(axis)] for axis in axes]
-        self._strides = [[job[layout.stride_word(k, axis)] for axis in axes] for k in operands]
+        self.row_strides = [job[stride_word(layout, k, -1)] for k in operands]
+        self._sizes = [job[size_word(layout, axis)] for axis in axes]
+        self._strides = [[job[stride_word(layout, k, axis)] for axis in axes] for k in operands]
         self._gaps: list[Val | None] = []
         for k, operand in enumerate(layout.operands):
             if operand.contiguous:

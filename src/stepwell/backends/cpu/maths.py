@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Callable
 
-from stepwell.backends.cpu.ir import Val
 from stepwell.backends.cpu.storage import convert
+from stepwell.backends.llvm.ir import Val
 
 
 def _intrinsic(name: str) -> Callable[..., Val]:

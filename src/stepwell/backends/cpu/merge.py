@@ -5,9 +5,9 @@ Threads share a long list by key range: each picks out its own keys and sorts th
 belong, without waiting for the others. The ranges come from a sample, which evens out any skew.
 """
 
-from stepwell.backends.cpu.ir import Function, Module, Val, Variable, vector
 from stepwell.backends.cpu.maths import add_lanes
-from stepwell.backends.cpu.table import Job
+from stepwell.backends.cpu.table import JobWord
+from stepwell.backends.llvm.ir import Function, Module, Val, Variable, vector
 
 _MOST_BITS = 11  # Per digit: the counters and the lines being filled fit in the cache.
 _SAMPLES = 128
@@ -19,7 +19,12 @@ def write_merge() -> Module:
     module = Module()
     f = module.function("merge", 3)
     job, part, parts = f.args
-    ids, count, height, shift = job[Job.IDS], job[Job.ENTRIES], job[Job.HEIGHT], job[Job.SHIFT]
+    ids, count, height, shift = (
+        job[JobWord.IDS],
+        job[JobWord.ENTRIES],
+        job[JobWord.HEIGHT],
+        job[JobWord.SHIFT],
+    )
     boundary = _write_boundary(module)
     low, high = (f.call("i64", boundary, job, part + i, parts) for i in (0, 1))
 
@@ -48,7 +53,7 @@ def write_merge() -> Module:
     row_bits = _bit_length(height - 1).at_least(1)
     rounds = (row_bits + widest - 1) // widest
     # Each round moves the keys to the other half, and the last must end in the first.
-    first, second = job[Job.KEYS].at(start), job[Job.KEYS].at(count + start)
+    first, second = job[JobWord.KEYS].at(start), job[JobWord.KEYS].at(count + start)
     odd = (rounds & 1).ne(0)
     source, target = Variable(odd.select(second, first)), Variable(odd.select(first, second))
     taken = Variable(f.word(0))
@@ -78,9 +83,9 @@ def _write_boundary(module: Module) -> Function:
     with f.when(part.eq(0)):
         f.finish(0)
     with f.when(part < parts):
-        sample, step = f.buffer(_SAMPLES), job[Job.ENTRIES] // _SAMPLES
+        sample, step = f.buffer(_SAMPLES), job[JobWord.ENTRIES] // _SAMPLES
         with f.loop(0, _SAMPLES) as i:
-            sample[i] = (job[Job.IDS][i * step] << job[Job.SHIFT]) | (i * step)
+            sample[i] = (job[JobWord.IDS][i * step] << job[JobWord.SHIFT]) | (i * step)
         wanted = part * _SAMPLES // parts
         with f.loop(0, _SAMPLES) as i:
             rank = Variable(f.word(0))

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepwell.backends import formats
+from stepwell.backends.arrangement import Layout
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.ir import Val, Variable, vector
 from stepwell.backends.cpu.loops import Arrays
-from stepwell.backends.cpu.table import Job, Layout
-from stepwell.backends.formats import BLOCK, Code
-from stepwell.backends.interpret import TINY
+from stepwell.backends.cpu.table import JobWord, key_word
+from stepwell.backends.llvm.ir import Val, Variable, vector
+from stepwell.formats import blocks, compensated, noise, stochastic
+from stepwell.formats.blocks import BLOCK, Code
+from stepwell.formats.dtypes import TINY
 from stepwell.graph.nodes import FIRST_SLOT, Level
 from stepwell.plan.program import Pass, Program
 
@@ -93,10 +94,10 @@ class Elements:
             )
         )
         if layout.noisy:
-            step = arrays.job.at(Job.STEP).load("double").cast("fptosi", "i64")
-            words = (arrays.job[layout.key_word], step)
-            key = formats.step_key(_BITS, *(word.cast("trunc", "i32") for word in words))
-            self._counters = formats.spread(arrays.lane_indices()) + key.splat(arrays.lanes)
+            step = arrays.job.at(JobWord.STEP).load("double").cast("fptosi", "i64")
+            words = (arrays.job[key_word(layout)], step)
+            key = noise.step_key(_BITS, *(word.cast("trunc", "i32") for word in words))
+            self._counters = noise.spread(arrays.lane_indices()) + key.splat(arrays.lanes)
             if self._weaves:
                 self._woven_counters = self._counters.shuffle(storage.woven_order(arrays.lanes))
 
@@ -118,16 +119,16 @@ class Elements:
         value, (method, companion) = self._get(k, addresses, lanes), self._formats[k]
         if method == "coded":
             code = Code(*(part.shuffle([*range(lanes)]) for part in self._codes[k]))
-            value = formats.decode(_BITS, value, code)
+            value = blocks.decode(_BITS, value, code)
         elif companion is not None:
             residual = self._get(companion, addresses, lanes)
-            value = formats.join(_BITS, value, residual, self._arrays.dtypes[k])
+            value = compensated.join(_BITS, value, residual, self._arrays.dtypes[k])
         return storage.convert(value, self._arrays.compute)
 
     def store(self, addresses: list[Val], values: Mapping[int, Val]) -> None:
         """Store a new value for each of some operands."""
         coded = [storage.convert(x, "float") for k, x in values.items() if k in self._written]
-        kept = formats.codable(_BITS, coded) if coded else None
+        kept = blocks.codable(_BITS, coded) if coded else None
         for k, value in values.items():
             self._store(k, addresses, value, kept)
 
@@ -138,17 +139,17 @@ class Elements:
             return
         value, dtype = storage.convert(value, "float"), arrays.dtypes[k]
         if method == "coded":
-            coarse = formats.coarsen(_BITS, value, self._noise(k, addresses, value.lanes), kept)
+            coarse = blocks.coarsen(_BITS, value, self._noise(k, addresses, value.lanes), kept)
             woven = self._woven(value.lanes)
             packed = storage.pack_woven(coarse, "int16") if woven else coarse.cast("trunc", "i16")
             (self._waiting[k] + self._filled.value * 2).store(packed)
             return
         if companion is not None:
-            value, residual = formats.split(_BITS, value, dtype)
+            value, residual = compensated.split(_BITS, value, dtype)
             self._put(companion, addresses, residual)
         else:
-            noise = self._noise(k, addresses, value.lanes)
-            value = formats.stochastic(self._rounding, value, dtype, noise)
+            random = self._noise(k, addresses, value.lanes)
+            value = stochastic.rounded(self._rounding, value, dtype, random)
         output = arrays.layout.outputs[k]
         if k < FIRST_SLOT:
             self._put(output, addresses, value, exact=True)
@@ -156,12 +157,12 @@ class Elements:
             packed = storage.pack_woven(value, dtype, exact=True)
             addresses[output].store((packed & 0x7F80).ne(0).select(packed, 0))
         else:
-            self._put(output, addresses, formats.flushed(_BITS, value), exact=True)
+            self._put(output, addresses, stochastic.flushed(_BITS, value), exact=True)
 
     def _noise(self, k: int, addresses: list[Val], lanes: int) -> Any:
-        first = formats.spread(addresses[-1].cast("trunc", "i32")).splat(lanes)
+        first = noise.spread(addresses[-1].cast("trunc", "i32")).splat(lanes)
         rest = self._woven_counters if self._woven(lanes) else self._counters
-        return formats.noise(_BITS, first + rest.shuffle([*range(lanes)]), k)
+        return noise.draw(_BITS, first + rest.shuffle([*range(lanes)]), k)
 
     def each(self, bases: list[Val], span: Span, body: Body, *, storing: bool) -> None:
         """Call ``body(addresses, lanes)`` over a span of elements, or over a row."""
@@ -189,7 +190,7 @@ class Elements:
             if one.companion is not None
         }
         for k in self._read:
-            code = formats.code_of(_BITS, scales[k].load("float"))
+            code = blocks.code_of(_BITS, scales[k].load("float"))
             self._codes[k] = Code(*(part.splat(arrays.lanes) for part in code))
         for buffer in self._waiting.values() if count != size else ():
             buffer.store(f.constant(vector("i16", size), 0))
@@ -221,12 +222,12 @@ class Elements:
         """Store a block's scale, and return how to encode under it."""
         coarse = buffer.load(vector("i16", size))
         maxima = (x.largest().cast("zext", "i32") for x in (coarse & 0x7FFF, coarse))
-        address.store(scale := formats.scale_of(_BITS, *maxima))
-        return formats.encoding_of(_BITS, scale)
+        address.store(scale := blocks.scale_of(_BITS, *maxima))
+        return blocks.encoding_of(_BITS, scale)
 
     def _encode(self, buffer: Val, size: int, encoding: tuple[Val, Val], target: Val) -> None:
         lanes = min(2 * self._arrays.lanes, size)
         spread = [part.cast("trunc", "i16").splat(lanes) for part in encoding]
         with self._function.loop(0, size, lanes) as index:
             coarse = (buffer + index * 2).load(vector("i16", lanes))
-            storage.store(target + index, "int8", formats.encode(_BITS, coarse, *spread))
+            storage.store(target + index, "int8", blocks.encode(_BITS, coarse, *spread))

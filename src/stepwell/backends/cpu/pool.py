@@ -6,7 +6,7 @@ of words: how many workers have started, then a record for each.
 
 from enum import IntEnum
 
-from stepwell.backends.cpu.ir import Function, Module, Val
+from stepwell.backends.llvm.ir import Function, Module, Val
 
 MOST_WORKERS = 1023
 

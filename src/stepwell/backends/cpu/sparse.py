@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.ir import Val, Variable, vector
 from stepwell.backends.cpu.loops import CACHE_LINE, Arrays
-from stepwell.backends.cpu.table import Job
-from stepwell.backends.formats import ITEM_BYTES
+from stepwell.backends.cpu.table import JobWord
+from stepwell.backends.llvm.ir import Val, Variable, vector
+from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, Level
 
 TILE = 2048  # Elements that a sweep takes at a time; their gradient stays in the L1 cache.
@@ -22,7 +22,11 @@ class Entries:
     def __init__(self, arrays: Arrays, scratch: Val) -> None:
         self._arrays, self._function, self._scratch = arrays, arrays.function, scratch
         job = arrays.job
-        self._keys, self._count, self._shift = job[Job.KEYS], job[Job.ENTRIES], job[Job.SHIFT]
+        self._keys, self._count, self._shift = (
+            job[JobWord.KEYS],
+            job[JobWord.ENTRIES],
+            job[JobWord.SHIFT],
+        )
         self._mask = (self._function.word(1) << self._shift) - 1
         self._dtype = arrays.layout.operands[GRAD].dtype
         self._bytes = ITEM_BYTES[self._dtype]

@@ -1,6 +1,6 @@
 """Storage formats: loading an array's values into the compute type, and rounding them back."""
 
-from stepwell.backends.cpu.ir import Val, vector
+from stepwell.backends.llvm.ir import Val, vector
 
 # Each dtype's LLVM type in memory.
 TYPES = {

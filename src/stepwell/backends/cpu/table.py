@@ -1,30 +1,15 @@
 """The records that Python and native code share, as offsets into arrays of 64-bit words."""
 
-import struct
 from enum import IntEnum, auto
-from typing import NamedTuple
 
-from stepwell.backends.formats import Format
+from stepwell.backends.arrangement import Layout
+from stepwell.backends.words import Words
 
-ABSENT = -1  # In place of the address of a gradient that is None.
 MEASURE, COMMIT, IDLE = -1, -2, -3  # The phases of a kernel beside its passes, which count from 0.
 
 
-def bits(value: float) -> int:
-    """Return the word that holds a float64."""
-    return int(struct.unpack("q", struct.pack("d", value))[0])
-
-
-class Words(IntEnum):
-    """Offsets that count from 0."""
-
-    @staticmethod
-    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
-        return count
-
-
-class Job(Words):
-    """The update of one parameter. :class:`Layout` places what follows ``ADDRESSES``."""
+class JobWord(Words):
+    """The update of one parameter. The functions below place what follows ``ADDRESSES``."""
 
     KERNEL = auto()  # kernel(job, phase, start, end, sums, scratch)
     PASSES = auto()
@@ -100,45 +85,15 @@ class Mode(IntEnum):
     REDUCE = 4  # One early pass, whose sums the caller completes before the next. Writes nothing.
 
 
-class Operand(NamedTuple):
-    dtype: str
-    contiguous: bool  # Along the innermost axis.
+def size_word(layout: Layout, axis: int) -> int:
+    return JobWord.ADDRESSES + len(layout.operands) + axis
 
 
-class Layout(NamedTuple):
-    """How a kernel walks memory. With the program, this is the kernel's key.
+def stride_word(layout: Layout, operand: int, axis: int) -> int:
+    """Locate a stride in bytes. Axis -1 is from row to row."""
+    return size_word(layout, layout.rank) + operand * (layout.rank + 1) + axis + 1
 
-    Attributes:
-        walk: ``flat`` over all elements, ``rows`` row by row, ``listed`` over the rows of a
-            sparse gradient, ``sweep`` over every row of a table that has one, or ``tiles``, a
-            sweep of a table whose rows follow each other evenly, many rows at a time.
-        rank: How many axes are left, inside a row if there are rows, after merging.
-        width: The elements in a row if that is compiled in, else 0.
-        compute: The type of the arithmetic.
-        operands: The arrays: the program's operands, then any separate outputs or companions.
-        outputs: For each operand of the program, the array that its store goes to.
-        formats: For each operand of the program, how it is stored.
-        noisy: Whether a store needs noise. The elements' indices then have strides too, as if
-            they were one more array.
-    """
 
-    walk: str
-    rank: int
-    width: int
-    compute: str
-    operands: tuple[Operand, ...]
-    outputs: tuple[int, ...]
-    formats: tuple[Format, ...]
-    noisy: bool
-
-    def size_word(self, axis: int) -> int:
-        return Job.ADDRESSES + len(self.operands) + axis
-
-    def stride_word(self, operand: int, axis: int) -> int:
-        """Locate a stride in bytes. Axis -1 is from row to row."""
-        return self.size_word(self.rank) + operand * (self.rank + 1) + axis + 1
-
-    @property
-    def key_word(self) -> int:
-        """Locate the tensor's key to its noise. The first element's index follows."""
-        return self.stride_word(len(self.operands) + 1, -1)
+def key_word(layout: Layout) -> int:
+    """Locate the tensor's key to its noise. The first element's index follows."""
+    return stride_word(layout, len(layout.operands) + 1, -1)

@@ -1,17 +1,17 @@
 """Adafactor's row and column factors."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.plan.options import BackendName
+from stepwell.plan.settings import Setting, SettingReader
+from stepwell.plan.storage import holds
 from stepwell.rules.adafactor import adafactor_unfactored
 from stepwell.rules.recipe import Recipe
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.settings import Setting, Tuner
-from stepwell.runtime.storage import holds
-from stepwell.torch import shards
+from stepwell.torch import compat, shards
 from stepwell.torch.stages import meshes
 from stepwell.torch.stages.stage import Member, Stage, scalar_slot
 from stepwell.torch.tensors import TORCH
@@ -72,8 +72,8 @@ class AdafactorStage(Stage):
 
     name = "Adafactor"
 
-    def __init__(self, new_engine: Callable[..., Engine]) -> None:
-        self._tuners: dict[Setting, Tuner] = {}
+    def __init__(self, backend: BackendName | None) -> None:
+        self._readers: dict[Setting, SettingReader] = {}
         # The supplied slots are small, and a step is cheaper if they stay where they are.
         self._supplied: dict[Hashable, dict[str, Tensor]] = {}
         self._pending: list[tuple[Tensor, str, Tensor, Any, Tensor]] = []
@@ -126,14 +126,14 @@ class AdafactorStage(Stage):
                     raise ValueError(f"{what} is on {factor.device}, expected {param.device}")
 
     def _unfactor(self, vectors: Sequence[Member]) -> None:
-        before, self._tuners, settings = self._tuners, {}, {}
+        before, self._readers, settings = self._readers, {}, {}
         for setting in dict.fromkeys(member.setting for member in vectors):
             recipe = setting.recipe
-            self._tuners[setting] = tuner = before.get(setting) or Tuner(
+            self._readers[setting] = reader = before.get(setting) or SettingReader(
                 Recipe(adafactor_unfactored, recipe.hyperparams, recipe.name)
             )
             scheduled = {"initial_lr": None} if setting.scheduled else {}
-            settings[setting] = tuner.read(setting.given | scheduled)
+            settings[setting] = reader.read(setting.given | scheduled)
         for member in vectors:
             member.setting = settings[member.setting]
 
@@ -146,7 +146,11 @@ class AdafactorStage(Stage):
             if param.ndim > 1:
                 size = self._fill_factors(member, scale, eps1)
             else:
-                size = param.grad._indices().unique().numel() if _is_lazy(member) else param.numel()
+                size = (
+                    compat.coo_parts(param.grad)[0].unique().numel()
+                    if _is_lazy(member)
+                    else param.numel()
+                )
             member.supplied["eps1"].fill_(eps1)
             member.supplied["size"].fill_(max(size, 1))
 

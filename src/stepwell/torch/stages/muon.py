@@ -1,20 +1,22 @@
 """Muon's matrix products."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.engine.owner import ReadOnlyOwner
+from stepwell.engine.phases import Step
+from stepwell.plan.options import BackendName
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.muon import muon_preview
 from stepwell.rules.recipe import Recipe
-from stepwell.runtime.bystander import Bystander
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.settings import Setting, Tuner
 from stepwell.torch import shards
 from stepwell.torch.stages import meshes
 from stepwell.torch.stages.stage import Member, Stage, scalar_slot
+from stepwell.torch.stepper import Stepper
 
 _PREVIEW = Recipe(muon_preview, {"lr": 0.0, "momentum": 0.0, "scale": 1.0}, "muon")
 
@@ -46,9 +48,9 @@ class MuonStage(Stage):
 
     name = "Muon"
 
-    def __init__(self, new_engine: Callable[..., Engine]) -> None:
-        self._engine = new_engine(counted=False)
-        self._tuners: dict[Setting, Tuner] = {}
+    def __init__(self, backend: BackendName | None) -> None:
+        self._stepper = Stepper(backend, counted=False)
+        self._readers: dict[Setting, SettingReader] = {}
 
     @classmethod
     def check(cls, param: Tensor) -> None:
@@ -79,19 +81,21 @@ class MuonStage(Stage):
 
     def _preview(self, members: Sequence[Member], scale: float) -> None:
         distinct = dict.fromkeys(member.setting for member in members)
-        self._tuners = {s: self._tuners.get(s) or Tuner(_PREVIEW) for s in distinct}
-        settings = {s: tuner.read(_preview_values(s, scale)) for s, tuner in self._tuners.items()}
+        self._readers = {s: self._readers.get(s) or SettingReader(_PREVIEW) for s in distinct}
+        settings = {
+            s: reader.read(_preview_values(s, scale)) for s, reader in self._readers.items()
+        }
         grads: list[Any] = [member.param.grad for member in members]
         for member, grad in zip(members, grads, strict=True):
             if member.active and grad.is_sparse and member.setting.lazy:
                 member.supplied["direction"].zero_()  # Unlisted rows count as zero.
-        self._engine.step(
-            Bystander([member.label for member in members]),
+        step = Step(
             [member.supplied["direction"] for member in members],
             grads,
             [member.state for member in members],
             [settings[member.setting] for member in members],
         )
+        self._stepper.step(ReadOnlyOwner([member.label for member in members]), step)
 
 
 def _preview_values(setting: Setting, scale: float) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """What a stage is, and what it is given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from stepwell.graph.nodes import Level
-from stepwell.runtime.engine import Engine
-from stepwell.runtime.settings import Setting
+from stepwell.plan.options import BackendName
+from stepwell.plan.settings import Setting
 from stepwell.torch.tensors import TORCH
 
 
@@ -34,7 +34,7 @@ class Member:
 
     def read(self, name: str) -> Any:
         """Return a hyperparameter for the host. This waits for one that is on a GPU."""
-        return self.setting.recipe._clean(name, self.setting.given[name])
+        return self.setting.recipe.clean(name, self.setting.given[name])
 
 
 class Stage:
@@ -47,8 +47,8 @@ class Stage:
 
     name: ClassVar[str]
 
-    def __init__(self, new_engine: Callable[..., Engine]) -> None:
-        """``new_engine`` makes an engine like the optimizer's, for a pass of the stage's own."""
+    def __init__(self, backend: BackendName | None) -> None:
+        """``backend`` is the one that the optimizer insists on, for a pass of the stage's own."""
 
     @classmethod
     def check(cls, param: Tensor) -> None:

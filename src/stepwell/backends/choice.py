@@ -1,0 +1,53 @@
+"""Choosing each job's back end: the one place that names them, and that loads a compiler."""
+
+from collections.abc import Iterator
+
+from stepwell.backends.framework import Framework
+from stepwell.backends.interpreter.batch import Interpreter
+from stepwell.backends.jobs import Job
+from stepwell.backends.protocol import Backend
+from stepwell.backends.skips import Skips
+from stepwell.graph.nodes import PARAM
+from stepwell.plan.options import BackendName
+
+_FALLBACK: BackendName = "interpret"
+
+
+class Backends:
+    """One optimizer's back ends, each made when a job first needs it.
+
+    Attributes:
+        forced: The one that the user insists on, if any.
+        skips: Where every decision to skip a step is counted.
+    """
+
+    def __init__(self, forced: BackendName | None) -> None:
+        self.forced, self.skips = forced, Skips()
+        self._made: dict[str, Backend] = {}
+
+    def __iter__(self) -> Iterator[Backend]:
+        return iter(self._made.values())
+
+    def __getitem__(self, name: str) -> Backend:
+        if name not in self._made:
+            self._made[name] = self._make(name)
+        return self._made[name]
+
+    def _make(self, name: str) -> Backend:
+        if name == "cpu":
+            from stepwell.backends.cpu.batch import Cpu  # noqa: PLC0415
+
+            return Cpu()
+        if name == "cuda":
+            from stepwell.backends.triton.backend import Triton  # noqa: PLC0415
+
+            return Triton(self.skips)
+        return Interpreter()
+
+    def route(self, framework: Framework, job: Job) -> None:
+        """Set a job's ``backend``, and its ``obstacle`` if it has to fall back."""
+        wanted = self.forced or ("cuda" if job.buffers[PARAM].on_gpu else "cpu")
+        job.obstacle = self[wanted].refuses(framework, job)
+        if job.obstacle and self.forced:
+            raise ValueError(f"backend={wanted!r} cannot update {job.label}: {job.obstacle}")
+        job.backend = _FALLBACK if job.obstacle else wanted

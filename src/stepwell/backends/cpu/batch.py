@@ -1,0 +1,262 @@
+"""Jobs as a table that the CPU driver runs in one call."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwell.backends.arrangement import Arrangement, Layout, arrange, why_no_loops
+from stepwell.backends.cpu import threads
+from stepwell.backends.cpu.driver import MEASURE_CHUNK, write_driver
+from stepwell.backends.cpu.kernel import write_kernel
+from stepwell.backends.cpu.merge import write_merge
+from stepwell.backends.cpu.pool import POOL_WORDS, write_pool
+from stepwell.backends.cpu.sparse import TILE
+from stepwell.backends.cpu.table import JobWord, Launch, Mode
+from stepwell.backends.framework import Framework, Sparse
+from stepwell.backends.jobs import Job, keys_fit
+from stepwell.backends.llvm import cache, jit
+from stepwell.backends.protocol import Backend, Batch, Spans
+from stepwell.backends.words import ABSENT, bits
+from stepwell.formats.dtypes import ITEM_BYTES
+from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.plan.program import Program
+
+CHUNK = 32768  # Elements per task.
+_MOST_CHUNKS = 4  # In a large tensor's task, since each task starts its streams cold.
+_FEWEST_TASKS = 4
+_ROW_COST = 48  # A listed row costs at least this many elements' time, in cache misses.
+_SORT_COST = 8
+# The work, in elements, from which another thread pays. Ours sleep; OpenMP's are spinning.
+_OPENMP_GRAIN = 40_000
+_POOL_GRAIN = 200_000
+_DRIVER = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)  # It runs without the GIL.
+# Every step uses these, and an enum's members are slow to look up.
+_THREADS, _OPENMP, _SCALE = int(Launch.THREADS), int(Launch.OPENMP), int(Launch.SCALE)
+_PREPARE, _UPDATE = int(Mode.PREPARE), int(Mode.UPDATE)
+
+
+class Cpu(Backend):
+    def refuses(self, framework: Framework, job: Job) -> str | None:
+        if job.buffers[PARAM].on_gpu:
+            return f"it is on {job.buffers[PARAM].device}"
+        if job.obstacle:
+            return job.obstacle
+        if any(b.dtype == "float16" for b in job.buffers) and not jit.host().converts_float16:
+            return "this CPU has no float16 instructions"
+        return why_no_loops(job)
+
+    def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
+        return CpuBatch(framework, jobs, spans)
+
+
+def _kernel(program: Program, layout: Layout) -> int:
+    width = jit.host().vector_bytes
+    return cache.address("kernel", (program, layout), lambda: write_kernel(program, layout, width))
+
+
+def _chunk(size: int) -> int:
+    """Return the elements in each task of a dense tensor."""
+    return CHUNK * min(max(size // (_FEWEST_TASKS * CHUNK), 1), _MOST_CHUNKS)
+
+
+def _address(array: Any) -> int:
+    return int(array.ctypes.data)
+
+
+class _SparseJob:
+    """A job whose gradient is sparse, so that its size changes from step to step."""
+
+    def __init__(self, record: Any, arrangement: Arrangement, item_bytes: int) -> None:
+        self.record = memoryview(record)
+        self.height, self.width = arrangement.height, arrangement.width
+        self.row_bytes = self.width * item_bytes
+        self.listed = arrangement.layout.walk == "listed"
+        self.keys: Any = np.empty(1, np.int64)
+        self.record[JobWord.KEYS] = _address(self.keys)
+        self.count = 0
+        if self.listed:
+            self.record[JobWord.UNITS] = 0
+
+
+class CpuBatch:
+    """Jobs for the CPU kernels. Holds none of their arrays."""
+
+    backend, atomic = "cpu", True
+
+    def __init__(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> None:
+        self._framework = framework
+        self.indices: Sequence[int] = [job.index for job in jobs]
+        # Only binding waits for the numbers that are on a GPU.
+        self.repeatable = spans is not None and not any(job.setting.on_device for job in jobs)
+        self._run = _DRIVER(cache.address("run", None, write_driver))
+        self._settings = [job.setting for job in jobs]  # Their numbers are read by address.
+        self._sources = np.array([job.gradient_address for job in jobs], np.int64)
+        most_sums = max(len(job.program.sums) for job in jobs)
+        self._sums = np.zeros((len(jobs), most_sums))
+        arrangements = list(filter(None, map(arrange, jobs)))  # refuses() kept out the rest.
+        records = [self._record(job, a) for job, a in zip(jobs, arrangements, strict=True)]
+        longest = max(map(len, records))
+        self._jobs = np.array([r + [0] * (longest - len(r)) for r in records], np.int64)
+        self._jobs[:, JobWord.SUMS] = _address(self._sums) + 8 * most_sums * np.arange(len(jobs))
+        self._shares = [job.share for job in jobs]  # Their sums are written by address.
+        for record, (_, shard_sums, start) in zip(self._jobs, self._shares, strict=True):
+            if shard_sums:
+                record[JobWord.SUMS] = _address(shard_sums.on_host()) + 8 * start
+                record[JobWord.EARLY] = record[JobWord.PASSES] - 1
+        self._jobs[:, JobWord.SOURCE] = _address(self._sources) + 8 * np.arange(len(jobs))
+
+        self._words = np.zeros(Launch.WORDS, np.int64)
+        self._launch = launch = self._words.data
+        self._floats = self._words.view(np.float64)
+        self._floats[_SCALE] = 1.0
+        self._launch_address = _address(self._words)
+        launch[Launch.JOBS], launch[Launch.JOB_BYTES] = _address(self._jobs), 8 * longest
+        launch[Launch.JOBS_END] = launch[Launch.JOBS] + self._jobs.nbytes
+        launch[Launch.PARTIAL_COUNT] = most_sums
+        launch[Launch.LAST_WAVE] = max(job.wave for job in jobs)
+        self._protect(spans or [])
+
+        self.tables: dict[int, _SparseJob] = {}
+        self._work = self._sorting = self._threads = 0
+        for job, a, record in zip(jobs, arrangements, self._jobs, strict=True):
+            if a.layout.walk != "listed":
+                self._work += a.height * a.width
+            if job.sparse is not None:
+                self.tables[job.index] = _SparseJob(record, a, ITEM_BYTES[job.buffers[GRAD].dtype])
+        widest = max((max(table.width, TILE) for table in self.tables.values()), default=0)
+        launch[Launch.SCRATCH_BYTES] = widest and (widest * 8 + 255) // 128 * 128
+        launch[Launch.MERGE] = cache.address("merge", None, write_merge) if self.tables else 0
+        self._reserve_partials()
+        for job in jobs:
+            if job.sparse is not None:
+                self.set_rows(job.index, job.sparse, framework.locate(job.sparse)[0])
+
+    def _record(self, job: Job, arrangement: Arrangement) -> list[int]:
+        layout, words, height, width = arrangement
+        record = [0] * JobWord.ADDRESSES
+        record[JobWord.KERNEL] = _kernel(job.program, layout)
+        record[JobWord.PASSES], record[JobWord.SUM_COUNT] = (
+            len(job.program.passes),
+            len(job.program.sums),
+        )
+        record[JobWord.COMMITS], record[JobWord.WAVE] = len(job.program.commit.stores), job.wave
+        record[JobWord.IDLES] = len(job.program.idle.stores)
+        if layout.walk == "flat":
+            record[JobWord.UNITS], record[JobWord.CHUNK] = width, _chunk(width)
+        else:
+            cost = max(width, 1 if layout.walk == "tiles" else _ROW_COST)
+            chunk = _chunk(height * width) if layout.walk == "rows" else CHUNK
+            record[JobWord.UNITS], record[JobWord.CHUNK] = (
+                height if width else 0,
+                max(chunk // cost, 1),
+            )
+        record[JobWord.NUMBERS], record[JobWord.NEW] = job.setting.numbers.buffer_info()[0], job.new
+        if count := job.count_buffer:
+            record[JobWord.COUNT], record[JobWord.COUNT_BYTES] = (
+                count.address or 0,
+                ITEM_BYTES[count.dtype],
+            )
+        record[JobWord.COUNTS_IDLE], record[JobWord.STEP] = job.counts_idle, bits(job.step)
+        record[JobWord.POSITION], record[JobWord.POPULATION] = map(bits, job.place)
+        record[JobWord.VETTED] = job.gradient_address
+        record[JobWord.LOW], record[JobWord.HIGH] = job.buffers[GRAD].extent
+        record[JobWord.WEIGHT] = bits(job.share.weight)
+        record[JobWord.HEIGHT], record[JobWord.WIDTH] = height, width
+        return [*record, *(buffer.address or 0 for buffer in job.buffers), *words]
+
+    def read_gradients_from(self, address: int) -> None:
+        self._jobs[:, JobWord.SOURCE] = address + 8 * np.array(self.indices)
+
+    def _protect(self, spans: Any) -> None:
+        """Set the memory that no gradient may overlap."""
+        self._spans = np.ascontiguousarray(spans, np.int64)
+        self._launch[Launch.SPANS], self._launch[Launch.SPAN_COUNT] = (
+            _address(self._spans),
+            len(spans),
+        )
+
+    def move(self, jobs: Any, operands: Any, addresses: Any, extents: Any) -> bool:
+        """Take new addresses for all parameters, slots and counts (operand -1).
+
+        False if their extents meet, since only a fresh start can tell whether their elements do.
+        """
+        spans = (addresses[:, None] + extents)[extents[:, 0] < extents[:, 1]]
+        spans = spans[spans[:, 0].argsort()]
+        if (spans[:, 0] == 0).any() or (spans[1:, 0] < spans[:-1, 1]).any():
+            return False
+        self._jobs[jobs, np.where(operands < 0, JobWord.COUNT, JobWord.ADDRESSES + operands)] = (
+            addresses
+        )
+        self._jobs[:, JobWord.VETTED] = ABSENT
+        self._protect(spans)
+        return True
+
+    def set_rows(self, index: int, gradient: Sparse, ids: int) -> bool:
+        """Give a job the row numbers at the address ``ids``. False if they are too many."""
+        table, count = self.tables[index], gradient.values.shape[0]
+        record = table.record
+        record[JobWord.IDS] = ids
+        if count == table.count:
+            return True
+        if not keys_fit(table.height, count):
+            return False
+        if not 2 * count <= len(table.keys) <= 16 * count + CHUNK:
+            table.keys = np.empty(2 * count + count // 2 + 1, np.int64)
+            record[JobWord.KEYS] = _address(table.keys)
+            self._reserve_partials()
+        record[JobWord.ENTRIES], record[JobWord.SHIFT] = count, max(count - 1, 0).bit_length()
+        if record[JobWord.HIGH] != count * table.row_bytes:  # What was vetted had another extent.
+            record[JobWord.HIGH], record[JobWord.VETTED] = count * table.row_bytes, ABSENT
+        if table.listed:
+            record[JobWord.UNITS] = count if table.width else 0
+        self._work += (count - table.count) * max(table.width, _ROW_COST)
+        self._sorting += (count - table.count) * _SORT_COST
+        table.count = count
+        return True
+
+    def _reserve_partials(self) -> None:
+        if words := self._launch[Launch.PARTIAL_COUNT]:
+            tasks = int((self._jobs[:, JobWord.UNITS] // self._jobs[:, JobWord.CHUNK] + 1).sum())
+            for table in self.tables.values():
+                tasks += len(table.keys) // min(table.record[JobWord.CHUNK], MEASURE_CHUNK) + 1
+            self._partials = np.empty(tasks * words)
+            self._launch[Launch.PARTIALS] = _address(self._partials)
+
+    def _call(self, mode: int, work: int) -> bool:
+        launch = self._launch
+        team, openmp = 1, 0
+        if work >= _OPENMP_GRAIN:
+            team, openmp = self._framework.threads() or threads.limit(), threads.openmp()
+            team = max(team if openmp else min(team, work // _POOL_GRAIN + 1), 1)
+        if team > self._threads:
+            self._scratch = np.empty(team * launch[Launch.SCRATCH_BYTES] + 64, np.uint8)
+            launch[Launch.SCRATCH], self._threads = (_address(self._scratch) + 63) & -64, team
+        launch[_THREADS], launch[_OPENMP] = team, openmp
+        if team == 1 or openmp:
+            return not self._run(self._launch_address, mode)
+        with threads.process.pool_lock:
+            if threads.process.pool is None:
+                threads.process.pool = (ctypes.c_int64 * POOL_WORDS)()
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(threads.process.pool))  # Outlives us.
+            launch[Launch.IN_POOL] = cache.address("in_pool", None, write_pool)
+            launch[Launch.POOL] = ctypes.addressof(threads.process.pool)
+            return not self._run(self._launch_address, mode)
+
+    def check(self) -> bool:
+        return self._call(_PREPARE, self._sorting)
+
+    def measure(self) -> float:
+        self._call(Mode.MEASURE, self._work)
+        return float(self._floats[Launch.TOTAL])
+
+    def set_scale(self, scale: float) -> None:
+        self._floats[_SCALE] = scale
+
+    def run_pass(self, number: int) -> None:
+        self._launch[Launch.ROUND] = number
+        self._call(Mode.REDUCE, self._work)
+
+    def commit(self) -> None:
+        self._call(_UPDATE, self._work)

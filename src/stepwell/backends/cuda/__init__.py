@@ -1,1 +1,0 @@
-"""Kernels for NVIDIA GPUs, as Triton source. Only ``jit`` imports Triton."""

@@ -1,0 +1,232 @@
+"""What the engine asks of a front end."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+from stepwell.formats.dtypes import ITEM_BYTES
+from stepwell.graph.nodes import Level
+
+
+class Buffer(NamedTuple):
+    """An array, described. A complex array is described as its real view.
+
+    Attributes:
+        strides: In bytes.
+        address: In host or CUDA memory, which share one address space. Otherwise ``None``.
+        obstacle: Why no kernel can take the array, if none can.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    address: int | None
+    writable: bool = True
+    device: str = "cpu"
+    obstacle: str | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The bytes that the array reaches, from its address. Empty if it has no elements."""
+        if 0 in self.shape:
+            return 0, 0
+        low, high = 0, ITEM_BYTES[self.dtype]
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high
+
+
+class Sparse(NamedTuple):
+    """A row-sparse gradient in canonical form.
+
+    Attributes:
+        ids: Row numbers: contiguous, int64, of any shape. They may repeat and may be out of range.
+        values: One row for each id along the first axis, contiguous.
+        leading: The shape of the axes that the ids count through, in C order.
+    """
+
+    ids: Any
+    values: Any
+    leading: tuple[int, ...]
+
+
+class Identity(NamedTuple):
+    """Which tensor, and which part of it, a job updates. Rounding noise is keyed by this.
+
+    Attributes:
+        position: The parameter's, in its optimizer.
+        shape: That of the whole tensor, of which the job may have only a shard.
+        offsets: Where the shard starts along each axis.
+        split: Whether any shard has only a part of a row.
+    """
+
+    position: int
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...] = ()
+    split: bool = False
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    @property
+    def origin(self) -> int:
+        """The index of the shard's first element."""
+        return sum(map(operator.mul, self.offsets, self.strides))
+
+
+class Device(Hashable, Protocol):
+    """A GPU, or the host standing in for one. Each device is one object.
+
+    Call the other methods inside :meth:`current`. Only :meth:`wait` and :meth:`read` may wait.
+    """
+
+    name: str
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Make this the current device."""
+
+    def capability(self) -> int:
+        """Return the architecture, such as 90."""
+
+    def stream(self) -> int:
+        """Return the handle of the library's current stream."""
+
+    def capturing(self) -> bool:
+        """Tell whether that stream is being captured in a CUDA graph."""
+
+    def empty(self, words: int) -> Any:
+        """Allocate an int64 array."""
+
+    def pinned(self, words: int) -> Any:
+        """Allocate an int64 NumPy array that kernels can write."""
+
+    def address(self, array: Any) -> int:
+        """Return where an array starts."""
+
+    def bring(self, array: Any) -> Any:
+        """Return an array that is here. Another GPU's is copied, in order with its stream."""
+
+    def sort(self, ids: Any) -> tuple[Any, Any]:
+        """Flatten and sort stably. Returns the values, and where each was, as int64."""
+
+    def wait(self) -> None:
+        """Wait until all queued work is done."""
+
+    def read(self, array: Any) -> Any:
+        """Return an array's values as a NumPy array."""
+
+
+class Namespace(Protocol):
+    """An array library, as the interpreter needs it."""
+
+    def call(self, op: str, *args: Any) -> Any:
+        """Apply an op, named as in the array API standard, to arrays of one type."""
+
+    def convert(self, value: Any, dtype: str, like: Any) -> Any:
+        """Return a number or an array as an array of that type, on the device of ``like``."""
+
+    def sum(self, array: Any, axes: tuple[int, ...]) -> Any:
+        """Sum over axes and keep them, with length 1."""
+
+    def broadcast(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """Repeat an array up to a shape."""
+
+
+class Framework(Namespace, Protocol):
+    """An array library, as the engine needs it."""
+
+    array_type: type | tuple[type, ...]
+
+    def describe(self, array: Any) -> Buffer:
+        """Describe an array. Raises ``TypeError`` or ``ValueError`` with the rest of a sentence."""
+
+    def device(self, array: Any) -> Device:
+        """Return the device of an array in host or CUDA memory."""
+
+    def gradient(self, value: Any, param: Any) -> Any:
+        """Return what a user gave as an array or a ``Sparse``. Raises as :meth:`describe` does."""
+
+    def screen(self, params: Sequence[Any]) -> Callable[[list[Any], list[Any], bool], bool] | None:
+        """Make a quick test of these parameters' dense gradients, for what the probe cannot see.
+
+        It takes the gradients, the arrays to be written, and whether an address was low enough to
+        be an offset from null.
+        """
+
+    def room(self, array: Any) -> int:
+        """Return the bytes from an array's address to the end of its storage."""
+
+    def locate(self, gradient: Sparse) -> tuple[int, int, Hashable]:
+        """Return the addresses of the ids and values, and all else that a kernel depends on."""
+
+    def probe(self) -> tuple[str, int] | None:
+        """Name the protocol and the reader for the native probe, if there is one."""
+
+    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
+        """Return arrays' addresses, and all else that a kernel depends on, where no probe can."""
+
+    def hints(self, array: Any) -> Sequence[int]:
+        """Guess where an array's metadata lies, for prefetching. A wrong guess does no harm."""
+
+    def pin(self, state: Any) -> object:
+        """Return anything that makes a small state array quicker to probe while it is held."""
+
+    def threads(self) -> int | None:
+        """Return the library's thread limit, if it has one."""
+
+    def allocate(self, param: Any, level: Level, dtype: str, value: float) -> Any:
+        """Make a slot for a parameter. One per element has the parameter's memory order."""
+
+    def real(self, array: Any) -> Any:
+        """View an array as :meth:`describe` describes it."""
+
+    def copy(self, array: Any) -> Any:
+        """Copy an array."""
+
+    def reinterpret(self, array: Any, dtype: str) -> Any:
+        """View an array's bits as another type of the same size."""
+
+    def arange(self, count: int, like: Any) -> Any:
+        """Count from 0 in int64, on the device of ``like``."""
+
+    def zeros(self, like: Any, *, shared: bool = False) -> Any:
+        """Make zeros of the same shape and type. With ``shared``, all in one memory cell."""
+
+    def scalar(self, array: Any) -> Any:
+        """Read one element as a float, or leave it an array if it cannot be read cheaply."""
+
+    def merge(self, ids: Any, values: Any) -> tuple[Any, Any]:
+        """Return the distinct ids, and the sum of each one's values in the order listed."""
+
+    def interpreting(self, differentiable: bool) -> AbstractContextManager[Any]:
+        """Return the context in which the interpreter calls the library."""
+
+    def version(self, array: Any) -> Hashable:
+        """Return, cheaply and without waiting, something that most writes to an array change."""
+
+    def is_shared(self, value: Any) -> bool:
+        """Tell whether a value is an array in host memory that other processes can write."""
+
+    def note_writes(self, arrays: Sequence[Any]) -> None:
+        """Tell the library that these arrays are about to be written behind its back."""
+
+
+@contextmanager
+def computing(
+    framework: Framework, array: Any, buffer: Buffer, *, differentiable: bool = False
+) -> Iterator[None]:
+    """Prepare for the framework's own ops on an array. CuPy's run on the current device."""
+    on_gpu = buffer.on_gpu and not buffer.obstacle
+    device = framework.device(array).current() if on_gpu else nullcontext()
+    with framework.interpreting(differentiable), device:
+        yield

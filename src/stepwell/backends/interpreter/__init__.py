@@ -1,0 +1,1 @@
+"""The reference back end, made of calls into the arrays' own library."""

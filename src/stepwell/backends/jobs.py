@@ -1,0 +1,212 @@
+"""One parameter's update, with every array checked against the parameter."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepwell.backends.framework import Buffer, Framework, Identity, Sparse
+from stepwell.backends.ranks import Share
+from stepwell.backends.words import ABSENT
+from stepwell.formats.blocks import BLOCK
+from stepwell.formats.dtypes import FLOAT_TYPES
+from stepwell.formats.format import Format
+from stepwell.formats.noise import tensor_key
+from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM, Level
+from stepwell.plan.program import Program
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import ArraySpec
+
+KEY_BITS = 63  # A sorted key holds a row number and a position in the list.
+_WHOLE = Share()
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """What a back end needs to update one parameter.
+
+    Attributes:
+        arrays: The program's operands, then any separate outputs or companions.
+        outputs: For each operand, the array that its store goes to.
+        count: The array that holds the steps taken so far. Without one, ``step`` is used.
+        active: Whether there is a gradient now. An idle job holds its place for a later step.
+        new: Bit i is set if operand i was allocated for this step.
+        place: The parameter's position among those that share a count, and their number.
+        held: The arrays that are the optimizer's state, by key, from the first slot on.
+        formats: How each operand is stored, if any is not simply rounded to nearest.
+        identity: Set if a store needs noise.
+        no_blocks: Why the parameter's rows cannot be cut into blocks, if they cannot.
+        converted: For each slot that this step gives another format, the array that it was.
+        share: How it enters into sums over several processes.
+        takes_found_inf: Whether a ``GradScaler`` may call the step off.
+    """
+
+    label: str
+    setting: Setting
+    arrays: list[Any]
+    outputs: tuple[int, ...]
+    sparse: Sparse | None = None
+    count: Any = None
+    step: float = 1.0
+    active: bool = True
+    new: int = 0
+    place: tuple[int, int] = (0, 1)
+    index: int = 0
+    held: dict[str, ArraySpec] = field(default_factory=dict)
+    formats: tuple[Format, ...] = ()
+    identity: Identity | None = None
+    no_blocks: str | None = None
+    converted: dict[int, Any] = field(default_factory=dict)
+    share: Share = _WHOLE
+    takes_found_inf: bool = False
+    # Set by check():
+    buffers: list[Buffer] = field(default_factory=list)
+    count_buffer: Buffer | None = None
+    obstacle: str | None = None
+    # Set by the engine as it makes batches:
+    backend: str = ""
+    wave: int = 0
+
+    def __post_init__(self) -> None:
+        self.formats = self.formats or (Format(),) * len(self.outputs)
+
+    @property
+    def gradient_address(self) -> int:
+        return (self.buffers[GRAD].address or 0) if self.active else ABSENT
+
+    @property
+    def program(self) -> Program:
+        return self.setting.plan.program
+
+    @property
+    def written(self) -> list[int]:
+        stored = dict(self.program.stores)
+        companions = (self.formats[operand].companion for operand in stored)
+        return [*map(self.outputs.__getitem__, stored), *filter(None, companions)]
+
+    @property
+    def key(self) -> int:
+        """The tensor's key to its noise, as an int32."""
+        assert self.identity is not None
+        return tensor_key(self.setting.values["seed"], self.identity.position)
+
+    @property
+    def counts_idle(self) -> bool:
+        return self.setting.recipe.rule.policy.count != "tensor"
+
+    @property
+    def sweeps(self) -> bool:
+        """Whether a sparse gradient's update must visit the rows that it does not list."""
+        return self.sparse is not None and not self.setting.skips_unlisted_rows
+
+    def kind(self, array: int) -> ArraySpec:
+        if self.held and array >= FIRST_SLOT:
+            return list(self.held.values())[array - FIRST_SLOT]
+        operand = array if array < len(self.outputs) else self.outputs.index(array)
+        return ArraySpec(self.program.levels[operand])
+
+    def name(self, array: int) -> str:
+        """Name one of the arrays for a message. -1 is the count."""
+        if array < 0:
+            return f"the step count of {self.label}"
+        if array >= FIRST_SLOT:
+            return f"slot {list(self.held)[array - FIRST_SLOT]!r} of {self.label}"
+        return f"the gradient of {self.label}" if array == GRAD else self.label
+
+
+def about(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function whose errors are the rest of a sentence, and start them with a name."""
+    try:
+        return function(*args)
+    except (TypeError, ValueError, IndexError) as error:
+        raise type(error)(f"{name} {error}") from None
+
+
+def describe(
+    framework: Framework, array: Any, name: str, dtypes: Sequence[str] = FLOAT_TYPES
+) -> Buffer:
+    """Describe an array of one of these types, or raise an error that starts with its name."""
+    buffer: Buffer = about(name, framework.describe, array)
+    if buffer.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {buffer.dtype}, not one of {', '.join(dtypes)}")
+    return buffer
+
+
+def slot_shape(shape: Sequence[int], level: Level) -> tuple[int, ...]:
+    if level is Level.BLOCK:  # A vector is one row.
+        rows = len(shape) > 1
+        return (*shape[:rows], -(-math.prod(shape[rows:]) // BLOCK))
+    return tuple(shape[: {Level.ELEMENT: None, Level.ROW: 1, Level.TENSOR: 0}[level]])
+
+
+def check(framework: Framework, job: Job) -> None:
+    """Describe a job's arrays, and raise an error for any that does not fit."""
+    kinds = list(map(job.kind, range(len(job.arrays))))
+    job.buffers = [
+        describe(framework, array, job.name(k), kinds[k].dtypes)
+        for k, array in enumerate(job.arrays)
+    ]
+    param, written = job.buffers[PARAM], job.written
+    for k, buffer in enumerate(job.buffers):
+        level = kinds[k].level
+        shape = slot_shape(param.shape, level)
+        if k == GRAD and job.sparse is not None:
+            _check_rows(framework, job, job.sparse)
+            shape = (math.prod(job.sparse.ids.shape), *shape[len(job.sparse.leading) :])
+        if buffer.shape != shape:
+            raise ValueError(f"{job.name(k)} has shape {buffer.shape}, expected {shape}")
+        if buffer.device != param.device and level > Level.TENSOR:
+            raise ValueError(f"{job.name(k)} is on {buffer.device}, expected {param.device}")
+        if k in written and not buffer.writable:
+            raise ValueError(f"{job.name(k)} is read-only")
+        if level is Level.BLOCK and shape[-1] > 1 and 0 not in shape and buffer.strides[-1] != 4:
+            raise ValueError(f"{job.name(k)} must be contiguous along its last axis")
+    if job.count is not None:
+        job.count_buffer = describe(framework, job.count, job.name(-1))
+    described = [*job.buffers, *([job.count_buffer] if job.count_buffer else [])]
+    job.obstacle = next((buffer.obstacle for buffer in described if buffer.obstacle), None)
+    if not job.obstacle and any(b.device != param.device for b in job.buffers):
+        job.obstacle = "a slot is not on the parameter's device"
+    if job.setting.differentiable:
+        job.obstacle = "differentiable=True needs autograd"
+
+
+def _check_rows(framework: Framework, job: Job, gradient: Sparse) -> None:
+    name, shape, leading = job.name(GRAD), job.buffers[PARAM].shape, gradient.leading
+    if not shape:
+        raise ValueError(f"{name} is sparse, but a parameter without axes has no rows")
+    if shape[: len(leading)] != leading:
+        raise ValueError(f"{name} indexes axes of shape {leading}, but the parameter has {shape}")
+    if len(leading) > 1 and job.program.by_row:
+        raise ValueError(
+            f"{name} is sparse in {len(leading)} axes, but {job.setting.recipe.name} works on "
+            "whole rows; make it sparse in the first axis only"
+        )
+    height, count = math.prod(leading), math.prod(gradient.ids.shape)
+    if not keys_fit(height, count):
+        raise ValueError(f"{name} lists {count} of {height} rows; the product must be below 2**62")
+
+
+def check_row_range(job: Job) -> None:
+    """Raise an error for a row number that is out of range. On a GPU, this waits."""
+    if job.sparse is not None and job.buffers[GRAD].shape[0] and job.buffers[GRAD].device != "meta":
+        ids, _, leading = job.sparse
+        for row in (int(ids.min()), int(ids.max())):
+            about(job.name(GRAD), check_row, row, math.prod(leading))
+
+
+def may_skip(jobs: Iterable[Job]) -> bool:
+    """Tell whether a GPU that runs these jobs may find a reason to skip the step."""
+    return any(
+        j.sparse or j.takes_found_inf or j.setting.on_device or j.setting.plan.guards.skip_nonfinite
+        for j in jobs
+    )
+
+
+def check_row(row: int, height: int) -> None:
+    if not 0 <= row < height:
+        raise IndexError(f"lists row {row}, which is out of range for {height} rows")
+
+
+def keys_fit(height: int, count: int) -> bool:
+    return height * count < 1 << (KEY_BITS - 1)

@@ -1,0 +1,1 @@
+"""Writing and compiling LLVM IR, for the CPU kernels and for the check that a step can repeat."""

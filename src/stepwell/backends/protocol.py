@@ -1,0 +1,116 @@
+"""What the engine asks of a back end."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+from stepwell.backends.framework import Framework, Sparse
+from stepwell.backends.jobs import Job
+from stepwell.backends.ranks import Ranks
+
+Spans = list[list[int]]  # The memory that a step writes, as sorted (start, end) pairs.
+
+
+class Batch(Protocol):
+    """Jobs that a back end has compiled and allocated for. Its methods are a step's phases.
+
+    Attributes:
+        backend: The name of that back end.
+        indices: Each job's parameter.
+        atomic: Whether :meth:`commit` is one native call, which no signal can split.
+    """
+
+    backend: str
+    indices: Sequence[int]
+    atomic: bool
+
+    def check(self) -> bool:
+        """Run the last checks, writing nothing. False if the batch no longer fits its arrays."""
+
+    def measure(self) -> float:
+        """Return the sum of the gradients' squares."""
+
+    def set_scale(self, scale: float) -> None:
+        """Take the factor on the gradients, for a plan that clips by norm."""
+
+    def run_pass(self, number: int) -> None:
+        """Run one early pass of the sharded jobs, and leave their sums for the other ranks."""
+
+    def commit(self) -> None:
+        """Apply the step."""
+
+
+@runtime_checkable
+class Repeatable(Batch, Protocol):
+    """A batch that holds addresses and no arrays, so that it can serve for later steps.
+
+    Attributes:
+        repeatable: Whether this one really can.
+    """
+
+    repeatable: bool
+
+    def read_gradients_from(self, address: int) -> None:
+        """Take each gradient's address from an array that has a word for each parameter."""
+
+    def set_rows(self, index: int, gradient: Sparse, ids: int) -> bool:
+        """Give a job its sparse gradient, with row numbers at an address. False if it cannot."""
+
+    def move(self, jobs: Any, operands: Any, addresses: Any, extents: Any) -> bool:
+        """Take new addresses for the arrays that are not gradients, if that is safe."""
+
+
+@runtime_checkable
+class Queued(Batch, Protocol):
+    """A batch whose work is queued on GPUs. Only :meth:`measure` and those that say so wait.
+
+    Attributes:
+        has_checks: Whether the GPUs check any value.
+    """
+
+    has_checks: bool
+
+    def start(self) -> None:
+        """Queue the checks and the measuring, once the host's checks have passed."""
+
+    def wait(self) -> None:
+        """Wait for those, and raise the error of a check that failed."""
+
+    def decide(self, limit: float, skips: bool, found_inf: Any, ranks: Ranks | None) -> None:
+        """Have the GPUs find the clipping factor, and whether to skip the step."""
+
+    def norm(self) -> float:
+        """Wait for the gradients' norm in their last decision."""
+
+    def refuse_capture(self, what: str) -> None:
+        """Raise an error if a CUDA graph is being captured."""
+
+
+class Backend:
+    """One optimizer's use of a back end.
+
+    Attributes:
+        compiled: Whether it runs kernels, which write behind the array library's back.
+        queues: Whether its batches are :class:`Queued`.
+    """
+
+    compiled: ClassVar[bool] = True
+    queues: ClassVar[bool] = False
+
+    def refuses(self, framework: Framework, job: Job) -> str | None:
+        """Say why this back end cannot take a checked job, if it cannot."""
+        return None
+
+    def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
+        """Compile and allocate. Without ``spans``, jobs overlap and must run one after another."""
+        raise NotImplementedError
+
+    def skipped_steps(self) -> int:
+        """Count the steps that it has skipped by its own decision."""
+        return 0
+
+    def unused_slots(self) -> list[Any]:
+        """List the slots that were made for steps which it then skipped."""
+        return []
+
+    def forget_slots(self) -> None:
+        """Take no slot to be unused from now on."""

@@ -1,0 +1,76 @@
+"""What a step asks of a front end whose parameters are spread over several processes.
+
+Which sums are exchanged, and when, follows from the parameters and their settings alone. It never
+depends on what one process has bound, replayed or skipped, so no process can wait for another
+that has gone on.
+"""
+
+from collections.abc import Sequence
+from enum import auto
+from typing import Any, NamedTuple, Protocol
+
+from stepwell.backends.framework import Device
+from stepwell.backends.words import Words
+
+
+class Report(Words):
+    """What one device found out about a step."""
+
+    TOTAL = auto()  # The sum of the gradients' squares, as float64.
+    FAULTS = auto()
+
+
+class ShardSums(Protocol):
+    """The tensor reductions of every parameter that has other shards elsewhere, as float64.
+
+    Attributes:
+        rounds: How many passes are followed by an exchange.
+    """
+
+    rounds: int
+
+    def on_host(self) -> Any:
+        """Return the NumPy array for jobs that the host runs."""
+
+    def on_device(self, device: Device) -> Any:
+        """Return the array for a device's jobs."""
+
+    def clear(self) -> None:
+        """Set every sum to zero."""
+
+    def exchange(self, number: int) -> None:
+        """Replace the sums that a pass has produced with their totals over all shards."""
+
+
+class Share(NamedTuple):
+    """How one process's part of a parameter enters into sums.
+
+    Attributes:
+        weight: Its factor in the gradients' squares, so that replicas count once between them.
+        shard_sums: Where its tensor reductions are kept, if other shards add to them.
+        start: The position of the first of those.
+    """
+
+    weight: float = 1.0
+    shard_sums: ShardSums | None = None
+    start: int = 0
+
+
+class Ranks(Protocol):
+    """The processes that take a step together. Each calls ``total`` or ``combine``, or none does.
+
+    Attributes:
+        shares: One for each parameter.
+    """
+
+    shares: Sequence[Share]
+
+    @property
+    def shard_sums(self) -> ShardSums:
+        """The sums that the shares refer to."""
+
+    def total(self, squares: float) -> float | None:
+        """Add up the gradients' squares. ``None`` if a GPU elsewhere has found a fault."""
+
+    def combine(self, reports: Sequence[Any]) -> Any:
+        """Add up the reports of all GPUs everywhere into one, without waiting."""

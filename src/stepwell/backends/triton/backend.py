@@ -1,0 +1,116 @@
+"""The back end itself, and its batch for all the GPUs of a step, which decide together."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from stepwell.backends.framework import Framework, Sparse
+from stepwell.backends.jobs import Job, may_skip
+from stepwell.backends.protocol import Backend, Batch, Spans
+from stepwell.backends.ranks import Ranks
+from stepwell.backends.skips import Skips
+from stepwell.backends.triton import keys
+from stepwell.backends.triton.batch import DeviceBatch
+from stepwell.backends.triton.feedback import Feedback
+from stepwell.graph.nodes import PARAM
+
+T = TypeVar("T")
+
+
+class Triton(Backend):
+    queues = True
+
+    def __init__(self, skips: Skips) -> None:
+        self._feedback = Feedback(skips)
+
+    def refuses(self, framework: Framework, job: Job) -> str | None:
+        return keys.obstacle(framework, job)
+
+    def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
+        return GpuBatch(framework, self._feedback, jobs, spans)
+
+    def skipped_steps(self) -> int:
+        return self._feedback.skipped_steps()
+
+    def unused_slots(self) -> list[Any]:
+        return list(self._feedback.unused())
+
+    def forget_slots(self) -> None:
+        self._feedback.flags.clear()
+
+
+class GpuBatch:
+    """A batch that is made of one for each device."""
+
+    backend, atomic = "cuda", False
+
+    def __init__(
+        self, framework: Framework, feedback: Feedback, jobs: Sequence[Job], spans: Spans | None
+    ) -> None:
+        by_device: dict[str, list[Job]] = {}
+        for job in jobs:
+            by_device.setdefault(job.buffers[PARAM].device, []).append(job)
+        self._feedback, self._devices, skippable = feedback, [], may_skip(jobs)
+        for share in by_device.values():
+            with framework.device(share[0].arrays[PARAM]).current():
+                batch = DeviceBatch(framework, feedback, share, spans, skippable=skippable)
+            self._devices.append(batch)
+        self._batch_of = {index: batch for batch in self._devices for index in batch.indices}
+        self.indices: Sequence[int] = list(self._batch_of)
+        self.repeatable = spans is not None
+        self.has_checks = any(batch.checks for batch in self._devices)
+
+    def _on_each(self, action: Callable[[DeviceBatch], T]) -> list[T]:
+        results = []
+        for batch in self._devices:
+            with batch.device.current():
+                results.append(action(batch))
+        return results
+
+    def read_gradients_from(self, address: int) -> None:
+        for batch in self._devices:
+            batch.read_gradients_from(address)
+
+    def set_rows(self, index: int, gradient: Sparse, ids: int) -> bool:
+        return self._batch_of[index].set_rows(index, gradient)
+
+    def move(self, jobs: Any, operands: Any, addresses: Any, extents: Any) -> bool:
+        return False  # A device's tables are built anew.
+
+    def refuse_capture(self, what: str) -> None:
+        if any(self._on_each(lambda batch: batch.device.capturing())):
+            raise RuntimeError(f"a CUDA graph cannot capture {what}")
+
+    def check(self) -> bool:
+        self._feedback.raise_faults(late=True)
+        self._feedback.report_skips()
+        return all(self._on_each(DeviceBatch.check))
+
+    def start(self) -> None:
+        self._on_each(DeviceBatch.start)
+
+    def wait(self) -> None:
+        self._on_each(lambda batch: batch.device.wait())
+        self._feedback.raise_faults(late=False)
+
+    def measure(self) -> float:
+        return sum(self._on_each(lambda batch: batch.total(joint=False)))
+
+    def norm(self) -> float:
+        with self._devices[0].device.current():
+            return math.sqrt(self._devices[0].total(joint=True))
+
+    def decide(self, limit: float, skips: bool, found_inf: Any, ranks: Ranks | None) -> None:
+        reports, first = [batch.report.array for batch in self._devices], self._devices[0]
+        if ranks:
+            reports = [ranks.combine(reports)]
+        self._on_each(lambda b: b.decide(reports, limit, skips, found_inf, counts=b is first))
+
+    def set_scale(self, scale: float) -> None:
+        self._on_each(lambda batch: batch.set_scale(scale))
+
+    def run_pass(self, number: int) -> None:
+        self._on_each(lambda batch: batch.run_pass(number))
+
+    def commit(self) -> None:
+        self._on_each(DeviceBatch.commit)

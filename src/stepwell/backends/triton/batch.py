@@ -1,0 +1,274 @@
+"""One device's jobs, as tables that its kernels read."""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwell.backends.framework import Framework, Sparse
+from stepwell.backends.jobs import Job, keys_fit
+from stepwell.backends.ranks import Report
+from stepwell.backends.triton import checks
+from stepwell.backends.triton.counts import HostCounts
+from stepwell.backends.triton.feedback import Feedback, Flag
+from stepwell.backends.triton.group import Group
+from stepwell.backends.triton.keys import classify
+from stepwell.backends.triton.launcher import CONTROL, WARM_UP, DeviceTable, Launcher
+from stepwell.backends.triton.table import VECTOR_BYTES, Check, Decision, Field, KernelKey
+from stepwell.backends.words import ABSENT, bits
+from stepwell.formats.dtypes import ITEM_BYTES
+from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
+from stepwell.plan.options import NORM_EPS
+
+_Member = tuple[Job, KernelKey, dict[Field, int]]
+
+
+class DeviceBatch:
+    """Jobs on one device. Holds none of their arrays. The device must be current throughout.
+
+    Args:
+        spans: The memory that the step writes, or ``None`` if jobs overlap and must run in turn.
+        skippable: Whether a device may skip the step, so that the host cannot keep the counts.
+    """
+
+    def __init__(
+        self,
+        framework: Framework,
+        feedback: Feedback,
+        jobs: Sequence[Job],
+        spans: list[list[int]] | None,
+        *,
+        skippable: bool,
+    ) -> None:
+        self.device = device = framework.device(jobs[0].arrays[PARAM])
+        self._feedback, self._launcher = feedback, Launcher(device)
+        self._stream = None if self._launcher.capturing else self._launcher.stream
+        self._mailbox = feedback.mailbox(self._launcher)
+        for source in CONTROL:
+            self._launcher.load(source)
+        by_kind: dict[object, list[_Member]] = {}
+        for job in jobs:
+            there = job.count_buffer is not None and (job.count_buffer.device != "cpu" or skippable)
+            kind, fields = classify(job, count_on_device=there)
+            common = (job.program, kind, job.share.weight, job.share.shard_sums)
+            key = job if spans is None or kind.sparse else common
+            by_kind.setdefault(key, []).append((job, kind, fields))
+        members = list(itertools.chain.from_iterable(by_kind.values()))
+        jobs = [job for job, _, _ in members]
+        self.indices = [job.index for job in jobs]
+        self._counts = HostCounts(
+            jobs, [job.count is not None and not kind.counter for job, kind, _ in members]
+        )
+        self._stepped = np.array([not kind.counter for _, kind, _ in members])
+        self._make_live_table(members)
+        self._make_flags(members)
+        self._watch_gradients(members, spans)
+        self.report = DeviceTable(device, [0] * len(Report))
+        self._decision = DeviceTable(device, [0, 0, 1, bits(1)])
+        self._groups: list[Group] = []
+        first = 0
+        for alike in by_kind.values():
+            job, kind, _ = alike[0]
+            self._groups.append(
+                Group(
+                    self._launcher,
+                    job.program,
+                    kind,
+                    [fields for _, _, fields in alike],
+                    [job.share for job, _, _ in alike],
+                    gradients=self._live.address + 8 * first,
+                    steps=self._live.address + 8 * (len(jobs) + first),
+                    decision=self._decision.address,
+                )
+            )
+            first += len(alike)
+        firsts = (alike[0][0] for alike in by_kind.values())
+        self._tables = [(j.index, g) for j, g in zip(firsts, self._groups, strict=True) if j.sparse]
+        self._heights = {index: group.height for index, group in self._tables}
+        self._rows = {job.index: job.sparse for job in jobs if job.sparse and job.active}
+        self._measures = jobs[0].program.measure is not None
+        self._installed = self._captured = False
+        self._tick = 0
+
+    def _make_live_table(self, members: Sequence[_Member]) -> None:
+        """Lay out what may change from step to step: gradients, steps, numbers and checks."""
+        jobs = [job for job, _, _ in members]
+        self._settings = list(dict.fromkeys(job.setting for job in jobs))
+        self._numbers_now = [setting.numbers for setting in self._settings]
+        starts = [0, *itertools.accumulate(map(len, self._numbers_now))]
+        offsets = dict(zip(self._settings, starts, strict=False))
+        self._on_device = [(s, i, offsets[s] + i) for s in self._settings for i in s.on_device]
+        records = [checks.of_number(self._feedback, s, i) for s, i, _ in self._on_device]
+        for job, kind, fields in members:
+            if kind.sparse:  # Once sorted, only the first and the last can be the worst.
+                records += [checks.of_rows(self._feedback, job.name(GRAD), fields["height",])] * 2
+        ends = list(itertools.accumulate([len(jobs), len(jobs), starts[-1]]))
+        self._live = DeviceTable(self.device, [*[0] * ends[-1], *itertools.chain(*records)])
+        self._gradients, self._steps, self._numbers, words = np.split(self._live.words, ends)
+        self._checked = words[Check.ADDRESS :: len(Check)]
+        self._checks = self._live.address + 8 * ends[-1]
+        for job, _, fields in members:
+            fields["numbers",] = self._live.address + 8 * (ends[1] + offsets[job.setting])
+
+    def _make_flags(self, members: Sequence[_Member]) -> None:
+        """Point each job at a word that says whether a slot is new, if its rule asks."""
+        asked = [
+            (job, fields, node.index)
+            for job, _, fields in members
+            for node in job.program.nodes
+            if node.op == "new"
+        ]
+        self._new = DeviceTable(self.device, [1] * sum(job.new >> k & 1 for job, _, k in asked))
+        self._flags, positions = [], itertools.count()
+        for job, fields, k in asked:
+            key = (job.index, list(job.setting.plan.slots)[k - FIRST_SLOT])
+            flag = self._feedback.flags.get(key)
+            if job.new >> k & 1:
+                flag = Flag(weakref.ref(job.arrays[k]), self.device, self._new, next(positions))
+                self._feedback.flags[key] = flag
+            elif flag and k in job.converted and flag.slot() is job.converted[k]:
+                flag = self._feedback.flags[key] = flag._replace(slot=weakref.ref(job.arrays[k]))
+            elif flag and flag.slot() is not job.arrays[k]:
+                flag = None
+            fields["new", k] = flag.address if flag else 0
+            self._flags.append(flag)
+
+    def _watch_gradients(self, members: Sequence[_Member], spans: list[list[int]] | None) -> None:
+        grads = [job.buffers[GRAD] for job, _, _ in members]
+        given = [job.gradient_address for job, *_ in members]
+        self._gradients[:] = self._vetted = np.array(given)
+        self._sources, self._positions = self._vetted.copy(), np.arange(len(members))
+        self._low, self._high = np.array([grad.extent for grad in grads]).T
+        self._multiple = np.array(
+            [
+                VECTOR_BYTES if k.aligned else ITEM_BYTES[k.operands[GRAD].dtype]
+                for _, k, _ in members
+            ]
+        )
+        self._row_bytes = {
+            job.index: (position, fields["width",] * ITEM_BYTES[kind.operands[GRAD].dtype])
+            for position, (job, kind, fields) in enumerate(members)
+            if kind.sparse
+        }
+        self._starts, self._ends = np.array([*(spans or ()), [2**63 - 1] * 2]).T
+
+    def read_gradients_from(self, address: int) -> None:
+        words = (ctypes.c_int64 * (max(self.indices) + 1)).from_address(address)
+        self._sources, self._positions = np.asarray(words), np.array(self.indices)
+
+    def set_rows(self, index: int, gradient: Sparse) -> bool:
+        """Give a job its sparse gradient. False if it lists too many rows."""
+        count, (position, row_bytes) = gradient.values.shape[0], self._row_bytes[index]
+        if self._high[position] != count * row_bytes:  # What was vetted had another extent.
+            self._high[position], self._vetted[position] = count * row_bytes, ABSENT
+        self._rows[index] = gradient
+        return keys_fit(self._heights[index], count)
+
+    def check(self) -> bool:
+        """Run the host's last checks. False if the batch no longer fits."""
+        self._launcher = launcher = Launcher(self.device)
+        if launcher.capturing and self._counts.kept.any():
+            raise RuntimeError(
+                "a CUDA graph cannot capture a step whose counts are on the host; set "
+                f"capturable=True in every parameter group, and {WARM_UP}"
+            )
+        # Freed memory is reused in the order of the stream that took it, so the tables keep to it.
+        # Memory that was taken during a capture is the graph's, and serves no other step.
+        if launcher.stream != self._stream and not launcher.capturing:
+            return False
+        self._gradients[:] = addresses = self._sources[self._positions]
+        self._active = addresses != ABSENT
+        if (moved := self._active & (addresses != self._vetted)).any():
+            low, high = addresses + self._low, addresses + self._high
+            overlaps = self._starts[self._ends.searchsorted(low, "right")] < high
+            unfit = overlaps | (addresses == 0) | (addresses % self._multiple != 0)
+            if (moved & (low < high) & unfit).any():
+                return False
+            self._vetted[moved] = addresses[moved]
+        return self._counts.read()
+
+    @property
+    def checks(self) -> int:
+        """How many values the device checks."""
+        return len(self._checked)
+
+    def start(self) -> None:
+        """Queue all that comes before the first write, and so fill in the report."""
+        launcher, device = self._launcher, self.device
+        if launcher.capturing:
+            self._captured = True
+            self._feedback.captured += [self, launcher]
+        if not self._installed:
+            for table in (self._new, self.report, self._decision):
+                table.upload(launcher)
+            for group in self._groups:
+                group.install(launcher)
+            self._installed = not launcher.capturing
+        self._numbers[:] = np.frombuffer(b"".join(self._numbers_now), np.int64)
+        checked = []
+        for setting, i, word in self._on_device:
+            checked.append(launcher.hold(device.bring(setting.on_device[i])))
+            self._numbers[word] = checked[-1]
+        for index, group in self._tables:
+            gradient = self._rows.pop(index, None)
+            ids = order = entries = 0
+            if gradient and self._active[self._row_bytes[index][0]] and gradient.values.shape[0]:
+                entries = gradient.values.shape[0]
+                launcher.held.append(gradient)
+                ids, order = map(launcher.hold, device.sort(gradient.ids))
+            group.set_rows(launcher, ids, order, entries)
+            checked += [ids, ids and ids + 8 * (entries - 1)]
+        self._checked[:] = checked
+        # While every count advances together, only the tick changes, and that is an argument.
+        stepped = self._stepped & self._active
+        if len(steps := self._counts.steps[stepped]):
+            self._tick = int(steps[0])
+            self._steps[stepped] = steps - self._tick
+        if self._captured:  # A graph writes its own values here whenever it is replayed.
+            self._live.forget()
+        self._live.upload(launcher)
+        if checked:
+            arguments = (self._checks, len(checked), self.report.address, self._mailbox)
+            launcher.run(CONTROL.check, 1, arguments)
+        for number, group in enumerate(self._groups if self._measures else ()):
+            group.measure(launcher, self.report.address, adding=number > 0)
+
+    def decide(
+        self, reports: Sequence[Any], clip_norm: float, skips: bool, found_inf: Any, *, counts: bool
+    ) -> None:
+        """Have the device reach its decision from the reports of all devices, in their order.
+
+        One device of a step ``counts`` it if it is skipped.
+        """
+        flag = 0 if found_inf is None else self._launcher.hold(self.device.bring(found_inf))
+        for number, report in enumerate(reports):
+            here = self._launcher.hold(self.device.bring(report))
+            mailbox = self._mailbox if skips and counts and number == len(reports) - 1 else 0
+            options = (bits(clip_norm), bits(NORM_EPS), int(skips), flag, mailbox)
+            arguments = (here, self._decision.address, int(number > 0), *options)
+            self._launcher.run(CONTROL.decide, 1, arguments)
+
+    def set_scale(self, scale: float) -> None:
+        """Hand the device the host's decision."""
+        self._decision.words[Decision.SCALE] = bits(scale)
+        self._decision.upload(self._launcher)
+
+    def total(self, *, joint: bool) -> float:
+        """Wait for the sum of the gradients' squares: this device's, or that of its decision."""
+        table, word = (self._decision, Decision.TOTAL) if joint else (self.report, Report.TOTAL)
+        self.device.wait()
+        return float(self.device.read(table.array).view(np.float64)[word])
+
+    def run_pass(self, number: int) -> None:
+        for group in self._groups:
+            group.reduce(self._launcher, self._tick, number)
+
+    def commit(self) -> None:
+        for group in self._groups:
+            group.update(self._launcher, self._tick)
+        self._counts.advance(self._active)
+        if not self._launcher.capturing:
+            self._launcher.held.clear()

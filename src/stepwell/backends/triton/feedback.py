@@ -1,0 +1,105 @@
+"""What the devices know about an optimizer and the host does not. It outlives any one batch."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from stepwell.backends.framework import Device
+from stepwell.backends.skips import MOST_IN_A_ROW, Skips
+from stepwell.backends.triton.launcher import DeviceTable, Launcher
+from stepwell.backends.triton.table import Mail
+
+# A kernel may still be on its way to a mailbox when its optimizer is dropped, so none is freed.
+_mailboxes: list[Any] = []
+
+
+class Flag(NamedTuple):
+    """A word on a device that is set until a step that was not skipped has used a slot."""
+
+    slot: "weakref.ref[Any]"
+    device: Device
+    table: DeviceTable
+    position: int
+
+    @property
+    def address(self) -> int:
+        return self.table.address + 8 * self.position
+
+
+class Feedback:
+    """Failed checks, skipped steps and unused slots.
+
+    Attributes:
+        flags: By parameter index and slot name.
+        captured: All that a CUDA graph may still read.
+    """
+
+    def __init__(self, skips: Skips) -> None:
+        self._skips = skips
+        self.flags: dict[tuple[int, str], Flag] = {}
+        self.captured: list[object] = []
+        self._mailboxes: dict[Device, Any] = {}
+        self._codes: dict[Hashable, int] = {}
+        self._complaints: dict[int, Callable[[Any], object]] = {}
+
+    def mailbox(self, launcher: Launcher) -> int:
+        """Return the address at which a device reports a failed check."""
+        device = launcher.device
+        if device not in self._mailboxes:
+            launcher.refuse_first_step()
+            self._mailboxes[device] = mailbox = device.pinned(len(Mail))
+            mailbox[:] = 0
+            _mailboxes.append(mailbox)
+        return int(self._mailboxes[device].ctypes.data)
+
+    def code(self, key: Hashable, complain: Callable[[Any], object]) -> int:
+        """Number a check. ``complain`` raises its error, given the value as a NumPy int64."""
+        code = self._codes.setdefault(key, len(self._codes) + 1)
+        self._complaints[code] = complain
+        return code
+
+    def raise_faults(self, *, late: bool) -> None:
+        """Raise the error of any check that has failed so far. This waits only if one has."""
+        for device, mailbox in self._mailboxes.items():
+            if mailbox[Mail.CODE]:
+                with device.current():
+                    if device.capturing():
+                        continue
+                    device.wait()  # The two words need not arrive together.
+                code, value = mailbox[Mail.CODE], mailbox[Mail.VALUE]
+                mailbox[Mail.CODE] = 0
+                try:
+                    self._complaints[code](value)
+                except (IndexError, ValueError) as error:
+                    note = " (in an earlier step, which was skipped; so is this one)" * late
+                    raise type(error)(f"{error}{note}") from None
+
+    def report_skips(self) -> None:
+        """Tell of the skipped steps that the devices have got to. This waits only to raise."""
+        for device, mailbox in self._mailboxes.items():
+            if (in_a_row := int(mailbox[Mail.IN_A_ROW])) >= MOST_IN_A_ROW:
+                with device.current():
+                    if device.capturing():
+                        continue
+                    device.wait()
+                mailbox[Mail.IN_A_ROW] = 0  # Or no later step could show that it is finite.
+            if mailbox[Mail.SKIPS]:
+                self._skips.report(in_a_row)
+
+    def skipped_steps(self) -> int:
+        """Wait for the devices, and count the steps that they have skipped."""
+        for device in self._mailboxes:
+            with device.current():
+                device.wait()
+        return sum(int(mailbox[Mail.SKIPS]) for mailbox in self._mailboxes.values())
+
+    def unused(self) -> Iterator[Any]:
+        """Wait for the devices, and yield each slot that only skipped steps have had."""
+        read: dict[DeviceTable, Any] = {}
+        for flag in self.flags.values():
+            if flag.table not in read:
+                with flag.device.current():
+                    flag.device.wait()
+                    read[flag.table] = flag.device.read(flag.table.array)
+            if read[flag.table][flag.position] and (slot := flag.slot()) is not None:
+                yield slot

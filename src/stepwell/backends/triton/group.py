@@ -1,0 +1,119 @@
+"""Jobs of one kind, which share each launch. A job with a sparse gradient is a group by itself."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stepwell.backends.ranks import Share
+from stepwell.backends.triton.kernel import write_kernels
+from stepwell.backends.triton.keys import count_tasks
+from stepwell.backends.triton.launcher import CONTROL, DeviceTable, Launcher, Memory
+from stepwell.backends.triton.table import Arguments, Field, KernelKey, scratch_words
+from stepwell.backends.words import bits
+from stepwell.plan.program import Program
+
+_NO_ARGUMENTS = Arguments(*[0] * len(Arguments._fields))
+
+
+class Group:
+    """``jobs`` holds their fields, and ``shared`` the arguments that the batch supplies.
+
+    Their ``shares`` have are alike. Jobs whose sums other ranks complete have dense gradients.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        program: Program,
+        kind: KernelKey,
+        jobs: Sequence[Mapping[Field, int]],
+        shares: Sequence[Share],
+        **shared: int,
+    ) -> None:
+        device, self.kind, self._jobs = launcher.device, kind, len(jobs)
+        self._sources, self._sums = write_kernels(program, kind), len(program.sums)
+        for sources in ((self._sources.measure,), *self._sources.passes):
+            for source in filter(None, sources):
+                launcher.load(source)  # Nothing may fail between a step's first write and its last.
+        self.height, self.width = jobs[0]["height",], jobs[0]["width",]
+        tasks = [count_tasks(kind, job["height",], job["width",]) for job in jobs]
+        ends = [0, *np.cumsum(tasks).tolist()]
+        records = self._records(jobs, ends, tasks)
+        self._program, (self._weight, self._shard_sums, _) = program, shares[0]
+        self._early = len(program.passes) - 1 if self._shard_sums else 0
+        # A shard's prologue is told that each sum has a single share: the total over all ranks.
+        places = [share.start for share in shares if share.shard_sums]
+        totalled = self._records(jobs, places, [1] * len(places))
+        self._table = DeviceTable(device, [*records, *ends, *places, *totalled])
+        self._ends = self._table.address + 8 * len(records)
+        self._places = self._ends + 8 * len(ends)
+        self._sums_address = (
+            device.address(self._shard_sums.on_device(device)) if self._shard_sums else 0
+        )
+        owned = 0 if kind.sparse else ends[-1]
+        self._scratch = Memory(device, len(jobs) * scratch_words(program))
+        self._owners, self._partials = Memory(device, owned), Memory(device, owned * self._sums)
+        self._arguments = _NO_ARGUMENTS._replace(
+            records=self._table.address,
+            record_words=len(self._sources.fields),
+            owners=self._owners.address,
+            scratch=self._scratch.address,
+            partials=self._partials.address,
+            tasks=ends[-1],
+            **shared,
+        )
+
+    def _records(
+        self, jobs: Sequence[Mapping[Field, int]], firsts: Sequence[int], tasks: Sequence[int]
+    ) -> list[int]:
+        records = []
+        for job, first, count in zip(jobs, firsts, tasks, strict=False):
+            fields = {**job, ("first_task",): first, ("tasks",): count}
+            records += [fields[field] for field in self._sources.fields]
+        return records
+
+    def install(self, launcher: Launcher) -> None:
+        """Put on the device what never changes."""
+        self._table.upload(launcher)
+        if not self.kind.sparse:
+            launcher.run(CONTROL.own, self._jobs, (self._ends, self._owners.address))
+
+    def set_rows(self, launcher: Launcher, ids: int, order: int, entries: int) -> None:
+        listed = self.kind.walk == "listed"
+        tasks = count_tasks(self.kind, entries if listed else self.height, self.width)
+        self._arguments = self._arguments._replace(
+            ids=ids,
+            order=order,
+            entries=entries,
+            tasks=tasks,
+            partials=self._sums and launcher.hold(launcher.device.empty(tasks * self._sums + 1)),
+        )
+
+    def measure(self, launcher: Launcher, report: int, *, adding: bool) -> None:
+        arguments = self._arguments
+        assert self._sources.measure is not None
+        launcher.run(self._sources.measure, arguments.tasks, arguments)
+        words = (arguments.partials, arguments.tasks, report, int(adding), bits(self._weight))
+        launcher.run(CONTROL.total, 1, words)
+
+    def reduce(self, launcher: Launcher, tick: int, number: int) -> None:
+        if number >= self._early:
+            return
+        self._run(launcher, tick, number)
+        for k in map(self._program.sums.index, self._program.passes[number].sums):
+            partials = self._arguments.partials + 8 * k * self._arguments.tasks
+            words = (self._ends, partials, self._places, self._sums_address + 8 * k)
+            launcher.run(CONTROL.collect, self._jobs, words)
+
+    def update(self, launcher: Launcher, tick: int) -> None:
+        for number in range(self._early, len(self._sources.passes)):
+            self._run(launcher, tick, number)
+
+    def _run(self, launcher: Launcher, tick: int, number: int) -> None:
+        prologue, kernel = self._sources.passes[number]
+        arguments = opening = self._arguments._replace(tick=tick)
+        if self._shard_sums:
+            records = self._places + 8 * self._jobs
+            opening = arguments._replace(records=records, partials=self._sums_address, tasks=1)
+        launcher.run(prologue, self._jobs, opening)
+        launcher.run(kernel, arguments.tasks, arguments)

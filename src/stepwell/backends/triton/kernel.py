@@ -1,0 +1,247 @@
+"""A program and a kind of job, written out as a prologue and a kernel for each pass.
+
+A task is one tile: a span of elements, or some rows side by side. Row values are columns of the
+tile, so they are computed once for each row.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from stepwell.backends.triton import maths, sparse, storage
+from stepwell.backends.triton.narrow import Elements, Tile
+from stepwell.backends.triton.prologue import Prologue
+from stepwell.backends.triton.source import Function, Source, constant, pointer
+from stepwell.backends.triton.table import (
+    DENSE_TILE,
+    DENSE_WARPS,
+    SPARSE_WARPS,
+    VECTOR_BYTES,
+    Arguments,
+    Field,
+    JobRecord,
+    KernelKey,
+    handed_over,
+    key_place,
+    scratch_words,
+)
+from stepwell.backends.words import ABSENT
+from stepwell.formats.blocks import BLOCK
+from stepwell.formats.dtypes import ITEM_BYTES, TINY
+from stepwell.formats.format import has_blocks
+from stepwell.graph.nodes import FIRST_SLOT, GRAD, PREDICATES, Level
+from stepwell.plan.program import Pass, Program, Sweep
+
+
+class Sources(NamedTuple):
+    measure: Source | None
+    passes: tuple[tuple[Source, Source], ...]  # Each with its prologue first.
+    fields: tuple[Field, ...]
+
+
+@functools.cache
+def write_kernels(program: Program, kind: KernelKey) -> Sources:
+    record = JobRecord()
+    measure = program.measure and _PassWriter(program, kind, record, program.measure).write()
+    passes = tuple(
+        (
+            Prologue(program, kind, record).write(one),
+            _PassWriter(program, kind, record, one).write(),
+        )
+        for one in program.passes
+    )
+    return Sources(measure, passes, tuple(record.fields))
+
+
+class _PassWriter:
+    def __init__(self, program: Program, kind: KernelKey, record: JobRecord, one: Pass) -> None:
+        self.program, self.kind, self.one = program, kind, one
+        name = "measure" if one is program.measure else "update" if one.stores else "reduce"
+        warps = SPARSE_WARPS if kind.sparse else DENSE_WARPS
+        self.f = f = Function(f"{name}_{kind.walk}", Arguments._fields, warps)
+        self.read = functools.partial(record.read, f)
+        f.line("task = tl.program_id(0).to(tl.int64)")
+        f.line("job = task * 0" if kind.sparse else f"job = tl.load({pointer('owners')} + task)")
+        self.own = f.let(f"scratch + job * {8 * scratch_words(program)}")
+        word = f"{pointer('gradients')} + job" if one is program.measure else pointer(self.own)
+        self.gradient = f.let(f"tl.load({word})")
+
+        self.levels = {k: program.levels[k] for k in program.loads(one)}
+        self.levels |= {kind.outputs[k]: program.levels[k] for k, _ in one.stores}
+        for stored in [kind.formats[k] for k in self.levels if k < len(kind.formats)]:
+            if stored.companion is not None:
+                self.levels[stored.companion] = stored.companion_level
+        self.elementwise = [k for k, level in self.levels.items() if level is Level.ELEMENT]
+        self.arrays = {k: self._array(k) for k in self.levels}
+        key = None
+        if kind.noisy and one.stores:
+            self.arrays[len(kind.operands)] = self.read("address", len(kind.operands))
+            key = f.let(f"tl.load({key_place(program, self.own)})")
+        self.elements = Elements(f, kind, key)
+        self.width = self._whole_vectors(self.read("width"), kind.walk != "flat")
+        self.task = "task" if kind.sparse else f.let(f"task - {self.read('first_task')}")
+        self.sums = {i: f.let(constant(0)) for i in one.sums}
+
+    def _array(self, k: int) -> str:
+        address = self.gradient if k == GRAD else self.read("address", k)
+        start = storage.array(address, self.kind.operands[k].dtype)
+        if self.kind.aligned and k in self.elementwise:
+            start = f"tl.multiple_of({start}, {VECTOR_BYTES})"
+        return self.f.let(start)
+
+    def _whole_vectors(self, count: str, holds: bool) -> str:
+        """Tell the compiler that a number of elements fills whole vectors of every array."""
+        if not (holds and self.kind.aligned and self.elementwise):
+            return count
+        narrowest = min(ITEM_BYTES[self.kind.operands[k].dtype] for k in self.elementwise)
+        return self.f.let(f"tl.multiple_of({count}, {VECTOR_BYTES // narrowest})")
+
+    def write(self) -> Source:
+        f, program = self.f, self.program
+        # Triton's interpreter cannot broadcast a scalar truth value, so scalars get axes at once.
+        line = self.kind.walk == "flat" and not has_blocks(self.kind.formats)
+        shape = (DENSE_TILE,) if line else (self.kind.rows, 1)
+        known = {}
+        for word, i in enumerate(handed_over(program, self.one), 1):
+            value = f"tl.load({pointer(f'{self.own} + {8 * word}', self.kind.compute)})"
+            value = f"tl.broadcast_to({value}, {shape})"
+            known[i] = f.let(f"{value} != 0" if program.nodes[i].op in PREDICATES else value)
+        with f.block(f"if {self.gradient} != {ABSENT}"):
+            (self._write_span if self.kind.walk == "flat" else self._write_rows)(known)
+        for i, total in self.sums.items():
+            shares = f"{pointer('partials', 'float64')} + {program.sums.index(i)} * tasks"
+            f.line(f"tl.store({shares} + task, {total})")
+        return f.source()
+
+    def _write_span(self, known: Mapping[int, str]) -> None:
+        f, kind, (sweep,) = self.f, self.kind, self.one.sweeps
+        first = start = f.let(f"{self.task} * {DENSE_TILE}")
+        if has_blocks(kind.formats):  # Folded, so that each row is a block.
+            first = f.let(f"{start} + tl.arange(0, {kind.rows})[:, None] * {BLOCK}")
+        index = f.let(f"{first} + tl.arange(0, {kind.columns})")
+        places = self._places(self.arrays, first, index)
+        ragged = Tile(places, f"({index} < {self.width})", f"({first} < {self.width})")
+        if not self.kind.aligned:
+            self._write_elements(sweep, known, ragged, self.sums)
+            return
+        # A mask that could end inside a vector would make every access a scalar one.
+        with f.block(f"if {start} + {DENSE_TILE} <= {self.width}"):
+            self._write_elements(sweep, known, Tile(places, None), self.sums)
+        with f.block("else"):
+            self._write_elements(sweep, known, ragged, self.sums)
+
+    def _places(self, starts: Mapping[int, str], first: str, index: str) -> dict[int, str]:
+        """Point at the elements that lie at some positions of a row, or of the whole tensor."""
+        f, last = self.f, self.kind.rank - 1
+        along = {}
+        for axis in range(last, 0, -1):
+            size = self.read("size", axis)
+            along[axis], index = f.let(f"{index} % {size}"), f.let(f"{index} // {size}")
+        along[0] = index
+        places = {}
+        contiguous = [operand.contiguous for operand in self.kind.operands] + [False]
+        for k, start in starts.items():
+            level = self.levels.get(k, Level.ELEMENT)
+            if level is Level.BLOCK:
+                places[k] = f"({start} + {first} // {BLOCK})"
+            if level is not Level.ELEMENT:
+                continue
+            terms = [
+                position
+                if axis == last and contiguous[k]
+                else f"{position} * {self.read('stride', k, axis)}"
+                for axis, position in along.items()
+            ]
+            places[k] = f"({start} + ({' + '.join(terms)}))"
+        return places
+
+    def _find_rows(self) -> sparse.Runs:
+        f, rows = self.f, self.kind.rows
+        index = f.let(f"{self.task} * {rows} + tl.arange(0, {rows})[:, None]")
+        if self.kind.walk == "listed":
+            return sparse.listed_runs(f, index)
+        inside = f.let(f"{index} < {self.read('height')}")
+        if self.kind.walk == "sweep":
+            return sparse.swept_runs(f, index, inside)
+        return sparse.Runs(index, inside, index, inside)
+
+    def _write_rows(self, known: MutableMapping[int, str]) -> None:
+        f, kind, nodes = self.f, self.kind, self.program.nodes
+        runs, starts = self._find_rows(), dict(self.arrays)
+        for k in starts.keys() - ({GRAD} if kind.sparse else set()):
+            stride = self._whole_vectors(self.read("stride", k, -1), k in self.elementwise)
+            starts[k] = f.let(f"{starts[k]} + {runs.row} * {stride}")
+        whole = None if kind.wide else self._tile(runs, starts, "0")
+        for sweep in self.one.sweeps:
+            for i in sweep.rows:
+                if nodes[i].op == "load":
+                    known[i] = self.elements.load(nodes[i].index, Tile(starts, runs.updated))
+                else:
+                    known[i] = self._apply(i, known)
+            last = sweep is self.one.sweeps[-1]
+            zeros = f"tl.full(({kind.rows}, 1), 0, tl.float64)"
+            sums = self.sums if last else {i: f.let(zeros) for i in sweep.sums}
+            with self._each_tile(whole, runs, starts) as tile:
+                self._write_elements(sweep, known, tile, sums)
+            for i in () if last else sums:
+                mean = f"{sums[i]} / {self.width}.to(tl.float64)"
+                known[i] = f.let(f"({mean}).to(tl.{kind.compute})")
+        for operand, source in self.one.stores:
+            if self.program.levels[operand] is Level.ROW:
+                f.line("tl.debug_barrier()")  # Each warp that shares the row has read the old one.
+                self._store(Tile(starts, runs.updated), {operand: known[source]})
+
+    def _tile(self, runs: sparse.Runs, starts: Mapping[int, str], first: str) -> Tile:
+        f = self.f
+        index = f.let(f"{first} + tl.arange(0, {self.kind.columns})[None, :]")
+        inside = f.let(f"{index} < {self.width}")
+        places, gradient = self._places(starts, first, index), None
+        if self.kind.sparse and GRAD in places:
+            gradient = sparse.gather(f, self.kind, runs, f.let(places[GRAD]), self.width, inside)
+        return Tile(places, f.let(f"{runs.updated} & {inside}"), runs.updated, gradient)
+
+    @contextmanager
+    def _each_tile(
+        self, whole: Tile | None, runs: sparse.Runs, starts: Mapping[int, str]
+    ) -> Iterator[Tile]:
+        if whole:
+            yield whole
+            return
+        with self.f.loop(self.width, self.kind.columns) as first:
+            yield self._tile(runs, starts, first)
+
+    def _write_elements(
+        self, sweep: Sweep, known: Mapping[int, str], tile: Tile, sums: Mapping[int, str]
+    ) -> None:
+        f, nodes = self.f, self.program.nodes
+        values = dict(known)
+        for i in sweep.elements:  # Loads come first, so that they are in flight together.
+            if nodes[i].op == "load":
+                summed = tile.gradient if nodes[i].index == GRAD else None
+                values[i] = summed or self.elements.load(nodes[i].index, tile)
+        for i in sweep.elements:
+            if nodes[i].op != "load":
+                values[i] = self._apply(i, values)
+        for i, total in sums.items():
+            term = f"{values[nodes[i].args[0]]}.to(tl.float64)"
+            term = f.let(f"tl.where({tile.mask}, {term}, 0)" if tile.mask else term)
+            if nodes[i].op == "sum_squares":
+                f.line(f"{total} += tl.sum({term} * {term})")
+            else:
+                f.line(f"{total} += tl.sum({term}, 1, keep_dims=True)")
+        stores = self.one.stores if sweep is self.one.sweeps[-1] else ()
+        levels = self.program.levels
+        self._store(tile, {k: values[source] for k, source in stores if levels[k] is Level.ELEMENT})
+
+    def _apply(self, i: int, values: Mapping[int, str]) -> str:
+        node = self.program.nodes[i]
+        return self.f.let(maths.apply(node.op, [values[a] for a in node.args], self.kind.compute))
+
+    def _store(self, tile: Tile, values: dict[int, str]) -> None:
+        for operand, value in values.items():
+            # As on the CPU, subnormal state becomes zero.
+            if operand >= FIRST_SLOT and self.kind.formats[operand].method == "nearest":
+                tiny = constant(TINY[self.kind.compute], self.kind.compute)
+                values[operand] = self.f.let(f"tl.where(tl.abs({value}) < {tiny}, 0, {value})")
+        self.elements.store(tile, values)

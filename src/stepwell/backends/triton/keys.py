@@ -1,0 +1,94 @@
+"""Which jobs the CUDA kernels take, and the kind and the record of each."""
+
+from stepwell.backends.arrangement import arrange, why_no_loops
+from stepwell.backends.framework import Buffer, Framework
+from stepwell.backends.jobs import Job, describe
+from stepwell.backends.triton.launcher import missing
+from stepwell.backends.triton.table import DENSE_TILE, SPARSE_TILE, VECTOR_BYTES, Field, KernelKey
+from stepwell.formats.blocks import BLOCK
+from stepwell.formats.dtypes import ITEM_BYTES
+from stepwell.formats.format import has_blocks
+from stepwell.graph.nodes import GRAD, PARAM, Level
+from stepwell.plan.device_numbers import dtype_name
+from stepwell.plan.settings import describe_number
+
+
+def obstacle(framework: Framework, job: Job) -> str | None:
+    """Say why the CUDA kernels cannot take a checked job, if they cannot."""
+    if job.obstacle:
+        return job.obstacle
+    for index, value in job.setting.on_device.items():
+        name, _ = describe_number(job.setting, index)
+        if found := describe(framework, value, name).obstacle:
+            return found
+    if not all(_aligned(b, ITEM_BYTES[b.dtype]) for b in job.buffers):
+        return "an array's elements are not aligned to their size"
+    return why_no_loops(job) or missing(framework.device(job.arrays[PARAM]))
+
+
+def _aligned(buffer: Buffer, size: int) -> bool:
+    strides = (stride for stride, n in zip(buffer.strides, buffer.shape, strict=True) if n > 1)
+    return 0 in buffer.shape or not any(x % size for x in (buffer.address or 0, *strides))
+
+
+def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field, int]]:
+    """Return a job's kind, and the fields of its record that its arrays decide."""
+    arrangement = arrange(job)
+    assert arrangement is not None
+    layout, words, height, width = arrangement
+    rank, sparse = layout.rank, job.sparse is not None
+    walk = "sweep" if layout.walk == "tiles" else layout.walk
+    fields: dict[Field, int] = {("height",): height, ("width",): width}
+    fields |= {("size", axis): size for axis, size in enumerate(words[:rank])}
+    aligned = rank == 1
+
+    def note(k: int, address: int, unit: int) -> int:
+        """Fill in an array's fields, and return its stride from row to row."""
+        strides = [stride // unit for stride in words[rank + k * (rank + 1) :][: rank + 1]]
+        if layout.walk == "tiles":  # Its one axis runs on from row to row.
+            strides[0] = strides[1] * width
+        fields["address", k] = address
+        fields.update({("stride", k, axis): stride for axis, stride in enumerate(strides, -1)})
+        return strides[0]
+
+    if job.identity:
+        note(len(job.buffers), job.identity.origin, 1)
+        fields["key",] = job.key
+    for k, (buffer, operand) in enumerate(zip(job.buffers, layout.operands, strict=True)):
+        item, address = ITEM_BYTES[buffer.dtype], buffer.address or 0
+        # A sparse gradient was arranged as the CPU's copy of it, which has the compute type.
+        row_stride = note(k, address, ITEM_BYTES[layout.compute] if sparse and k == GRAD else item)
+        if job.kind(k).level is Level.ELEMENT:
+            lengths = () if walk == "flat" else (width, row_stride * (height > 1))
+            offsets = (address, *(length * item for length in lengths))
+            aligned &= operand.contiguous and not any(x % VECTOR_BYTES for x in offsets)
+    tile = SPARSE_TILE if sparse else DENSE_TILE
+    tile = BLOCK if has_blocks(layout.formats) else tile
+    columns = tile if walk == "flat" else min(tile, 1 << max(width - 1, 0).bit_length())
+    on_device, count = job.setting.on_device, job.count_buffer
+    if count and count_on_device:
+        fields["count",] = count.address or 0
+    fields["position",], fields["population",] = job.place
+    kind = KernelKey(
+        walk,
+        rank,
+        columns,
+        walk != "flat" and width > columns,
+        aligned,
+        layout.compute,
+        layout.operands,
+        layout.outputs,
+        layout.formats,
+        layout.noisy,
+        tuple(dtype_name(on_device.get(i)) for i in range(len(job.setting.numbers))),
+        count.dtype if count and count_on_device else None,
+        job.counts_idle,
+    )
+    return kind, fields
+
+
+def count_tasks(kind: KernelKey, height: int, width: int) -> int:
+    """Count the tiles of a job. For listed rows, ``height`` is the number of entries."""
+    if kind.walk == "flat":
+        return -(-width // DENSE_TILE)
+    return -(-height // kind.rows) if width else 0

@@ -1,0 +1,123 @@
+"""Loading and launching kernels on one device, and keeping tables of words there."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwell.backends import locks
+from stepwell.backends.framework import Device
+from stepwell.backends.triton.control import FEW_WORDS, MANY_WORDS, write_control
+from stepwell.backends.triton.source import Source
+
+CONTROL = write_control()
+OLDEST_TRITON = (3, 6)
+WARM_UP = "take a step with the same gradients and options before the capture"
+
+loaded: dict[tuple[str, Source], Any] = {}
+
+
+def _jit() -> Any:
+    from stepwell.backends.triton import jit  # noqa: PLC0415  (this is what loads Triton)
+
+    return jit
+
+
+@functools.cache
+def missing(device: Device) -> str | None:
+    """Say what keeps Triton from running kernels on a device, if anything does."""
+    install = "pip install 'stepwell[cuda]'"
+    try:
+        jit = _jit()
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}); install it with {install}"
+    if jit.VERSION < OLDEST_TRITON:
+        return (
+            f"Triton is older than {'.'.join(map(str, OLDEST_TRITON))}; upgrade it with {install}"
+        )
+    if device.name == "cpu":
+        return None if jit.INTERPRETED else "it is in host memory, and TRITON_INTERPRET is not 1"
+    if jit.INTERPRETED:
+        return "TRITON_INTERPRET is set, and Triton's interpreter cannot reach a GPU's memory"
+    if not jit.has_c_compiler():
+        return "Triton needs a C compiler for its launcher; install gcc or clang, or set CC"
+    with device.current():
+        launcher = Launcher(device)
+        launcher.refuse_first_step()
+        try:
+            launcher.load(CONTROL.decide)
+        except Exception as error:  # Triton fails with asserts, exit codes and errors of its own.
+            return (
+                f"Triton cannot start on {device.name} ({error!r}); it needs a CUDA build of "
+                "torch, NVIDIA's driver, and Python's C headers (python3-dev)"
+            )
+    return None
+
+
+class Launcher:
+    """Queues kernels on the stream that was current when it was made. So must the device be."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.stream, self.capturing = device, device.stream(), device.capturing()
+        # What this step's kernels read. Under a capture, that must last as long as the graph.
+        self.held: list[Any] = []
+
+    def refuse_first_step(self) -> None:
+        if self.capturing:
+            raise RuntimeError(f"a CUDA graph cannot capture a first step; {WARM_UP}")
+
+    def load(self, source: Source) -> Any:
+        key = (self.device.name, source)
+        if key not in loaded:
+            self.refuse_first_step()
+            with locks.compiling:
+                if key not in loaded:
+                    loaded[key] = _jit().load(source, self.device.capability())
+        return loaded[key]
+
+    def run(self, source: Source, tasks: int, args: Sequence[int]) -> None:
+        if tasks:
+            self.load(source)(tasks, args, self.stream)
+
+    def hold(self, array: Any) -> int:
+        """Keep an array for this step, and return its address."""
+        self.held.append(array)
+        return self.device.address(array)
+
+
+class Memory:
+    """Words on a device."""
+
+    def __init__(self, device: Device, words: int) -> None:
+        self.array = device.empty(max(words, 1))
+        self.address = device.address(self.array)
+
+
+class DeviceTable(Memory):
+    """Words on a device that follow ``words`` on the host. Only changes are uploaded."""
+
+    def __init__(self, device: Device, words: Any) -> None:
+        # An upload has a fixed length, so it may run past the end.
+        self._padded = np.concatenate([np.asarray(words, np.int64), np.zeros(MANY_WORDS, np.int64)])
+        super().__init__(device, len(self._padded))
+        self.words = self._padded[:-MANY_WORDS]
+        self._sent: Any = None
+
+    def forget(self) -> None:
+        """Have the next upload send everything."""
+        self._sent = None
+
+    def upload(self, launcher: Launcher) -> None:
+        words = self.words
+        stale = np.arange(len(words)) if self._sent is None else np.flatnonzero(words != self._sent)
+        if len(stale) and not launcher.capturing:  # A captured launch has not happened yet.
+            self._sent = words.copy()
+        while len(stale):
+            start = int(stale[0])
+            covered = int(stale.searchsorted(start + MANY_WORDS))
+            few = stale[covered - 1] < start + FEW_WORDS
+            source, count = (CONTROL.put_few, FEW_WORDS) if few else (CONTROL.put_many, MANY_WORDS)
+            values = self._padded[start : start + count].tolist()
+            launcher.run(source, 1, [self.address + 8 * start, *values])
+            stale = stale[covered:]

@@ -1,0 +1,70 @@
+"""Finding a tile's rows in a sorted sparse gradient. Duplicates are summed in the order listed."""
+
+from typing import NamedTuple
+
+from stepwell.backends.triton import storage
+from stepwell.backends.triton.source import Function, pointer
+from stepwell.backends.triton.table import KernelKey
+from stepwell.graph.nodes import GRAD
+
+_AHEAD = 16  # Duplicates whose loads are in flight together. They are still added one by one.
+_IDS, _ORDER = pointer("ids"), pointer("order")
+
+
+class Runs(NamedTuple):
+    """A column of rows, each with its run of equal ids."""
+
+    row: str
+    updated: str  # Whether this task updates the row.
+    first: str  # The run's first entry.
+    listed: str  # Whether there is one.
+
+
+def listed_runs(f: Function, entry: str) -> Runs:
+    """Take the rows whose first entry is among these."""
+    inside = f.let(f"{entry} < entries")
+    row = f.let(f"tl.load({_IDS} + {entry}, {inside}, 0)")
+    before = f.let(f"tl.load({_IDS} + {entry} - 1, {inside} & ({entry} > 0), -1)")
+    first = f.let(f"{inside} & ({row} != {before})")
+    return Runs(row, first, entry, first)
+
+
+def swept_runs(f: Function, row: str, inside: str) -> Runs:
+    """Find the entries of these rows, by bisection."""
+    first, span = f.let(f"{row} * 0"), f.let("entries + 0")
+    with f.block(f"while {span} > 0"):
+        half = f.let(f"({span} + 1) >> 1")
+        probe = f.let(f"{first} + {half} - 1")
+        found = f.let(f"tl.load({_IDS} + {probe}, {probe} < entries, 0)")
+        f.line(f"{first} += tl.where(({probe} < entries) & ({found} < {row}), {half}, 0)")
+        f.line(f"{span} -= {half}")
+    return Runs(row, inside, first, _continues(f, row, first, inside))
+
+
+def _continues(f: Function, row: str, entry: str, mask: str) -> str:
+    inside = f.let(f"{mask} & ({entry} < entries)")
+    return f.let(f"{inside} & (tl.load({_IDS} + {entry}, {inside}, 0) == {row})")
+
+
+def gather(f: Function, kind: KernelKey, runs: Runs, values: str, width: str, inside: str) -> str:
+    """Sum each run. ``values`` points at some columns of the first row that was listed."""
+
+    def position(entry: str, mask: str) -> str:
+        return f.let(f"tl.load({_ORDER} + {entry}, {mask} & ({entry} < entries), 0)")
+
+    def load(listed_at: str, mask: str) -> str:
+        place, dtype = f"{values} + {listed_at} * {width}", kind.operands[GRAD].dtype
+        return storage.load(f, place, dtype, kind.compute, f"{mask} & {inside}")
+
+    total = load(position(runs.first, runs.listed), runs.listed)
+    entry = f.let(f"{runs.first} + 1")
+    more = _continues(f, runs.row, entry, runs.listed)
+    with f.block(f"while tl.max({more}.to(tl.int32)) != 0"):
+        entries = [f.let(f"{entry} + {ahead}") for ahead in range(_AHEAD)]
+        positions = [position(one, more) for one in entries]
+        masks = [more, *(_continues(f, runs.row, one, more) for one in entries[1:])]
+        for mask, term in zip(masks, list(map(load, positions, masks)), strict=True):
+            f.line(f"{total} = tl.where({mask}, {total} + {term}, {total})")
+        f.line(f"{entry} += {_AHEAD}")
+        f.line(f"{more} = {_continues(f, runs.row, entry, more)}")
+    return total

@@ -1,0 +1,35 @@
+"""Storage formats: loading an array's values into the compute type, and rounding them back."""
+
+from stepwell.backends.triton.source import Function, pointer
+
+# Triton's interpreter does not round to bfloat16 as a GPU does.
+_IN_MEMORY = {"bfloat16": "uint16"}
+
+
+def array(address: str, dtype: str) -> str:
+    return pointer(address, _IN_MEMORY.get(dtype, dtype))
+
+
+def load(f: Function, place: str, dtype: str, compute: str, mask: str | None = None) -> str:
+    """Load values, and zeros where the mask is false. Integers become int32."""
+    value = f"tl.load({place}, {mask}, 0)" if mask else f"tl.load({place})"
+    compute = "int32" if dtype.startswith("int") else compute
+    if dtype == "bfloat16":
+        value = f"({value}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+    return f.let(value if dtype == compute else f"{value}.to(tl.{compute})")
+
+
+def store(f: Function, place: str, dtype: str, value: str, mask: str | None = None) -> None:
+    """Round to nearest, ties to even, and store."""
+    if dtype.startswith("int"):
+        value = f"{value}.to(tl.{dtype})"
+    elif dtype != "float64":
+        value = f.let(f"{value}.to(tl.float32)")
+    if dtype == "bfloat16":
+        # The carry could turn a NaN into an infinity or a zero.
+        raw = f"{value}.to(tl.uint32, bitcast=True)"
+        bits = f.let(f"tl.where({value} != {value}, 0x7FC00000, {raw})")
+        value = f"(({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16).to(tl.uint16)"
+    elif dtype == "float16":
+        value = f"{value}.to(tl.float16)"
+    f.line(f"tl.store({place}, {value}, {mask})")

@@ -1,0 +1,19 @@
+"""Tables of 64-bit words, through which Python talks to every kind of kernel."""
+
+import struct
+from enum import IntEnum
+
+ABSENT = -1  # In place of the address of a gradient that is None.
+
+
+def bits(value: float) -> int:
+    """Return the word that holds a float64."""
+    return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
+class Words(IntEnum):
+    """Offsets that count from 0."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return count

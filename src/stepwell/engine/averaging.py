@@ -1,0 +1,149 @@
+"""Swapping the weights' average in for evaluation, all or nothing."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ContextDecorator
+from typing import Any, NamedTuple
+
+from stepwell.backends.framework import Framework, computing
+from stepwell.engine.access import Access
+from stepwell.engine.interrupts import HeldSignals
+from stepwell.engine.overwrites import fingerprint
+from stepwell.plan.average import AVERAGE, CLOCK, VISITS, caught_up
+from stepwell.plan.settings import Setting
+
+
+def current_average(framework: Framework, param: Any, state: Mapping[str, Any]) -> Any:
+    """Return a parameter's average as of the last step: the slot itself, unless it has lagged."""
+    average, buffer = state[AVERAGE], framework.describe(param)
+    if state.get(CLOCK) is None or buffer.device == "meta":
+        return average
+    with computing(framework, param, buffer):
+        weight, old = framework.real(param), framework.real(average)
+        lag = framework.convert(state[CLOCK], "float64", weight).reshape(1)
+        for visit in (state[name] for name in VISITS if name in state):
+            lag = lag - framework.convert(visit, "float64", weight)
+        if not float(framework.call("abs", lag).sum()):
+            return average
+        dtype = "float64" if buffer.dtype == "float64" else "float32"
+        lag = lag.reshape((len(lag), *[1] * weight.ndim)[: weight.ndim])
+        share = framework.convert(framework.call("exp", lag), dtype, weight)
+        old, weight = (framework.convert(x, dtype, weight) for x in (old, weight))
+        current = framework.copy(average)
+        framework.real(current)[...] = caught_up(old, weight, share, framework.call)
+        return current
+
+
+class Weight(NamedTuple):
+    """A parameter that a swap may change. One that another process steps has no state here."""
+
+    label: str
+    param: Any
+    state: Mapping[str, Any] | None
+
+
+class Averaged(ContextDecorator):
+    """What ``averaged()`` returns. A front end overrides the methods that have no underscore."""
+
+    def __init__(
+        self, access: Access, framework: Framework, read: Callable[[], Iterable[Setting]]
+    ) -> None:
+        self._access, self._framework, self._read_settings = access, framework, read
+        self._trained: list[tuple[Weight, Any]] | None = None  # Set while this block has them.
+        self._expected: list[Hashable] = []
+        self._last_resort: Iterator[None] | None = None
+        # Holding signals from inside __exit__ would be too late for one that lands as it begins.
+        self._signals = HeldSignals((Averaged.__enter__.__code__, Averaged.__exit__.__code__))
+
+    def weights(self) -> Sequence[Weight]:
+        """List the parameters that the swap changes, directly or through :meth:`publish`."""
+        raise NotImplementedError
+
+    def part(self, array: Any) -> Any:
+        """Return this process's part of a parameter or a slot."""
+        return array
+
+    def discard_copies(self) -> None:
+        """Have the model drop any copy that it keeps of the weights, which are about to change."""
+
+    def publish(self) -> None:
+        """Give the averages to the other processes."""
+
+    def __enter__(self) -> None:
+        try:
+            self._signals.start()
+            with self._access.lock:
+                self._swap_in()
+            self._signals.deliver()
+        except BaseException:
+            self._leave()
+            raise
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        written = self._leave()
+        if written and error_type is None:
+            raise RuntimeError(
+                f"{written} was written inside `with optimizer.averaged():`. The trained weights "
+                "are back in place of what was written; load or change weights outside the block"
+            )
+
+    def _leave_when_dropped(self) -> Iterator[None]:
+        """Ctrl-C may land in what wraps the block, such as an ``ExitStack``, and drop it."""
+        try:
+            yield
+        finally:
+            if self._trained is not None:
+                self._leave()
+
+    def _swap_in(self) -> None:
+        if not any(AVERAGE in setting.plan.slots for setting in self._read_settings()):
+            raise RuntimeError("there is no average of the weights; set the option ema_decay")
+        if self._access.swapped:  # An outer block has done it.
+            return
+        self.discard_copies()
+        self._overlook_writes = self._access.overwrites.excuse(self._framework)
+        # All are copied before any is written, since parameters may overlap.
+        self._trained = [(weight, self._copy(weight.param)) for weight in self.weights()]
+        self._access.swapped, self._expected = True, []
+        self._last_resort = self._leave_when_dropped()
+        next(self._last_resort)
+        for (_, param, state), trained in self._trained:
+            if state and AVERAGE in state:
+                parts = {name: self.part(value) for name, value in state.items()}
+                self._assign(param, current_average(self._framework, trained, parts))
+        self.publish()
+        self._expected = [self._trace_of(weight.param) for weight, _ in self._trained]
+
+    def _leave(self) -> str | None:
+        """Put the trained weights back. Returns the label of any that the user had written."""
+        try:
+            with self._access.lock:
+                return None if self._trained is None else self._swap_out(self._trained)
+        finally:
+            self._signals.stop()
+
+    def _swap_out(self, trained: Sequence[tuple[Weight, Any]]) -> str | None:
+        try:
+            self.discard_copies()
+            pairs = zip(trained, self._expected, strict=False)
+            return next((w.label for (w, _), was in pairs if self._trace_of(w.param) != was), None)
+        finally:
+            for weight, values in trained:
+                self._assign(weight.param, values)
+            self._trained, self._access.swapped = None, False
+            self._overlook_writes()
+            self._last_resort = None
+
+    def _trace_of(self, param: Any) -> Hashable:
+        return self._framework.version(param), fingerprint(self._framework, self.part(param))
+
+    def _copy(self, param: Any) -> Any:
+        framework, part = self._framework, self.part(param)
+        with computing(framework, part, framework.describe(part)):
+            return framework.copy(part)
+
+    def _assign(self, param: Any, values: Any) -> None:
+        framework, part = self._framework, self.part(param)
+        with computing(framework, part, framework.describe(part)):
+            framework.real(part)[...] = framework.real(values)
+        if part is not param:
+            framework.note_writes([param])

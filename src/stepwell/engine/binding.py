@@ -1,0 +1,206 @@
+"""Turning an optimizer's parameters, gradients and state into checked jobs."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stepwell.backends.framework import Buffer, Framework, Sparse, computing
+from stepwell.backends.jobs import Job, check, describe, may_skip
+from stepwell.engine.owner import Owner
+from stepwell.engine.residuals import with_residual
+from stepwell.engine.state import Changes, StateBuilder, read_count
+from stepwell.formats.dtypes import FLOAT32_STEPS
+from stepwell.graph.nodes import FIRST_SLOT, PARAM
+from stepwell.plan import storage
+from stepwell.plan.average import AVERAGE, VISITS
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import OF_FLOAT16, RESIDUAL
+
+
+class Binding:
+    """The jobs of one step, and the state that was made for them but is not yet kept.
+
+    A parameter that has had a gradient before gets an idle job if it has none now, so that the
+    batch still fits when it next has one, and so that time passes for its average.
+    """
+
+    def __init__(self, framework: Framework, owner: Owner, *, counted: bool) -> None:
+        self._framework, self._owner, self._counted = framework, owner, counted
+        self.jobs: list[Job] = []
+        self.committed = False
+        self._made: dict[int, tuple[int, dict[str, Any]]] = {}
+        self._widened: list[tuple[Job, Any]] = []  # Weights with their residuals added.
+
+    def bind(
+        self,
+        params: Sequence[Any],
+        grads: Sequence[Any],
+        states: Sequence[Mapping[str, Any] | None],
+        settings: Sequence[Setting],
+        seen: Mapping[int, Sparse | None],
+        mark: Callable[[Job], None],
+    ) -> None:
+        """``seen`` holds the parameters stepped before, with an empty gradient if it was sparse."""
+        population = Counter(setting.recipe.rule for setting in settings)
+        position: Counter[Any] = Counter()
+        for index, (param, grad, setting) in enumerate(zip(params, grads, settings, strict=True)):
+            rule = setting.recipe.rule
+            place = (position[rule], population[rule])
+            position[rule] += 1
+            state = states[index] or {}
+            averages = AVERAGE in setting.plan.slots
+            if averages and grad is not None and id(param) in self._made:
+                raise ValueError(
+                    f"{self._owner.label(index)} is listed twice, so ema_decay would count each "
+                    "step twice"
+                )
+            if grad is not None or rule.policy.count != "tensor" or (averages and AVERAGE in state):
+                job = self._job(index, param, grad, state, setting, seen.get(index))
+            elif index in seen and self._has_state(state, setting):
+                try:
+                    job = self._job(index, param, None, state, setting, seen[index])
+                except (TypeError, ValueError):
+                    continue  # Its faults matter only once it has a gradient.
+            else:
+                continue
+            job.place = place
+            mark(job)
+            self.jobs.append(job)
+        self._move_counts([job for job in self.jobs if job.buffers[PARAM].on_gpu])
+
+    def _move_counts(self, jobs: Sequence[Job]) -> None:
+        """Put counts on their GPUs, if only those will know whether a step was taken."""
+        skippable = may_skip(jobs)
+        for job in jobs:
+            count, param = job.count_buffer, job.arrays[PARAM]
+            if count is None or count.device == job.buffers[PARAM].device or job.obstacle:
+                continue
+            if skippable or count.on_gpu or self._owner.capturable(job.index):
+                made = self._made[id(param)][1]
+                value = read_count(job.label, job.count)
+                if made.get("step", job.count) is job.count:  # Else it is listed twice.
+                    made["step"] = self._owner.new_count(job.index, value, beside=True)
+                job.count = made["step"]
+                job.count_buffer = self._framework.describe(job.count)
+
+    @property
+    def makes_state(self) -> bool:
+        return any(made for _, made in self._made.values())
+
+    def _has_state(self, state: Mapping[str, Any], setting: Setting) -> bool:
+        names = [*setting.plan.slots, *["step"] * self._counted]
+        return all(storage.holds(state, name) for name in names)
+
+    def _job(
+        self,
+        index: int,
+        param: Any,
+        grad: Any,
+        state: Mapping[str, Any],
+        setting: Setting,
+        empty: Sparse | None,
+    ) -> Job:
+        label, active = self._owner.label(index), grad is not None
+        described = describe(self._framework, param, label)
+        # A parameter that is listed twice has one state.
+        made = self._made.setdefault(id(param), (index, {}))[1]
+        if not active:
+            grad = param if empty is None else empty
+        sparse = grad if type(grad) is Sparse else None
+        if AVERAGE in setting.plan.slots:
+            setting = _for_gradient(setting, label, state, sparse)
+        identity = self._owner.identity(index, described.shape)
+        builder = StateBuilder(self._framework, label, param, described, identity.split)
+        no_blocks = builder.why_no_blocks(setting, len(sparse.leading) if sparse else 0)
+        changes = builder.fit(setting, {**state, **made}, blocks=not no_blocks)
+        self._check_unshared(label, state, changes)
+        now = {**state, **made, **changes}
+        held, formats = storage.arrange_state(setting, described.dtype, now)
+        stored = (formats[operand] for operand, _ in setting.plan.program.stores)
+        noisy = any(one.method in ("stochastic", "coded") for one in stored)
+        count = None
+        if self._counted or noisy:  # The step is part of the key.
+            count = made.get("step", state.get("step"))
+            if (better := self._fit_count(index, label, count, described)) is not None:
+                count = made["step"] = better
+        made |= changes  # After the count, which torch has first.
+        before = {
+            operand: state.get(storage.keys_of(state, name)[0])
+            for operand, name in enumerate(setting.plan.slots, FIRST_SLOT)
+        }
+        arrays = [param, grad.values if sparse else grad, *map(now.get, held)]
+        job = Job(
+            label,
+            setting,
+            arrays,
+            tuple(range(len(formats))),
+            sparse,
+            count,
+            active=active,
+            new=sum(1 << operand for operand, old in before.items() if old is None),
+            index=index,
+            held=held,
+            formats=formats,
+            no_blocks=no_blocks,
+            converted={
+                k: old for k, old in before.items() if old is not None and old is not arrays[k]
+            },
+            identity=identity if noisy else None,
+        )
+        check(self._framework, job)
+        if now.get(RESIDUAL) is not None and RESIDUAL not in held:
+            self._widened.append((job, with_residual(self._framework, param, described, now)))
+            made |= dict.fromkeys(now.keys() & {RESIDUAL, OF_FLOAT16})
+        return job
+
+    def _check_unshared(self, label: str, state: Mapping[str, Any], changes: Changes) -> None:
+        if changes and any(map(self._framework.is_shared, state.values())):
+            raise ValueError(
+                f"the state of {label} is in shared memory, but this step would make a new "
+                f"{next(iter(changes))!r} for this process alone; set the options and the weights' "
+                "type before sharing the state"
+            )
+
+    def _fit_count(self, index: int, label: str, count: Any, param: Buffer) -> Any:
+        """Return a replacement for a count that cannot be advanced as it is."""
+        if count is None:
+            return self._owner.new_count(index, 0.0)
+        if not isinstance(count, self._framework.array_type):
+            return self._owner.new_count(index, read_count(label, count))
+        buffer = self._framework.describe(count)
+        if buffer.address is None or (buffer.on_gpu and param.on_gpu):
+            return None  # Reading it would wait for a device.
+        value = read_count(label, count)
+        fits = buffer.dtype == "float64" or (buffer.dtype == "float32" and value < FLOAT32_STEPS)
+        return None if fits and not buffer.on_gpu else self._owner.new_count(index, value)
+
+    def keep(self) -> None:
+        """Hand the new state to the optimizer."""
+        for index, made in self._made.values():
+            if made:
+                self._owner.keep(index, made)
+
+    def commit(self) -> None:
+        """Keep the new state, and give widened weights what their residuals held."""
+        self.keep()
+        self.committed = True
+        for job, values in self._widened:
+            if values is not None:
+                with computing(self._framework, job.arrays[PARAM], job.buffers[PARAM]):
+                    self._framework.real(job.arrays[PARAM])[...] = values
+
+
+def _for_gradient(
+    setting: Setting, label: str, state: Mapping[str, Any], sparse: Sparse | None
+) -> Setting:
+    """Choose whether an average keeps time for each row. Once it does, it goes on doing so."""
+    by_row = setting.with_idle_rows()
+    if sparse is None or len(sparse.leading) == 1:
+        idle_rows = VISITS[0] in state or (sparse is not None and by_row.skips_unlisted_rows)
+        return by_row if idle_rows else setting
+    if setting.skips_unlisted_rows or VISITS[0] in state:
+        raise ValueError(
+            f"the gradient of {label} is sparse in {len(sparse.leading)} axes, but ema_decay "
+            "catches up whole rows; make it sparse in the first axis only, or pass lazy=False"
+        )
+    return setting

@@ -1,0 +1,228 @@
+"""The step that every optimizer front end runs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from stepwell.backends.choice import Backends
+from stepwell.backends.framework import Framework, Sparse
+from stepwell.backends.jobs import Job, about
+from stepwell.backends.protocol import Repeatable
+from stepwell.backends.ranks import Ranks
+from stepwell.engine.batching import make_batches
+from stepwell.engine.binding import Binding
+from stepwell.engine.explain import Summary, summarize
+from stepwell.engine.meanings import Meanings
+from stepwell.engine.notices import Notices
+from stepwell.engine.overlap import Region, same_view
+from stepwell.engine.owner import Owner
+from stepwell.engine.phases import BoundSchedule, Step
+from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.plan.options import GUARDS, BackendName
+from stepwell.plan.settings import Setting
+
+if TYPE_CHECKING:
+    from stepwell.engine.replay import Replay
+
+_LIMITS = ("clip_norm", "clip_value")
+_MOST_ZEROS = 1 << 20
+
+
+class Engine:
+    """Binds a step to its arrays, runs it, and remembers enough to make the next one cheap.
+
+    It serves one step at a time.
+
+    Args:
+        framework: The arrays' library.
+        backend: The back end to insist on, if any.
+        counted: Whether parameters keep a step count.
+        tolerant: Whether parameters may overlap, and are then updated in turn as torch would.
+
+    Attributes:
+        ran: The back ends that ran the last step.
+        summaries: What the jobs of the last step were.
+    """
+
+    def __init__(
+        self,
+        framework: Framework,
+        backend: BackendName | None,
+        *,
+        counted: bool = True,
+        tolerant: bool = False,
+    ) -> None:
+        self._framework, self._backends = framework, Backends(backend)
+        self._counted, self._tolerant = counted, tolerant
+        self.ran: frozenset[str] = frozenset()
+        self.summaries: list[Summary] = []
+        self._norm: float | Callable[[], float] | None = None
+        self._replay: Replay | None = None
+        # A replay holds only while these three stay as they are.
+        self._settings: list[Setting] = []
+        self._ranks: Ranks | None = None
+        self._takes_found_inf = False
+        self._guarded: list[Setting] = []  # The distinct settings, if any has an option to compare.
+        self._expecting: list[int] = []  # Parameters for which a None gradient is not a skip.
+        self._seen: dict[int, Sparse | None] = {}
+        self._notices, self._meanings = Notices(), Meanings()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fresh = functools.partial(Engine, counted=self._counted, tolerant=self._tolerant)
+        return fresh, (self._framework, self._backends.forced)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradients' norm in the last step, if an option needed it. This waits for a GPU."""
+        return self._norm() if callable(self._norm) else self._norm
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that were skipped for an inf or a NaN. This waits for a GPU."""
+        return self._backends.skips.count + sum(one.skipped_steps() for one in self._backends)
+
+    def unused_slots(self) -> list[Any]:
+        """List the slots that were made for steps which a GPU then skipped. This waits for it."""
+        return [slot for backend in self._backends for slot in backend.unused_slots()]
+
+    def step(self, owner: Owner, step: Step) -> None:
+        """Update the parameters, or raise an error and change nothing."""
+        if not self.repeat(owner, step):
+            self.start(owner, step)
+
+    def repeat(self, owner: Owner, step: Step) -> bool:
+        """Step on what the last step bound. False, with nothing done, if that does not fit."""
+        replay, self._replay = self._replay, None  # Ctrl-C can leave its tables half changed.
+        if self._adopt(owner, step) or replay is None:
+            return False
+        grads = step.grads.copy()  # Holds converted gradients for as long as kernels read them.
+        if (written := replay.load(step.params, grads, step.states)) is None:
+            return False
+        if not self._run(replay.bound, step, written):
+            return False
+        self.ran = replay.backends(grads, written)
+        self._replay, self._notices.replanned = replay, 0
+        return True
+
+    def start(self, owner: Owner, step: Step) -> None:
+        """Check and bind every array anew, and take a step."""
+        self._replay = None
+        binding, converted = self._bind(owner, step)
+        jobs, backends = binding.jobs, self._backends
+        bound = BoundSchedule(
+            self._framework,
+            make_batches(self._framework, jobs, backends, self._may_share),
+            step.settings[0].values if step.settings else step.options or dict.fromkeys(GUARDS),
+            backends.skips,
+            call=step.call is not None,
+            ranks=step.ranks,
+            found_inf=self._takes_found_inf,
+        )
+        for queued in bound.queued if binding.makes_state else ():
+            queued.refuse_capture("a step that makes state; take one before the capture")
+        active = [job for job in jobs if job.active]
+        for job in active:
+            self._notices.about(job)
+        if active and not binding.makes_state and all(backends[j.backend].compiled for j in jobs):
+            self._notices.note_replanning()
+        self.summaries = list(map(summarize, jobs))
+        self.ran = frozenset(job.backend for job in active)
+        compiled = [job for job in active if backends[job.backend].compiled]
+        written = [job.arrays[k] for job in compiled for k in job.written]
+        written += [job.count for job in compiled if job.count is not None]
+        if not self._run(bound, step, written, binding.commit):
+            raise RuntimeError("a gradient or a step count changed while the step was checking it")
+        if binding.committed:
+            self._seen |= {job.index: job.sparse and self._emptied(job.sparse) for job in active}
+            self._watch(bound, jobs, converted)
+
+    def make_state(self, owner: Owner, step: Step) -> None:
+        """Give the owner the state that a step would start from, and take no step."""
+        self._bind(owner, step)[0].keep()
+
+    def _run(
+        self,
+        bound: BoundSchedule,
+        step: Step,
+        written: Sequence[Any],
+        keep: Callable[[], None] | None = None,
+    ) -> bool:
+        try:
+            return bound.run(step, written, keep)
+        finally:
+            self._norm = bound.norm
+
+    def _adopt(self, owner: Owner, step: Step) -> bool:
+        """Take on a step's settings and fill in its gradients. True if a replay no longer holds."""
+        changed = step.settings != self._settings
+        if changed:
+            distinct = list(dict.fromkeys(step.settings))
+            for setting in distinct:
+                self._meanings.check(setting)
+            self._guarded = distinct if any(any(s.plan.guards) for s in distinct) else []
+            policies = (setting.recipe.rule.policy for setting in step.settings)
+            self._expecting = [i for i, policy in enumerate(policies) if policy.missing != "skip"]
+            self._settings = step.settings.copy()
+        if step.ranks is not self._ranks:
+            changed, self._ranks = True, step.ranks
+        if step.found_inf is not None and not self._takes_found_inf:
+            changed = self._takes_found_inf = True
+        if len(self._guarded) > 1:
+            _check_guards(self._guarded)
+        for i in self._expecting:
+            if step.grads[i] is None:
+                step.grads[i] = self._stand_in(owner.label(i), step.params[i], step.settings[i])
+        return changed
+
+    def _stand_in(self, label: str, param: Any, setting: Setting) -> Any:
+        if setting.recipe.rule.policy.missing == "error":
+            raise ValueError(f"{label} has no gradient, and {setting.recipe.name} needs one")
+        # Real zeros have a real gradient's layout, so the batch still fits. A large one is spared.
+        return self._framework.zeros(param, shared=math.prod(param.shape) > _MOST_ZEROS)
+
+    def _bind(self, owner: Owner, step: Step) -> tuple[Binding, list[int]]:
+        """Return the jobs, and the parameters whose gradients had to be converted for them."""
+        self._adopt(owner, step)
+        grads = step.grads.copy()
+        for index, grad in enumerate(step.grads):
+            if grad is not None:
+                name = f"the gradient of {owner.label(index)}"
+                grads[index] = about(name, self._framework.gradient, grad, step.params[index])
+        binding = Binding(self._framework, owner, counted=self._counted)
+        binding.bind(step.params, grads, step.states, step.settings, self._seen, self._mark)
+        return binding, [j.index for j in binding.jobs if grads[j.index] is not step.grads[j.index]]
+
+    def _mark(self, job: Job) -> None:
+        job.takes_found_inf = self._takes_found_inf
+        if self._ranks:
+            job.share = self._ranks.shares[job.index]
+
+    def _emptied(self, gradient: Sparse) -> Sparse:
+        zeros = self._framework.zeros
+        return Sparse(
+            zeros(gradient.ids.reshape(-1)[:0]), zeros(gradient.values[:0]), gradient.leading
+        )
+
+    def _watch(self, bound: BoundSchedule, jobs: Sequence[Job], converted: list[int]) -> None:
+        batches = [b for b in bound.batches if isinstance(b, Repeatable) and b.repeatable]
+        if batches and len(batches) == len(bound.batches):
+            from stepwell.engine.replay import Replay  # noqa: PLC0415  (it needs the compiler)
+
+            replay = Replay(self._framework, bound, batches, jobs, converted, len(self._settings))
+            self._replay = replay if replay.usable else None
+
+    def _may_share(self, a: Region, b: Region) -> bool:
+        if not self._tolerant or a.job is not b.job:
+            return self._tolerant
+        return {a.array, b.array} == {PARAM, GRAD} and same_view(a.buffer, b.buffer)
+
+
+def _check_guards(settings: Sequence[Setting]) -> None:
+    first = settings[0]
+    for setting in settings:
+        limits_differ = any(setting.values[name] != first.values[name] for name in _LIMITS)
+        if limits_differ or setting.plan.guards != first.plan.guards:
+            raise ValueError(f"{', '.join(GUARDS)} must be the same for every group")

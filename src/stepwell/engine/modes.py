@@ -1,0 +1,87 @@
+"""The switch of a schedule-free recipe between the weights to train and those to evaluate.
+
+The mode is the hyperparameter ``train_mode``, so every front end's checkpoint holds it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stepwell.backends.framework import Framework
+from stepwell.engine.overwrites import Overwrites, fingerprint
+from stepwell.engine.owner import Owner, ReadOnlyOwner
+from stepwell.engine.phases import Step
+from stepwell.plan.settings import Setting, SettingReader
+from stepwell.rules.recipe import Recipe
+from stepwell.rules.schedule_free import schedule_free_adamw_rule, toward_average
+
+MODE = "train_mode"
+NOT_TRAINING = "the optimizer is in eval mode; call its train() before the next step"
+
+
+class Switched(NamedTuple):
+    label: str
+    param: Any
+    state: Mapping[str, Any] | None
+    setting: Setting
+
+
+def has_modes(recipe: Recipe) -> bool:
+    return recipe.rule is schedule_free_adamw_rule
+
+
+def is_evaluating(setting: Setting) -> bool:
+    return has_modes(setting.recipe) and not setting.values[MODE]
+
+
+def switch(
+    take_step: Callable[[Owner, Step], None],
+    framework: Framework,
+    overwrites: Overwrites,
+    members: Sequence[Switched],
+    *,
+    training: bool,
+    part: Callable[[Any], Any] = lambda param: param,
+) -> None:
+    """Put the weights of all schedule-free ``members`` in one mode, all or none.
+
+    ``take_step`` keeps no counts. ``part`` gives this process's part of a parameter.
+    """
+    moving = {  # One that is listed twice moves once.
+        id(m.param): m for m in members if m.state and is_evaluating(m.setting) == training
+    }
+
+    def whole_fingerprint() -> int:
+        return hash(
+            tuple(fingerprint(framework, part(param)) for _, param, state, _ in members if state)
+        )
+
+    # Weights that were kept in eval mode and have been loaded again are an average already.
+    if moving and (training or whole_fingerprint() not in overwrites.averages):
+        if written := set() if training else overwrites.written(framework) & moving.keys():
+            first = next(member for key, member in moving.items() if key in written)
+            raise RuntimeError(
+                f"{first.label} was written since the last step, so the optimizer's "
+                "state no longer belongs to it, and eval() would shift it. Weights that were saved "
+                "in eval mode are ready to use as they are; otherwise call eval() before the "
+                "write, or load the optimizer's state with the weights"
+            )
+        labels, moved, states, settings = map(list, zip(*moving.values(), strict=True))
+        moves = {setting: _move(setting, training) for setting in set(settings)}
+        # The rule reads no gradient, so each weight stands in for its own.
+        step = Step(moved, moved.copy(), states, [moves[setting] for setting in settings])
+        take_step(ReadOnlyOwner(labels), step)
+        if not training:
+            overwrites.averages.add(whole_fingerprint())
+
+
+def share_of_gap(setting: Setting) -> float:
+    """Return the multiple of ``z_minus_x`` by which a switch moves the weights."""
+    return 1 - float(setting.given["betas"][0])
+
+
+def _move(setting: Setting, training: bool) -> Setting:
+    share = share_of_gap(setting)
+    recipe = Recipe(toward_average, {"lr": -share if training else share}, setting.recipe.name)
+    # Noise would not cancel on the way back, but a residual keeps what either move rounds off.
+    rounding = "compensated" if setting.rounding == "compensated" else "nearest"
+    return SettingReader(recipe).read({**recipe.hyperparams, "rounding": rounding})

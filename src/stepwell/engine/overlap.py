@@ -1,0 +1,111 @@
+"""Finding arrays that share memory. Interleaved views of one buffer do not."""
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepwell.backends.framework import Buffer
+from stepwell.backends.jobs import Job
+from stepwell.formats.dtypes import ITEM_BYTES
+from stepwell.graph.nodes import GRAD
+
+_MOST_WORK = 100_000  # The exact test can take exponential time; past this, assume the worst.
+
+
+class Region(NamedTuple):
+    """The memory of one array of one job."""
+
+    low: int
+    high: int
+    written: bool
+    job: Job
+    array: int
+    buffer: Buffer
+
+    @property
+    def name(self) -> str:
+        return self.job.name(self.array)
+
+
+def regions(jobs: Sequence[Job]) -> list[Region]:
+    """List the memory that jobs touch, by address."""
+    found = []
+    for job in jobs:
+        written = {-1, *job.written}
+        for k, buffer in enumerate([job.count_buffer, *job.buffers], -1):
+            if buffer is None or buffer.address is None or (k == GRAD and not job.active):
+                continue
+            low, high = (buffer.address + offset for offset in buffer.extent)
+            if low < high:
+                found.append(Region(low, high, k in written, job, k, buffer))
+    return sorted(found, key=lambda region: region.low)
+
+
+def clashes(sorted_regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]:
+    """Yield each pair that shares memory, of which at least one is written."""
+    reaching: dict[bool, list[Region]] = {True: [], False: []}
+    for region in sorted_regions:
+        if region.written and _overlaps_itself(region.buffer):
+            raise ValueError(
+                f"{region.name} has elements that overlap in memory, as a broadcast view does, "
+                "or axes that interleave"
+            )
+        for written in (True, False) if region.written else (True,):
+            reaching[written] = [other for other in reaching[written] if other.high > region.low]
+            for other in reaching[written]:
+                if _share_memory(other.buffer, region.buffer):
+                    yield other, region
+        reaching[region.written].append(region)
+
+
+def written_spans(sorted_regions: Sequence[Region]) -> list[list[int]]:
+    """Merge the written regions into disjoint (start, end) pairs."""
+    spans: list[list[int]] = []
+    for region in sorted_regions:
+        if region.written and spans and region.low <= spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], region.high)
+        elif region.written:
+            spans.append([region.low, region.high])
+    return spans
+
+
+def same_view(a: Buffer, b: Buffer) -> bool:
+    """Tell whether two arrays have every element in the same place."""
+    return (a.address, a.dtype, a.shape, _axes(a)) == (b.address, b.dtype, b.shape, _axes(b))
+
+
+def _axes(buffer: Buffer) -> list[tuple[int, int]]:
+    return [
+        (step, size) for step, size in zip(buffer.strides, buffer.shape, strict=True) if size > 1
+    ]
+
+
+def _overlaps_itself(buffer: Buffer) -> bool:
+    """Axes that interleave count too. Only hand-made strides have them."""
+    reach = ITEM_BYTES[buffer.dtype]
+    for stride, size in sorted((abs(stride), size) for stride, size in _axes(buffer)):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _share_memory(a: Buffer, b: Buffer) -> bool:
+    try:
+        return bool(np.shares_memory(_outline(a), _outline(b), max_work=_MOST_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _outline(buffer: Buffer) -> Any:
+    """Make an array with a buffer's layout, for NumPy's solver. It is never read."""
+    interface = {
+        "version": 3,
+        "data": (buffer.address, True),
+        "typestr": f"<i{ITEM_BYTES[buffer.dtype]}",
+        "shape": buffer.shape,
+        "strides": buffer.strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -1,0 +1,50 @@
+"""What the engine asks of the optimizer on whose behalf it steps."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from stepwell.backends.framework import Identity
+
+
+class Owner(Protocol):
+    """Parameters are known by their position in the step."""
+
+    def label(self, index: int) -> str:
+        """Name a parameter for a message."""
+
+    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
+        """Place the array of this shape that stands for a parameter."""
+
+    def capturable(self, index: int) -> bool:
+        """Tell whether a parameter on a GPU is always to have its count there."""
+
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
+        """Make an array that holds a step count: with ``beside``, on the parameter's device."""
+
+    def keep(self, index: int, made: dict[str, Any]) -> None:
+        """Add newly made arrays to a parameter's state. ``None`` removes one."""
+
+
+class ReadOnlyOwner:
+    """Owns a pass that reads an optimizer's state and keeps none, on an engine without counts.
+
+    A slot that is not there yet is read at its starting value, and then dropped.
+    """
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels = labels
+
+    def label(self, index: int) -> str:
+        return self._labels[index]
+
+    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
+        return Identity(index, shape)
+
+    def capturable(self, index: int) -> bool:
+        return True
+
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
+        raise TypeError("a pass beside the step has no count")
+
+    def keep(self, index: int, made: dict[str, Any]) -> None:
+        pass

@@ -1,0 +1,188 @@
+"""The one loop that runs a schedule, and what each phase does."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepwell.backends.framework import Framework
+from stepwell.backends.protocol import Batch, Queued
+from stepwell.backends.ranks import Ranks
+from stepwell.backends.skips import Skips
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.plan.options import NORM_EPS, guards_of
+from stepwell.plan.schedule import (
+    Call,
+    Check,
+    Commit,
+    Decide,
+    Measure,
+    Needs,
+    Reduce,
+    Wait,
+    schedule,
+)
+from stepwell.plan.settings import Setting
+
+
+@dataclass(slots=True)
+class Step:
+    """What a front end gives the engine. Each list has an entry for each parameter.
+
+    Attributes:
+        grads: As the user gave them, or ``None``.
+        states: Each a dict, or ``None``.
+        call: Called with the clipping factor once the step is certain, and before its first write.
+            It may fill in slots that the rules only read.
+        ranks: The other processes that take this step.
+        found_inf: One float32 from a ``GradScaler``. Unless it is zero, the step is skipped.
+        wrappers: Arrays that change with the parameters, as a DTensor does with its shard.
+        options: Those on the gradients, for a rank that has no parameter to say what they are.
+    """
+
+    params: list[Any]
+    grads: list[Any]
+    states: list[Any]
+    settings: list[Setting]
+    call: Callable[[float], None] | None = None
+    ranks: Ranks | None = None
+    found_inf: Any = None
+    wrappers: Sequence[Any] = ()
+    options: Mapping[str, Any] | None = None
+
+
+class BoundSchedule:
+    """A step's phases, with the batches that they run on.
+
+    Args:
+        options: The live options on the gradients.
+        skips: Where to count a skipped step.
+        call: Whether its steps have a ``call``.
+        ranks: Those of its steps.
+        found_inf: Whether its steps may have one.
+
+    Attributes:
+        norm: The last gradients' norm, or a function that waits for it, if it was measured.
+    """
+
+    def __init__(
+        self,
+        framework: Framework,
+        batches: Sequence[Batch],
+        options: Mapping[str, Any],
+        skips: Skips,
+        *,
+        call: bool = False,
+        ranks: Ranks | None = None,
+        found_inf: bool = False,
+    ) -> None:
+        self.batches, self._framework, self._ranks = batches, framework, ranks
+        self._options, self._guards, self._skips = options, guards_of(options), skips
+        self.queued = [batch for batch in batches if isinstance(batch, Queued)]
+        self._on_host = len(self.queued) < len(batches)
+        # One batch whose commit is one native call needs no coordinating and no held signals.
+        self._lone = batches[0] if len(batches) == 1 and batches[0].atomic else None
+        self._measures = self._guards.clip_norm or self._guards.skip_nonfinite
+        needs = Needs(
+            self._guards,
+            found_inf,
+            call,
+            ranks is not None,
+            ranks.shard_sums.rounds if ranks else 0,
+            self._on_host,
+            bool(self.queued),
+            any(batch.has_checks for batch in self.queued),
+        )
+        self.phases = schedule(needs)
+        self.norm: float | Callable[[], float] | None = None
+        # What the phases of one run hand on to each other.
+        self._squares, self._scale, self._skipped = 0.0, 1.0, False
+
+    def run(
+        self, step: Step, written: Sequence[Any], keep: Callable[[], None] | None = None
+    ) -> bool:
+        """Take or skip a step. False, with nothing done, if a batch no longer fits its arrays.
+
+        ``written`` holds the arrays that kernels will write. ``keep`` is called with the commit.
+        """
+        self._scale, self._skipped = 1.0, False
+        for phase in self.phases:
+            if isinstance(phase, Check):
+                if not self._check():
+                    return False
+            elif self._skipped and not isinstance(phase, Reduce):
+                continue
+            elif isinstance(phase, Commit):
+                self._commit([*written, *step.wrappers] if step.wrappers else written, keep)
+            elif isinstance(phase, Wait):
+                for queued in self.queued:
+                    queued.wait()
+            elif isinstance(phase, Measure):
+                self._squares = sum(batch.measure() for batch in self.batches)
+            elif isinstance(phase, Reduce):
+                self._reduce(phase.after_pass)
+            elif isinstance(phase, Decide):
+                (self._decide_on_device if phase.on_device else self._decide)(step.found_inf)
+            elif isinstance(phase, Call):
+                assert step.call is not None
+                step.call(self._scale)
+            else:
+                self._run_pass(phase.number)
+        return True
+
+    def _check(self) -> bool:
+        if self._lone:
+            return self._lone.check()
+        for queued in self.queued if self._on_host else ():
+            queued.refuse_capture("a step of which a part does not run on the CUDA kernels")
+        for batch in self.batches:
+            if not batch.check():
+                return False
+        for queued in self.queued:
+            queued.start()
+        return True
+
+    def _reduce(self, after_pass: int | None) -> None:
+        assert self._ranks is not None
+        if after_pass is not None:
+            self._ranks.shard_sums.exchange(after_pass)
+        elif (total := self._ranks.total(self._squares)) is None:
+            self._skipped = True  # A GPU of another rank has found a fault.
+        else:
+            self._squares = total
+
+    def _decide(self, found_inf: Any) -> None:
+        self._skipped = found_inf is not None and bool(float(found_inf))
+        if not self._measures:
+            return
+        self.norm = norm = math.sqrt(self._squares)
+        if not self._skipped:
+            self._skipped = self._guards.skip_nonfinite and not math.isfinite(norm)
+            self._skips.note(skipped=self._skipped)
+        if (limit := self._options["clip_norm"] or math.inf) < math.inf:
+            self._scale = min(limit / (norm + NORM_EPS), 1.0)  # In this order, it keeps a NaN.
+        for batch in self.batches:
+            batch.set_scale(self._scale)
+
+    def _decide_on_device(self, found_inf: Any) -> None:
+        (queued,), limit = self.queued, self._options["clip_norm"] or math.inf
+        ranks = self._ranks if self._measures else None
+        queued.decide(limit, self._guards.skip_nonfinite, found_inf, ranks)
+        self.norm = queued.norm if self._measures else None
+
+    def _run_pass(self, number: int) -> None:
+        if self._ranks and number == 0:
+            self._ranks.shard_sums.clear()
+        for batch in self.batches:
+            batch.run_pass(number)
+
+    def _commit(self, written: Sequence[Any], keep: Callable[[], None] | None) -> None:
+        self._framework.note_writes(written)
+        if self._lone and keep is None:
+            self._lone.commit()
+            return
+        with uninterrupted():
+            if keep:
+                keep()
+            for batch in self.batches:
+                batch.commit()

@@ -1,0 +1,21 @@
+"""The types that arrays have, by name."""
+
+import functools
+from typing import Any
+
+ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int16": 2, "int8": 1}
+# The smallest normal number of each compute type.
+TINY = {"float32": 2.0**-126, "float64": 2.0**-1022}
+# Beyond these, adding 1 to a float32 or a float64 step count does nothing.
+FLOAT32_STEPS, MOST_STEPS = 2.0**24, 2.0**53
+FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+
+
+@functools.lru_cache(maxsize=64)  # NumPy builds a name anew each time.
+def type_name(dtype: Any) -> str:
+    """Name any library's dtype, without its byte order."""
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def compute_type(storage: str) -> str:
+    return "float64" if storage == "float64" else "float32"

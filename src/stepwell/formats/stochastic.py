@@ -1,0 +1,21 @@
+"""16-bit values that are rounded up or down at random."""
+
+from typing import Any
+
+from stepwell.formats.bits import EXPONENT, HIGH_HALF, MAGNITUDE, SIGN, Bits, fits_half, half_units
+
+
+def rounded(b: Bits, x: Any, dtype: str, random: Any) -> Any:
+    """Round to one of the two nearest 16-bit values, so that the mean is ``x``."""
+    if dtype == "bfloat16":
+        # With noise added to the low bits, cutting them off rounds without bias.
+        return b.floats((b.bits(x) + b.unless_nan(x, b.shift(random, 16))) & HIGH_HALF)
+    unit, inverse = half_units(b, x, 16)
+    fixed = b.to_int(b.floats(b.bits(x) & MAGNITUDE) * inverse)
+    size = b.to_float((fixed + b.shift(random, 16)) & HIGH_HALF) * unit
+    return b.where(fits_half(b, x), b.floats(b.bits(size) | b.bits(x) & SIGN), x)
+
+
+def flushed(b: Bits, x: Any) -> Any:
+    """Make zeros of subnormal state, which some CPUs crawl on, once it has been rounded."""
+    return b.floats(b.where((b.bits(x) & EXPONENT) > 0, b.bits(x), 0))

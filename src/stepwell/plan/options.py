@@ -1,0 +1,98 @@
+"""The keyword options that every optimizer takes."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypedDict, get_args
+
+from stepwell.plan.trace import Guards
+from stepwell.rules.hyperparams import FRACTION, POSITIVE, flag, number, unknown_name
+from stepwell.rules.recipe import Recipe
+
+BackendName = Literal["cpu", "cuda", "interpret"]
+Rounding = Literal["nearest", "stochastic", "compensated"]
+GUARDS = Guards._fields  # These must be the same for every parameter.
+SHARED = (*GUARDS, "seed", "ema_decay")  # A group that is added takes these from the others.
+STORAGE = ("rounding", "state_dtype")  # If they were given, a checkpoint does not change these.
+PER_PARAMETER = ("lazy", *STORAGE)
+OPTIONS = (*PER_PARAMETER, *SHARED)  # They live beside the hyperparameters, and are saved.
+_CHOICES = {"rounding": get_args(Rounding), "state_dtype": ("float32", "bfloat16", "int8")}
+_LIKENESS = 0.75  # By difflib's default, weight_decay passes for a misspelt ema_decay.
+NORM_EPS = 1e-6  # Added to the norm that clipping divides by, as in torch's clip_grad_norm_.
+
+
+class Options(TypedDict, total=False):
+    """The keyword options that every optimizer takes.
+
+    Attributes:
+        lazy: With ``True``, rows that a sparse gradient does not list keep their values and
+            state. With ``False``, the result is that of the equal dense gradient.
+        clip_norm: Scale the gradients so that their joint 2-norm is at most this.
+        clip_value: Limit each element of the gradients to this magnitude, after ``clip_norm``.
+        skip_nonfinite: Skip a step whose gradients hold an inf or a NaN. It is on by default
+            with ``clip_norm``.
+        rounding: How 16-bit weights are stored: by unbiased ``"stochastic"`` rounding, the
+            default; ``"compensated"`` by two more bytes of state; or to ``"nearest"``, as in torch.
+        state_dtype: ``"float32"``, ``"bfloat16"`` or ``"int8"``, or such a dtype object.
+        seed: The key to the noise of stochastic rounding.
+        ema_decay: Keep an average of the weights with this decay, for ``averaged()``.
+        backend: Insist on ``"cpu"`` or ``"cuda"`` kernels, or on the ``"interpret"`` reference.
+    """
+
+    lazy: bool | None
+    clip_norm: float | None
+    clip_value: float | None
+    skip_nonfinite: bool | None
+    rounding: Rounding | None
+    state_dtype: Any
+    seed: int | None
+    ema_decay: float | None
+    backend: BackendName | None
+
+
+def clean_option(name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    if name in _CHOICES:
+        text = getattr(value, "__name__", str(value)).removeprefix("torch.")
+        if text not in _CHOICES[name]:
+            choices = ", ".join(map(repr, _CHOICES[name]))
+            raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+        return text
+    if name == "seed":
+        try:
+            return operator.index(value)
+        except TypeError:
+            raise TypeError(f"seed must be an integer, got {value!r}") from None
+    if name in ("lazy", "skip_nonfinite"):
+        return flag(name, value)
+    return number(name, value, FRACTION if name == "ema_decay" else (POSITIVE[0], float("inf")))
+
+
+def guards_of(values: Mapping[str, Any]) -> Guards:
+    """Tell which options on the gradients are on. Clipping skips, as a NaN norm spoils it all."""
+    clips, skips = bool(values["clip_norm"]), values["skip_nonfinite"]
+    return Guards(clips, bool(values["clip_value"]), clips if skips is None else skips)
+
+
+def split_options(
+    owner: str, options: Mapping[str, Any], recipes: Iterable[Recipe]
+) -> tuple[dict[str, Any], BackendName | None]:
+    """Check an optimizer's keyword options. Returns those given, and apart the back end."""
+    for name in options:
+        if name in Options.__annotations__:
+            continue
+        if any(name in recipe.hyperparams for recipe in recipes):
+            raise TypeError(
+                f"{name!r} belongs to the recipe, not to {owner}: recipe.using({name}=...)"
+            )
+        raise TypeError(unknown_name(owner, "option", name, Options.__annotations__, _LIKENESS))
+    backend = options.get("backend")
+    if backend not in (None, *get_args(BackendName)):
+        raise ValueError(f"backend must be 'cpu', 'cuda', 'interpret' or None, got {backend!r}")
+    return {k: clean_option(k, options[k]) for k in OPTIONS if k in options}, backend
+
+
+def restored(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that stay live when a checkpoint is loaded."""
+    kept = {name: live[name] for name in OPTIONS if name in live and saved.get(name) is None}
+    return kept | {name: live[name] for name in STORAGE if live.get(name) is not None}

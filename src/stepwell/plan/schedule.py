@@ -1,0 +1,101 @@
+"""A step as a list of phases. This is the one place that knows their order.
+
+Before the commit, phases write only scratch. So any of them may fail, and the step is then undone
+simply by going no further.
+"""
+
+from dataclasses import dataclass
+
+from stepwell.plan.trace import Guards
+
+
+@dataclass(frozen=True)
+class Check:
+    """Check addresses, counts and row numbers, and sort the rows. A GPU only queues its share."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Wait for the GPUs' checks, and raise the error of any that has failed."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Sum the squares of this process's gradients."""
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Add up over all ranks the sums of one early pass, or else the gradients' squares.
+
+    It runs even in a step that is being skipped, because a rank whose GPUs decide cannot know.
+    """
+
+    after_pass: int | None = None
+
+
+@dataclass(frozen=True)
+class Decide:
+    """Find the clipping factor, and whether to skip the step. GPUs can keep both to themselves."""
+
+    on_device: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """Run the part of the step that a front end does in its array library."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Run one early pass over the shards of parameters, whose sums the other ranks complete."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Run the remaining passes, store weights and state, and advance the counts."""
+
+
+Phase = Check | Wait | Measure | Reduce | Decide | Call | Pass | Commit
+
+
+@dataclass(frozen=True)
+class Needs:
+    """All that the phases of a step depend on.
+
+    Attributes:
+        guards: The options on the gradients.
+        found_inf: Whether a ``GradScaler`` may call the step off.
+        call: Whether a front end has a part of its own.
+        ranks: Whether other processes take the step too.
+        early_passes: How many passes are followed by a sum over them.
+        on_host: Whether the host runs any job.
+        on_gpu: Whether a GPU does.
+        gpu_checks: Whether a GPU checks any value that the host cannot see.
+    """
+
+    guards: Guards
+    found_inf: bool = False
+    call: bool = False
+    ranks: bool = False
+    early_passes: int = 0
+    on_host: bool = True
+    on_gpu: bool = False
+    gpu_checks: bool = False
+
+
+def schedule(needs: Needs) -> tuple[Phase, ...]:
+    measures = needs.guards.clip_norm or needs.guards.skip_nonfinite
+    phases: list[Phase] = [Check()]
+    if needs.on_gpu and not (needs.on_host or needs.call):  # The host need not know the outcome.
+        phases += [Decide(on_device=True)] * (measures or needs.gpu_checks or needs.found_inf)
+    else:
+        phases += [Wait()] * (needs.on_gpu and (measures or needs.gpu_checks))
+        phases += [Measure()] * measures + [Reduce()] * (measures and needs.ranks)
+        phases += [Decide(on_device=False)] * (measures or needs.found_inf)
+    phases += [Call()] * needs.call
+    for number in range(needs.early_passes):
+        phases += [Pass(number), Reduce(after_pass=number)]
+    return (*phases, Commit())

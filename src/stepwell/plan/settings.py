@@ -1,0 +1,176 @@
+"""Live hyperparameters: read at every step, checked and planned only when they change."""
+
+import functools
+import math
+import operator
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import compress, repeat
+from typing import Any
+
+from stepwell.graph.nodes import Level
+from stepwell.plan.device_numbers import hide_device_numbers, limits_of
+from stepwell.plan.options import OPTIONS, clean_option, guards_of
+from stepwell.plan.precision import fragile_slots
+from stepwell.plan.trace import Plan, form_of, plan
+from stepwell.rules.hyperparams import FINITE, Range, number
+from stepwell.rules.recipe import Recipe
+
+
+@dataclass(eq=False, slots=True)
+class Setting:
+    """A recipe as it is now tuned. Numbers change in place; anything else makes a new setting."""
+
+    recipe: Recipe
+    plan: Plan
+    lazy: bool | None
+    differentiable: bool
+    numbers: "array[float]"
+    values: dict[str, Any]
+    given: dict[str, Any]  # The values as the user gave them, which may be tensors.
+    # The numbers that are arrays on a GPU, by index. ``numbers`` holds stand-ins for them.
+    on_device: dict[int, Any] = field(default_factory=dict)
+    scheduled: bool = False  # Whether a torch scheduler sets the rate.
+    fragile: dict[str, str] = field(default_factory=dict)  # Why slots cannot have 8 bits.
+    plan_with_idle_rows: Plan | None = None  # Set if there is an average.
+
+    def with_idle_rows(self) -> "Setting":
+        """Return a twin, with the same live numbers, whose average keeps time for each row."""
+        return replace(self, plan=self.plan_with_idle_rows or self.plan)
+
+    @property
+    def rounding(self) -> str:
+        """How 16-bit weights are stored."""
+        return self.values.get("rounding") or "stochastic"
+
+    @property
+    def skips_unlisted_rows(self) -> bool:
+        """Whether a step with a sparse gradient visits only the rows that it lists."""
+        lazy = self.recipe.rule.policy.lazy if self.lazy is None else self.lazy
+        return lazy or self.plan.program.ignores_zeros
+
+    @property
+    def rounds_to_nearest(self) -> bool:
+        """Whether 16-bit state too is stored as torch stores it, though averages then stall."""
+        return self.rounding == "nearest" and self.values.get("state_dtype") in (None, "float32")
+
+
+def look_up(values: Mapping[str, Any], source: tuple[Any, ...]) -> Any:
+    return functools.reduce(operator.getitem, source, values)
+
+
+def describe_number(setting: Setting, index: int) -> tuple[str, Range]:
+    """Return a number's name for a message, and its bounds."""
+    name, *indices = setting.plan.sources[index]
+    label = f"{setting.recipe.name}: {name}" + "".join(f"[{i}]" for i in indices)
+    if name == "lr" and setting.scheduled:
+        return label, FINITE
+    return label, limits_of(setting.recipe.declared(name), tuple(indices))
+
+
+def fetch_device_numbers(setting: Setting) -> None:
+    """Wait for the numbers that are on a GPU, for a back end that needs them on the host."""
+    for index, value in setting.on_device.items():
+        name, limits = describe_number(setting, index)
+        setting.numbers[index] = number(name, value, limits)
+
+
+def _is_frozen(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_frozen, value))
+    return value is None or isinstance(value, float | int | str)
+
+
+class SettingReader:
+    """Follows one mapping of hyperparameters and options, such as a torch parameter group."""
+
+    def __init__(self, recipe: Recipe, *, differentiable: bool = False) -> None:
+        self.recipe = recipe
+        self._differentiable = differentiable
+        self._names = (*recipe.hyperparams, *OPTIONS)
+        self._positions = range(len(self._names))
+        self._declared = list(map(recipe.declared, self._names))
+        self._forget()
+
+    def _forget(self) -> None:
+        # What was last read. A mutable value is never taken as seen: it can change in place.
+        self._seen: list[object] = [self] * len(self._names)
+        self._setting: Setting | None = None
+        self._hidden: dict[str, Any] = {}  # For each name with a number on a GPU, the types.
+
+    def read(self, mapping: Mapping[str, Any]) -> Setting:
+        """Return the setting for a mapping, or raise an error that names a bad value."""
+        given = list(map(mapping.get, self._names))
+        changed = list(compress(self._positions, map(operator.is_not, given, self._seen)))
+        if self._setting is not None and not changed:
+            return self._setting
+        try:
+            return self._reread(given, changed, "initial_lr" in mapping)
+        except BaseException:  # Ctrl-C too can leave the setting half changed.
+            self._forget()
+            raise
+
+    def _clean(self, name: str, value: object, scheduled: bool) -> Any:
+        if name in OPTIONS:
+            return clean_option(name, value)
+        if name == "lr" and scheduled:  # torch's schedulers can end a little below zero.
+            return number(f"{self.recipe.name}: lr", value, FINITE)
+        return self.recipe.clean(name, value)
+
+    def _reread(self, given: list[Any], changed: list[int], scheduled: bool) -> Setting:
+        setting, hidden = self._setting, self._hidden
+        changes: dict[str, Any] = {}
+        same_form = True
+        for i in changed:
+            name, value, off = self._names[i], given[i], self._declared[i].off
+            if (hidden or not (type(value) is float or _is_frozen(value))) and name not in OPTIONS:
+                value, types = hide_device_numbers(value, self._declared[i])
+                if types != hidden.get(name):
+                    same_form, hidden = False, {**hidden, name: types}
+            changes[name] = clean = self._clean(name, value, scheduled)
+            if same_form and setting is not None:
+                same_form = form_of(clean, off) == form_of(setting.values[name], off)
+        if setting is None or not same_form:
+            changes = (setting.values if setting else {}) | changes
+            setting = self._setting = self._plan(changes, setting.given if setting else {})
+        setting.scheduled = scheduled
+        setting.values.update(changes)
+        for i, source in enumerate(setting.plan.sources):
+            if source[0] in changes:
+                setting.numbers[i] = look_up(changes, source)
+        for i in changed:
+            setting.given[self._names[i]] = value = given[i]
+            self._seen[i] = value if _is_frozen(value) else self
+        if self._differentiable and (
+            setting.rounding == "compensated" or setting.values["state_dtype"] == "int8"
+        ):
+            raise ValueError("differentiable=True cannot see through a residual or 8-bit state")
+        if hidden:
+            self._hidden = hidden
+            setting.on_device.update(  # Its keys belong to the form, so none goes away.
+                (i, look_up(setting.given, source))
+                for i, source in enumerate(setting.plan.sources)
+                if hidden.get(source[0]) and look_up(hidden, source)
+            )
+        if setting.values["state_dtype"] == "int8" and changes.keys() != {"lr"}:
+            known = [
+                math.nan if i in setting.on_device else x for i, x in enumerate(setting.numbers)
+            ]
+            if (fragile := fragile_slots(setting.plan, known)) != setting.fragile:
+                setting = self._setting = replace(setting, fragile=fragile)
+        return setting
+
+    def _plan(self, values: dict[str, Any], given: dict[str, Any]) -> Setting:
+        planned = plan(self.recipe, values, guards_of(values))
+        numbers = array("d", bytes(8 * len(planned.sources)))
+        lazy = values["lazy"]
+        made = Setting(self.recipe, planned, lazy, self._differentiable, numbers, {}, given.copy())
+        if values["ema_decay"] is not None:
+            made.plan_with_idle_rows = plan(self.recipe, values, planned.guards, Level.ROW)
+        return made
+
+    @property
+    def settled(self) -> bool:
+        """Whether no value that was read can change in place."""
+        return not any(map(operator.is_, self._seen, repeat(self)))

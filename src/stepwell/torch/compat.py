@@ -1,0 +1,172 @@
+"""Everything that stepwell needs from torch and that torch has no public name for.
+
+No other file uses a private name of torch's, so a new version is checked against this one alone.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+SCALING_FLAG = "_step_supports_amp_scaling"  # By it an optimizer offers to unscale for GradScaler.
+increment_versions = torch._C._increment_version  # Its public wrapper shows in a small step.
+
+
+def has_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+
+
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether a hook or a profiler waits for the optimizer's next step."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Tell a scheduler that a step was taken. Otherwise it warns that it came first."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def unscale(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply in place by the op of ``GradScaler.unscale_``, so that both give the same bits."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
+
+
+def saved_factor(product: Any) -> Any:
+    """Return the right-hand operand that a multiplication's backward node has saved."""
+    return getattr(product, "_saved_other", None)
+
+
+def is_observed() -> bool:
+    """Tell whether a dispatch mode or a tracer expects to see each op. It would miss a kernel."""
+    if not is_in_torch_dispatch_mode():  # In any thread.
+        return torch._C._is_tracing()
+    modes = torch._C._len_torch_dispatch_stack, torch._ops._len_torch_dispatch_stack_pre_dispatch
+    return any(count() for count in modes) or torch._C._is_tracing()
+
+
+def is_tracing_real(tensors: Sequence[Tensor]) -> bool:
+    """Tell whether ops are being recorded or faked, though not all of these tensors are fake."""
+    from torch._subclasses.fake_tensor import is_fake  # noqa: PLC0415
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415
+
+    tracing = torch._C._is_tracing() or get_proxy_mode() or torch._guards.active_fake_mode()
+    return bool(tracing) and not all(map(is_fake, tensors))
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a sparse tensor's indices and values, without coalescing it."""
+    return tensor._indices(), tensor._values()
+
+
+def version(tensor: Tensor) -> int | None:
+    """Return autograd's count of the writes to a tensor, if it keeps one."""
+    try:
+        return tensor._version
+    except (RuntimeError, ValueError):  # It was made in inference mode, or is not yet made.
+        return None
+
+
+def is_lazy_zeros(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Tell whether a function transform has wrapped a tensor, which then has no memory."""
+    return not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor)
+
+
+def metadata_addresses(tensor: Tensor) -> Sequence[int]:
+    """Guess where a tensor's C++ object, storage and version counter lie, for prefetching."""
+    start = tensor._cdata
+    own = start, start + 64, start + 128, start + 176
+    if not _knows_layout():
+        return own
+    storage, counter = _pointers(tensor)
+    return *own, storage + 16, storage + 72, counter + 16
+
+
+def _pointers(tensor: Tensor) -> tuple[int, int]:
+    _, _, storage, _, _, counter = (ctypes.c_int64 * 6).from_address(tensor._cdata)[:]
+    return storage, counter
+
+
+@functools.cache
+def _knows_layout() -> bool:
+    """Check those offsets: a view shares both its base's storage and its version counter."""
+    with torch.inference_mode(False):
+        base, other = (torch.empty(1, device="cpu") for _ in range(2))
+        ours, views, others = map(_pointers, (base, base[:], other))
+    return ours == views and ours[0] == base.untyped_storage()._cdata and ours[1] != others[1]
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Tell whether ``FullyShardedDataParallel`` has made a parameter a piece of a flat one."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def spec_of(tensor: Any) -> Any:
+    """Return a DTensor's mesh, placements and shape as one object, or else ``None``."""
+    return getattr(tensor, "_spec", None)
+
+
+def shard_of(tensor: Any) -> Any:
+    """Return the very tensor that holds a DTensor's shard. Anything else is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shard_offset(tensor: Any) -> Sequence[int]:
+    """Return the global index of the first element of a DTensor's shard."""
+    find = sys.modules["torch.distributed.tensor"]._utils.compute_local_shape_and_global_offset
+    return tuple(find(tuple(tensor.shape), tensor.device_mesh, tensor.placements)[1])
+
+
+def dtensor(part: Tensor, like: Any, placements: Any, shape: Sequence[int], strides: Any) -> Tensor:
+    """Wrap a shard. ``from_local`` would move an offloaded one, and keep only a view of it."""
+    api = sys.modules["torch.distributed.tensor"]
+    meta = api._dtensor_spec.TensorMeta(torch.Size(shape), strides, part.dtype)
+    if placements == like.placements:
+        spec = like._spec.shallow_copy_with_tensor_meta(meta)
+    else:
+        spec = api._dtensor_spec.DTensorSpec(like.device_mesh, placements, meta)
+    wrapped: Tensor = api.DTensor(part, spec, requires_grad=False)
+    return wrapped
+
+
+def root_mesh(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def fsdp_modules() -> Iterator[tuple[Any, list[Any]]]:
+    """Yield each module that ``fully_shard`` has been applied to, with its sharded parameters."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    for module, reference in list(registry._module_state_mapping.items()) if registry else ():
+        groups = getattr(state := reference(), "_fsdp_param_groups", None)
+        if groups is None:  # In some versions of torch a module has at most one.
+            groups = filter(None, [getattr(state, "_fsdp_param_group", None)])
+        yield module, [one.sharded_param for group in groups for one in group.fsdp_params]
+
+
+def zero_device(zero: Any) -> torch.device:
+    """Return the device on which a ``ZeroRedundancyOptimizer`` communicates."""
+    device: torch.device = zero._default_device
+    return device
+
+
+def zero_publish_weights(zero: Any) -> None:
+    zero._sync_params()
+
+
+def zero_publish_groups(zero: Any) -> None:
+    zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)

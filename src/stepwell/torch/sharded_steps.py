@@ -1,0 +1,166 @@
+"""A step of DTensors, or of one rank's share of a model, as a step of plain tensors."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.backends.framework import Identity
+from stepwell.backends.jobs import about
+from stepwell.engine.owner import Owner
+from stepwell.engine.phases import Step
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import CODES, RESIDUAL, SCALES
+from stepwell.plan.trace import Plan
+from stepwell.torch import compat, shards
+from stepwell.torch.ranks import Partition, TorchRanks
+
+
+class Sharding:
+    """What the ranks exchange in a step. It is rebuilt when a placement or a plan changes."""
+
+    def __init__(self, partition: Partition | None) -> None:
+        self._partition = partition
+        self._known: tuple[list[Any], list[Setting]] | None = None
+        self._ranks: TorchRanks | None = None
+
+    def local_step(self, owner: Owner, step: Step) -> Step:
+        """Return the step of this rank's shards."""
+        specs = list(map(compat.spec_of, step.params))
+        if (specs, step.settings) != self._known:
+            self._ranks, self._known = self._meet(owner, step), (specs, step.settings.copy())
+        parts, grads, states = step.params.copy(), step.grads.copy(), step.states.copy()
+        wrappers: list[Any] = []
+        for index in (index for index, spec in enumerate(specs) if spec is not None):
+            param, grad, state = step.params[index], grads[index], states[index]
+            parts[index], setting = shards.local(param), step.settings[index]
+            if state:
+                states[index] = _local_state(owner, index, param, state, setting)
+            if grad is not None:
+                grads[index] = _local_gradient(owner, index, param, grad)
+            if grad is not None or setting.recipe.rule.policy.missing == "zeros":
+                wrappers += [param, *filter(_is_sharded, (state or {}).values())]
+        return replace(
+            step, params=parts, grads=grads, states=states, ranks=self._ranks, wrappers=wrappers
+        )
+
+    def _meet(self, owner: Owner, step: Step) -> TorchRanks | None:
+        """Check that the shards can be stepped, and find the ranks that take part."""
+        listed: set[int] = set()
+        for index, (param, setting) in enumerate(zip(step.params, step.settings, strict=True)):
+            if self._partition and setting.recipe.rule.policy.count == "shared":
+                raise ValueError(
+                    f"{setting.recipe.name} counts the updates of all its parameters together, "
+                    "but ZeroRedundancyOptimizer shows it only some of them"
+                )
+            if shards.is_dtensor(param):
+                about(owner.label(index), _check, param, setting, id(param) in listed)
+                listed.add(id(param))
+        if not (self._partition or listed):
+            return None
+        return TorchRanks(step.params, [s.plan.program for s in step.settings], self._partition)
+
+
+class ShardOwner:
+    """Stands in for an owner, and gives it the state that was made for shards as DTensors."""
+
+    def __init__(self, owner: Owner, params: Sequence[Any]) -> None:
+        self._owner, self._params = owner, params
+        self.label, self.capturable, self.new_count = owner.label, owner.capturable, owner.new_count
+        self._made: dict[int, dict[str, Any]] = {}
+
+    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
+        identity, param = self._owner.identity(index, shape), self._params[index]
+        if not shards.is_dtensor(param):
+            return identity
+        whole, offsets = shards.locate(param)
+        whole += shape[len(whole) :]  # A complex number's two parts.
+        return Identity(identity.position, whole, offsets, shards.splits_rows(param))
+
+    def keep(self, index: int, made: dict[str, Any]) -> None:
+        param, made = self._params[index], made.copy()
+        try:
+            for name, value in made.items() if shards.is_dtensor(param) else ():
+                if name != "step" and isinstance(value, Tensor):
+                    label = f"slot {name!r} of {self._owner.label(index)}"
+                    made[name] = about(label, shards.wrap, param, value)
+        except ValueError:
+            self._made.clear()
+            raise
+        self._made[index] = made
+
+    def hand_over(self) -> None:
+        for index, made in self._made.items():
+            self._owner.keep(index, made)
+
+
+def _check(param: Any, setting: Setting, listed_before: bool) -> None:
+    """Refuse what cannot be done shard by shard, in the same way on every rank."""
+    program, name, cut = setting.plan.program, setting.recipe.name, shards.cut_axes(param)
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError(f"is placed {param.placements}, and a partial sum cannot be updated")
+    if setting.differentiable:
+        raise ValueError("is a DTensor, and differentiable=True cannot follow a step on its shards")
+    if program.by_row and cut - {0}:
+        raise ValueError(
+            f"is sharded along axis {max(cut)}, but {name} works on whole rows; shard it along "
+            "axis 0 only, or give it another rule"
+        )
+    if listed_before and cut and len(program.passes) > 1:
+        raise ValueError(f"is listed twice, but {name} takes the norms of all shards at once")
+
+
+def _is_sharded(value: object) -> bool:
+    return compat.spec_of(value) is not None
+
+
+def _is_placed(spec: Any, mesh: Any, placements: Any) -> bool:
+    return bool(spec.placements == placements and (spec.mesh is mesh or spec.mesh == mesh))
+
+
+def _local_gradient(owner: Owner, index: int, param: Any, grad: Any) -> Any:
+    spec, given = compat.spec_of(param), compat.spec_of(grad)
+    if given is not spec and not (given and _is_placed(given, spec.mesh, spec.placements)):
+        if given is None or given.mesh != spec.mesh:
+            raise ValueError(f"the gradient of {owner.label(index)} is not a DTensor on its mesh")
+        with torch.no_grad():  # Tensor parallelism leaves some gradients as partial sums.
+            grad = grad.redistribute(spec.mesh, spec.placements)
+    part = shards.local(grad)
+    if part.is_sparse:
+        raise ValueError(f"the gradient of {owner.label(index)} is sparse, but it is a DTensor")
+    return part
+
+
+@functools.lru_cache(maxsize=256)
+def _keys_read(plan: Plan) -> frozenset[str]:
+    """List the keys of a state under which a step may find one of its arrays."""
+    return frozenset(
+        {RESIDUAL, *(name + end for name in plan.slots for end in ("", CODES, SCALES))}
+    )
+
+
+def _local_state(
+    owner: Owner, index: int, param: Any, state: Mapping[str, Any], setting: Setting
+) -> dict[str, Any]:
+    spec, slots, parts = compat.spec_of(param), _keys_read(setting.plan), dict(state)
+    for name, value in state.items():
+        if (given := compat.spec_of(value)) is None:
+            has_axes = name in slots and isinstance(value, Tensor) and value.ndim > 0
+            fits = not (has_axes and shards.cut_axes(param))
+        else:
+            parts[name] = shards.local(value)
+            fits = (
+                _is_placed(given, spec.mesh, spec.placements)
+                or _is_placed(given, spec.mesh, shards.placements_for(param, given.shape))
+                or (not given.shape and given.is_replicated())
+                or (name not in slots and given.shape != spec.shape)  # The step may not read it.
+            )
+        if not fits:
+            raise ValueError(
+                f"slot {name!r} of {owner.label(index)} is not a DTensor that is placed as its "
+                f"parameter is, {spec.placements}; load_state_dict would shard it"
+            )
+    return parts

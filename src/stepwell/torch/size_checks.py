@@ -1,0 +1,41 @@
+"""Refusing loaded tensors whose few bytes claim a size that densifying or casting would take."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.torch import compat
+
+
+def _check_size(what: str, tensor: Tensor, allowed: int) -> None:
+    if tensor.numel() <= allowed or tensor.layout is not torch.strided:
+        return
+    if type(tensor) is Tensor and tensor.nbytes > tensor.untyped_storage().nbytes():
+        raise ValueError(f"{what} claims {tensor.numel():,} elements, more than it stores")
+
+
+def check_stranger(what: str, value: Any, param: Tensor) -> None:
+    """Check state that is not ours. torch casts each tensor in it, however deep."""
+    if isinstance(value, Tensor):
+        _check_size(what, value, param.numel())
+    elif isinstance(value, Iterable) and not isinstance(value, str):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            check_stranger(what, item, param)
+
+
+def densified(what: str, value: Tensor, param: Tensor) -> Tensor:
+    """Return a sparse slot as a dense one. torch trusts its shape and its indices."""
+    if value.numel() > math.prod(max(size, 1) for size in param.shape):
+        raise ValueError(f"{what} has shape {tuple(value.shape)}, expected {tuple(param.shape)}")
+    if not value.is_sparse:
+        raise TypeError(f"{what} has layout {value.layout}, and is neither dense nor sparse COO")
+    ids, values = compat.coo_parts(value)
+    for part in (ids, values):
+        _check_size(what, part, param.numel())
+    for axis, size in zip(ids, value.shape, strict=False):
+        if len(axis) and not 0 <= axis.min() <= axis.max() < size:
+            raise ValueError(f"{what} has an index that is out of range")
+    return value.to_dense()

@@ -1,0 +1,90 @@
+"""One step of some of a torch optimizer's parameters, on its way to the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.backends.framework import Identity
+from stepwell.engine.phases import Step
+from stepwell.engine.state import apply
+from stepwell.formats.dtypes import FLOAT32_STEPS
+from stepwell.plan.settings import Setting
+from stepwell.torch.groups import Group, GroupSettings, label
+from stepwell.torch.scaling import Scaling
+from stepwell.torch.stepper import Stepper
+
+_get_grad = attrgetter("grad")
+
+
+@dataclass(slots=True)
+class Update:
+    """It is also the engine's owner, which names parameters and keeps their new state.
+
+    Attributes:
+        first: The position, in the whole optimizer, of the first of ``params``.
+        scaling: Set if ``GradScaler`` has left its work to the optimizer.
+    """
+
+    optimizer: torch.optim.Optimizer
+    groups: GroupSettings
+    stepper: Stepper
+    params: list[Tensor]
+    settings: list[Setting]
+    first: int = 0
+    scaling: Scaling | None = None
+
+    def states(self) -> list[Any]:
+        state, params = self.optimizer.state, self.params
+        # A tensor's hash is a Python call, so look them up only if they are not in order.
+        in_order = len(state) == len(params) and all(map(is_, state, params))
+        return list(state.values() if in_order else map(state.get, params))
+
+    def run(
+        self, states: list[Any] | None = None, call: Callable[[float], None] | None = None
+    ) -> None:
+        """Take the step, with other ``states`` if those are given. ``call`` is the step's."""
+        grads = list(map(_get_grad, self.params))
+        step = Step(self.params, grads, states or self.states(), self.settings, call)
+        if self.scaling:
+            step.found_inf = self.scaling.found_inf
+            step.grads = list(map(self.scaling.widen, grads)) if self.scaling.widened else grads
+        if not self.params:
+            step.options = self.groups.options
+        self.stepper.step(self, step)
+
+    def _find(self, index: int) -> tuple[int, Group, int]:
+        """Return a parameter's group number, its group and its position there."""
+        number, position = self.groups.find(self.first + index)
+        return number, self.optimizer.param_groups[number], position
+
+    def label(self, index: int) -> str:
+        return label(*self._find(index))
+
+    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
+        return Identity(self.first + index, shape)
+
+    def capturable(self, index: int) -> bool:
+        group = self._find(index)[1]
+        # A recipe's count has no place that torch has led anyone to expect.
+        return bool(group.get("fused") or group.get("capturable", "recipe" in group))
+
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Tensor:
+        group = self._find(index)[1]
+        fused = group.get("fused")
+        wide = value >= FLOAT32_STEPS or (torch.get_default_dtype() == torch.float64 and not fused)
+        beside = bool(beside or fused or group.get("capturable"))
+        dtype = torch.float64 if wide else torch.float32
+        return count_tensor(value, dtype, self.params[index] if beside else None)
+
+    def keep(self, index: int, made: dict[str, Any]) -> None:
+        apply(self.optimizer.state[self.params[index]], made)
+
+
+@torch.inference_mode(False)  # It outlives the mode that its first step ran in.
+def count_tensor(value: float, dtype: torch.dtype, beside: Tensor | None = None) -> Tensor:
+    """Make a step count, on the device of a tensor or else on the host."""
+    return torch.full((), value, dtype=dtype, device="cpu" if beside is None else beside.device)

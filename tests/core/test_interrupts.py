@@ -1,6 +1,7 @@
 """Ctrl-C at any line leaves a step whole or undone, and the optimizer sound."""
 
 import copy
+import itertools
 import linecache
 import signal
 import sys
@@ -35,6 +36,26 @@ def interrupted(function, line):
     return False
 
 
+def every_line(function):
+    """Call a function, and number each line's first and last run as ``interrupted`` does."""
+    first, last, count = {}, {}, itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and takes_signals(frame):
+            place = frame.f_code, frame.f_lineno
+            last[place] = next(count)
+            first.setdefault(place, last[place])
+        return trace if "/stepwell/" in frame.f_code.co_filename else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return sorted({*first.values(), *last.values()})
+
+
 def takes_signals(frame):
     """Python takes none at a bare `try`, or as a `with` block ends."""
     text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
@@ -63,17 +84,14 @@ def test_an_interrupt_at_every_line(edit):
             opt.step(gradients(count))
         outcomes[3 + taken] = copy.deepcopy((params, opt))
 
-    line, seen = 0, set()
-    while True:
+    seen, (_, opt) = set(), start()
+    for line in every_line(lambda: opt.step(gradients(3000))):
         params, opt = start()
-        was_cut = interrupted(lambda: opt.step(gradients(3000)), line)  # noqa: B023
+        interrupted(lambda: opt.step(gradients(3000)), line)  # noqa: B023
         opt.step(gradients(2000))
         opt.step(gradients(3000))
         expected, reference = outcomes[opt.state[0]["step"]]
         assert_same_state(opt, reference)
         assert_same(params[0], expected[0])
         seen.add(opt.state[0]["step"])
-        if not was_cut:
-            break
-        line += 1 + line // 300
     assert seen == {3, 4}

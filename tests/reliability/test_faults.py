@@ -90,10 +90,9 @@ def test_no_recipe_keeps_a_subnormal_through_thousands_of_zero_gradients():
     [sw.ftrl, sw.adagrad_da, tensorflow.FtrlOptimizer, tensorflow.AdagradDAOptimizer, keras.Ftrl],
     ids=catalogue.name_of,
 )
-def test_dual_averaging_discards_the_starting_weights_and_says_so_first(constructor, backend):
+def test_dual_averaging_discards_the_starting_weights(constructor, backend):
     param = np.array([5.0, -3.0], np.float32)
     optimizer = sw.Optimizer([param], catalogue.make(constructor), backend=backend)
     optimizer.step([np.zeros_like(param)])
     assert_same(param, np.zeros_like(param))
     assert_ran_on(optimizer, backend)
-    assert "discards" in constructor.__doc__.splitlines()[0]

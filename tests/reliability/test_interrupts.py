@@ -67,36 +67,39 @@ def test_real_signals(with_torch):
     assert_passes(step_under_signals, with_torch)
 
 
+# One class for each way that a torch optimizer's step can go.
+CLASSES = ["AdamW", "SGD", "SparseAdam", "ASGD", "LAMB", "ScheduleFreeAdamW", "Adafactor", "Muon"]
+
+
 @pytest.mark.parametrize(
-    ("name", "arguments", "earlier_steps"),
+    ("name", "earlier_steps"),
     [
-        ("AdamW", {}, 0),
-        ("SparseAdam", {}, 2),
-        ("SGD", {"momentum": 0.5, "dampening": 0.5}, 0),  # Its first step is unlike the rest.
+        *((name, 2) for name in CLASSES),
+        *(pytest.param(name, 0, marks=pytest.mark.slow) for name in ("AdamW", "SGD")),
     ],
 )
-def test_an_interrupt_at_every_line_of_a_drop_in(name, arguments, earlier_steps):
+def test_an_interrupt_at_every_line_of_a_drop_in(name, earlier_steps):
     import torch
 
     import stepwell.torch
-    from tests.core.test_interrupts import interrupted
-    from tests.pytorch.common import assert_equal
+    from tests.core.test_interrupts import every_line, interrupted
+    from tests.pytorch.common import CONFIGURED, assert_equal
 
     def start(steps):
-        params = [torch.zeros(3), torch.zeros(3)]
-        optimizer = getattr(stepwell.torch, name)(params, lr=0.5, **arguments)
+        params = [torch.ones(2, 3), torch.ones(2, 3)]
+        optimizer = getattr(stepwell.torch, name)(params, **CONFIGURED.get(name, {}))
         for param in params:
-            param.grad = torch.ones(3)
+            param.grad = torch.ones(2, 3)
         for _ in range(steps):
             optimizer.step()
         return params, optimizer
 
     outcomes = [start(earlier_steps + taken + 1) for taken in (0, 1)]
-    line, seen, was_cut = 0, set(), True
-    while was_cut:
+    seen = set()
+    for line in every_line(start(earlier_steps)[1].step):
         params, optimizer = start(earlier_steps)
         before = copy.deepcopy(params)
-        was_cut = interrupted(optimizer.step, line)
+        interrupted(optimizer.step, line)
         taken = not torch.equal(params[0], before[0])
         optimizer.step()
         expected, reference = outcomes[taken]
@@ -104,5 +107,4 @@ def test_an_interrupt_at_every_line_of_a_drop_in(name, arguments, earlier_steps)
         assert_equal(optimizer.state_dict()["state"], reference.state_dict()["state"])
         assert_ran_on(optimizer, "cpu")
         seen.add(taken)
-        line += 1 + line // 300
     assert seen == {False, True}

@@ -89,6 +89,18 @@ def tethered(p, g, s, t, *, lr, decay=0.1):
     return lr * (g + p - s.anchor)
 
 
+@sw.rule(state="m")
+def ridge(p, g, s, t, *, lr, l2=0.01):
+    s.m = 0.9 * s.m + (g + l2 * p)
+    return lr * s.m
+
+
+@sw.rule(state="anchor")
+def misnamed(p, g, s, t, *, lr, anchor_weight_decay=0.1):
+    s.anchor = 0.9 * s.anchor + anchor_weight_decay * p
+    return lr * (g + p - s.anchor)
+
+
 @sw.rule(state=("m", "seen"))
 def catching_up(p, g, s, t, *, lr):
     s.m = 0.9 * s.m + g
@@ -127,6 +139,8 @@ def centered(p, g, s, t, *, lr):
         (sw.lars(weight_decay=0.1), {"momentum_buffer"}, None),
         (lookahead.using(lr=0.1), set(), "it holds weights"),
         (tethered.using(lr=0.1), set(), "it holds weights"),
+        (ridge.using(lr=0.1), {"m"}, None),
+        (misnamed.using(lr=0.1), set(), "it holds weights"),
         (catching_up.using(lr=0.1), {"m"}, "it is a clock"),
         (leaky_dual.using(lr=0.1), set(), "the weights are computed from it"),
         (centered.using(lr=0.1), set(), "could cancel"),

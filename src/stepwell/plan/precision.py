@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from stepwell.graph.floats import ON_FLOATS
-from stepwell.graph.nodes import FIRST_SLOT, PARAM, PREDICATES, Level, Node, ancestors
+from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM, PREDICATES, Level, Node, ancestors
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.trace import Plan
 
@@ -19,7 +19,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
     """Return each slot that must stay wider, with the reason. An unknown number is NaN."""
     program = plan.program
     nodes, names = program.nodes, list(plan.slots)
-    scalars, weighty, cancelling = _scalars(plan, numbers), _weighty(plan), _cancelling(nodes)
+    scalars, weighty, cancelling = _scalars(plan, numbers), _weighty(nodes), _cancelling(nodes)
     stores, reasons = dict(program.passes[-1].stores), {}
     sources = {operand: _loads(nodes, node) for operand, node in stores.items()}
     assigned = PARAM in stores and not _share_kept(nodes, scalars, PARAM)[stores[PARAM]]
@@ -62,9 +62,9 @@ def unfading_slots(plan: Plan, numbers: tuple[float, ...]) -> frozenset[str]:
     )
 
 
-def _loads(nodes: Sequence[Node], root: int) -> set[int]:
-    """Find the operands that a value comes from."""
-    return {nodes[i].index for i in ancestors(nodes, [root]) if nodes[i].op == "load"}
+def _loads(nodes: Sequence[Node], *roots: int) -> set[int]:
+    """Find the operands that values come from."""
+    return {nodes[i].index for i in ancestors(nodes, roots) if nodes[i].op == "load"}
 
 
 def _scalars(plan: Plan, numbers: Sequence[float]) -> dict[int, float]:
@@ -107,20 +107,25 @@ def _share_kept(nodes: Sequence[Node], scalars: dict[int, float], operand: int) 
     return shares
 
 
-def _weighty(plan: Plan) -> set[int]:
-    """Find the element values that hold the weight, other than as a term of weight decay."""
-    found: set[int] = set()
-    decays: set[int] = set()
-    for i, node in enumerate(plan.program.nodes):
-        if node.op == "number" and "weight_decay" in str(plan.sources[node.index][0]):
-            decays.add(i)
-        elif (node.op, node.detail) == ("load", PARAM) or (
-            node.level is Level.ELEMENT
-            and found.intersection(node.args)
-            and not (node.op == "multiply" and decays.intersection(node.args))
-        ):
-            found.add(i)
-    return found
+def _weighty(nodes: Sequence[Node]) -> set[int]:
+    """Find the element values that hold the weight, other than as a term of weight decay.
+
+    Such a term is the weight times a hyperparameter, added to a value of the gradient alone.
+    """
+    weighty: set[int] = set()
+    scaled: set[int] = set()  # Those of them that are the weight times a hyperparameter.
+    for i, node in enumerate(nodes):
+        heavy = weighty.intersection(node.args)
+        if (node.op, node.detail) == ("load", PARAM):
+            weighty.add(i)
+        elif heavy and node.level is Level.ELEMENT:
+            others = [arg for arg in node.args if arg not in heavy]
+            if node.op == "add" and heavy <= scaled and _loads(nodes, *others) == {GRAD}:
+                continue
+            weighty.add(i)
+            if node.op == "multiply" and others and nodes[others[0]].op == "number":
+                scaled.add(i)
+    return weighty
 
 
 def _cancelling(nodes: Sequence[Node]) -> set[int]:

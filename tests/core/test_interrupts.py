@@ -1,6 +1,7 @@
 """Ctrl-C at any line leaves a step whole or undone, and the optimizer sound."""
 
 import copy
+import functools
 import itertools
 import linecache
 import signal
@@ -85,9 +86,9 @@ def test_an_interrupt_at_every_line(edit):
         outcomes[3 + taken] = copy.deepcopy((params, opt))
 
     seen, (_, opt) = set(), start()
-    for line in every_line(lambda: opt.step(gradients(3000))):
+    for line in every_line(functools.partial(opt.step, gradients(3000))):
         params, opt = start()
-        interrupted(lambda: opt.step(gradients(3000)), line)  # noqa: B023
+        interrupted(functools.partial(opt.step, gradients(3000)), line)
         opt.step(gradients(2000))
         opt.step(gradients(3000))
         expected, reference = outcomes[opt.state[0]["step"]]

@@ -9,7 +9,7 @@ import torch
 import stepwell as sw
 import stepwell.torch as optim
 from tests.helpers import BACKENDS, assert_ran_on, assert_same, skips_steps
-from tests.pytorch.common import assert_close, random
+from tests.pytorch.common import assert_close, random, take_step
 
 
 def row(number, height=4):
@@ -99,12 +99,7 @@ def test_a_parameter_without_a_gradient_is_caught_up(name, in_backward):
     expected = [param.detach().clone() for param in params]
     for step in range(12):
         loss = sum(param.square().sum() for param in params[: 1 + (step % 5 == 0)])
-        if in_backward:
-            optimizer.step_in_backward(loss)
-        else:
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        take_step(optimizer, loss, in_backward)
         expected = [a.lerp(p.detach(), 0.2) for a, p in zip(expected, params, strict=True)]
         if step == 2:
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))

@@ -98,3 +98,12 @@ class Pair:
             assert list(self.ours.state.get(ours, ())) == list(self.theirs.state.get(theirs, ()))
             for name, value in self.theirs.state.get(theirs, {}).items():
                 assert_close(self.ours.state[ours][name], value)
+
+
+def take_step(optimizer, loss, in_backward):
+    if in_backward:
+        optimizer.step_in_backward(loss)
+    else:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()

@@ -13,7 +13,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from stepwell.dialects import chainer
 from tests.helpers import assert_ran_on
-from tests.pytorch.common import assert_equal
+from tests.pytorch.common import assert_equal, take_step
 
 
 def make(dtype=torch.float32):
@@ -25,15 +25,6 @@ def make(dtype=torch.float32):
 
 def loss_of(model, step=0):
     return model(torch.arange(5) * step % 20).square().mean()
-
-
-def take_step(optimizer, loss, in_backward):
-    if in_backward:
-        optimizer.step_in_backward(loss)
-    else:
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 def assert_untouched(model):

@@ -91,8 +91,14 @@ def tethered(p, g, s, t, *, lr, decay=0.1):
 
 @sw.rule(state="m")
 def ridge(p, g, s, t, *, lr, l2=0.01):
-    s.m = 0.9 * s.m + (g + l2 * p)
+    s.m = 0.9 * s.m + g + l2 * p
     return lr * s.m
+
+
+@sw.rule(state="slow")
+def trailing(p, g, s, t, *, lr, keep=0.999):
+    s.slow = 0.5 * s.slow + 0.5 * (keep * p + -lr * g)
+    return lr * (g + p - s.slow)
 
 
 @sw.rule(state="anchor")
@@ -140,6 +146,7 @@ def centered(p, g, s, t, *, lr):
         (lookahead.using(lr=0.1), set(), "it holds weights"),
         (tethered.using(lr=0.1), set(), "it holds weights"),
         (ridge.using(lr=0.1), {"m"}, None),
+        (trailing.using(lr=0.1), set(), "it holds weights"),
         (misnamed.using(lr=0.1), set(), "it holds weights"),
         (catching_up.using(lr=0.1), {"m"}, "it is a clock"),
         (leaky_dual.using(lr=0.1), set(), "the weights are computed from it"),

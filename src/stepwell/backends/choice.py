@@ -26,7 +26,7 @@ class Backends:
         self._made: dict[str, Backend] = {}
 
     def __iter__(self) -> Iterator[Backend]:
-        return iter(self._made.values())
+        return iter(list(self._made.values()))  # Another thread's step may add one.
 
     def __getitem__(self, name: str) -> Backend:
         if name not in self._made:

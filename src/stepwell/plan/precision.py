@@ -13,13 +13,15 @@ from stepwell.plan.trace import Plan
 SLOWEST_DECAY = 0.9995
 _NO_DECAY = 1 - 1e-6  # A mean over all steps is beyond this at the late step.
 _LATE_STEP = 1e9  # After any warm-up.
+_MOST_WEIGHT_DECAY = 0.5  # A larger factor is taken to keep the weight.
 
 
 def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
     """Return each slot that must stay wider, with the reason. An unknown number is NaN."""
     program = plan.program
     nodes, names = program.nodes, list(plan.slots)
-    scalars, weighty, cancelling = _scalars(plan, numbers), _weighty(nodes), _cancelling(nodes)
+    scalars = _scalars(plan, numbers)
+    weighty, cancelling = _weighty(plan, scalars), _cancelling(nodes)
     stores, reasons = dict(program.passes[-1].stores), {}
     sources = {operand: _loads(nodes, node) for operand, node in stores.items()}
     assigned = PARAM in stores and not _share_kept(nodes, scalars, PARAM)[stores[PARAM]]
@@ -107,24 +109,29 @@ def _share_kept(nodes: Sequence[Node], scalars: dict[int, float], operand: int) 
     return shares
 
 
-def _weighty(nodes: Sequence[Node]) -> set[int]:
+def _weighty(plan: Plan, scalars: dict[int, float]) -> set[int]:
     """Find the element values that hold the weight, other than as a term of weight decay.
 
-    Such a term is the weight times a hyperparameter, added to a value of the gradient alone.
+    Such a term is the weight times a small hyperparameter, added to a gradient that the learning
+    rate has not scaled. With the rate in it, the sum would be a new weight.
     """
+    nodes = plan.program.nodes
+    factors = {i for i, node in enumerate(nodes) if node.op == "number"}
+    rates = {i for i in factors if plan.sources[nodes[i].index] == ("lr",)}
+    small = {i for i in factors - rates if not abs(scalars[i]) > _MOST_WEIGHT_DECAY}  # Or NaN.
     weighty: set[int] = set()
-    scaled: set[int] = set()  # Those of them that are the weight times a hyperparameter.
+    decays: set[int] = set()
     for i, node in enumerate(nodes):
         heavy = weighty.intersection(node.args)
         if (node.op, node.detail) == ("load", PARAM):
             weighty.add(i)
         elif heavy and node.level is Level.ELEMENT:
             others = [arg for arg in node.args if arg not in heavy]
-            if node.op == "add" and heavy <= scaled and _loads(nodes, *others) == {GRAD}:
-                continue
-            weighty.add(i)
-            if node.op == "multiply" and others and nodes[others[0]].op == "number":
-                scaled.add(i)
+            added = node.op == "add" and heavy <= decays and GRAD in _loads(nodes, *others)
+            if not added or rates.intersection(ancestors(nodes, others)):
+                weighty.add(i)
+            if node.op == "multiply" and small.intersection(others):
+                decays.add(i)
     return weighty
 
 

@@ -1,6 +1,6 @@
 """Everything that stepwell needs from torch and that torch has no public name for.
 
-No other file uses a private name of torch's, so a new version is checked against this one alone.
+No other file reads a private name of torch's, so a new version is checked against this one first.
 """
 
 import ctypes

@@ -27,6 +27,9 @@ class Sharding:
         self._known: tuple[list[Any], list[Setting]] | None = None
         self._ranks: TorchRanks | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding, (self._partition,)  # A process group cannot be copied.
+
     def local_step(self, owner: Owner, step: Step) -> Step:
         """Return the step of this rank's shards."""
         specs = list(map(compat.spec_of, step.params))

@@ -18,7 +18,7 @@ _NO_ARGUMENTS = Arguments(*[0] * len(Arguments._fields))
 class Group:
     """``jobs`` holds their fields, and ``shared`` the arguments that the batch supplies.
 
-    Their ``shares`` have are alike. Jobs whose sums other ranks complete have dense gradients.
+    Their ``shares`` are alike. Jobs whose sums other ranks complete have dense gradients.
     """
 
     def __init__(

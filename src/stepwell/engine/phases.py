@@ -82,7 +82,6 @@ class BoundSchedule:
         self._on_host = len(self.queued) < len(batches)
         # One batch whose commit is one native call needs no coordinating and no held signals.
         self._lone = batches[0] if len(batches) == 1 and batches[0].atomic else None
-        self._measures = self._guards.clip_norm or self._guards.skip_nonfinite
         needs = Needs(
             self._guards,
             found_inf,
@@ -153,7 +152,7 @@ class BoundSchedule:
 
     def _decide(self, found_inf: Any) -> None:
         self._skipped = found_inf is not None and bool(float(found_inf))
-        if not self._measures:
+        if not self._guards.measures:
             return
         self.norm = norm = math.sqrt(self._squares)
         if not self._skipped:
@@ -166,9 +165,9 @@ class BoundSchedule:
 
     def _decide_on_device(self, found_inf: Any) -> None:
         (queued,), limit = self.queued, self._options["clip_norm"] or math.inf
-        ranks = self._ranks if self._measures else None
+        ranks = self._ranks if self._guards.measures else None
         queued.decide(limit, self._guards.skip_nonfinite, found_inf, ranks)
-        self.norm = queued.norm if self._measures else None
+        self.norm = queued.norm if self._guards.measures else None
 
     def _run_pass(self, number: int) -> None:
         if self._ranks and number == 0:

@@ -77,17 +77,17 @@ class Needs:
     """
 
     guards: Guards
-    found_inf: bool = False
-    call: bool = False
-    ranks: bool = False
-    early_passes: int = 0
-    on_host: bool = True
-    on_gpu: bool = False
-    gpu_checks: bool = False
+    found_inf: bool
+    call: bool
+    ranks: bool
+    early_passes: int
+    on_host: bool
+    on_gpu: bool
+    gpu_checks: bool
 
 
 def schedule(needs: Needs) -> tuple[Phase, ...]:
-    measures = needs.guards.clip_norm or needs.guards.skip_nonfinite
+    measures = needs.guards.measures
     phases: list[Phase] = [Check()]
     if needs.on_gpu and not (needs.on_host or needs.call):  # The host need not know the outcome.
         phases += [Decide(on_device=True)] * (measures or needs.gpu_checks or needs.found_inf)

@@ -26,6 +26,11 @@ class Guards(NamedTuple):
     clip_value: bool = False
     skip_nonfinite: bool = False
 
+    @property
+    def measures(self) -> bool:
+        """Whether a step needs the gradients' norm."""
+        return self.clip_norm or self.skip_nonfinite
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -137,7 +142,7 @@ def _trace(
     p = leaf("load", Level.ELEMENT, PARAM)
     t = leaf("fact", Level.TENSOR, "step")
     measured = None
-    if guards.clip_norm or guards.skip_nonfinite:
+    if guards.measures:
         measured = record("sum_squares", g).position
     if guards.clip_norm:
         g = g * leaf("fact", Level.UNIFORM, "scale")

@@ -10,13 +10,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, shards
+from stepwell.torch.ranks import has_other_ranks
 from stepwell.torch.stepper import Stepper
 from stepwell.torch.update import Update
 
@@ -81,7 +81,7 @@ def _check(loss: Tensor, update: Update) -> None:
         )
     for setting in set(update.settings):
         _check_setting(setting)
-    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    distributed = has_other_ranks()
     listed: set[int] = set()
     for index, param in enumerate(update.params):
         if id(param) in listed:
@@ -89,7 +89,7 @@ def _check(loss: Tensor, update: Update) -> None:
                 f"{update.label(index)} is listed twice, but step_in_backward() would step it once"
             )
         listed.add(id(param))
-        if has_peers and param.requires_grad and not shards.is_dtensor(param):
+        if distributed and param.requires_grad and not shards.is_dtensor(param):
             raise RuntimeError(
                 f"{update.label(index)} is a plain tensor in a distributed run. Its replicas "
                 "would drift apart, since DistributedDataParallel averages a gradient only after "

@@ -17,6 +17,10 @@ from stepwell.torch import compat
 from stepwell.torch.shards import axis_of, is_dtensor
 
 
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 class Partition(NamedTuple):
     """Ranks that each step other parameters, where they communicate, and what shares them out."""
 

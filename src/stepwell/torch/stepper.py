@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 from stepwell.engine.engine import Engine
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.plan.options import BackendName
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, shards
-from stepwell.torch.ranks import Partition
+from stepwell.torch.ranks import Partition, has_other_ranks
 from stepwell.torch.sharded_steps import Sharding, ShardOwner
 from stepwell.torch.tensors import TORCH
 
@@ -73,7 +71,7 @@ class Stepper:
 
 def _refuse_flattened(owner: Owner, params: Sequence[Any], settings: Sequence[Setting]) -> None:
     """FSDP1's shards are plain vectors, which say nothing of their tensors' rows or other parts."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if not has_other_ranks():
         return
     for index, (param, setting) in enumerate(zip(params, settings, strict=True)):
         program = setting.plan.program

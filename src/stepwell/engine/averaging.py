@@ -8,6 +8,7 @@ from stepwell.backends.framework import Framework, computing
 from stepwell.engine.access import Access
 from stepwell.engine.interrupts import HeldSignals
 from stepwell.engine.overwrites import fingerprint
+from stepwell.formats.dtypes import compute_type
 from stepwell.plan.average import AVERAGE, CLOCK, VISITS, caught_up
 from stepwell.plan.settings import Setting
 
@@ -24,7 +25,7 @@ def current_average(framework: Framework, param: Any, state: Mapping[str, Any]) 
             lag = lag - framework.convert(visit, "float64", weight)
         if not float(framework.call("abs", lag).sum()):
             return average
-        dtype = "float64" if buffer.dtype == "float64" else "float32"
+        dtype = compute_type(buffer.dtype)
         lag = lag.reshape((len(lag), *[1] * weight.ndim)[: weight.ndim])
         share = framework.convert(framework.call("exp", lag), dtype, weight)
         old, weight = (framework.convert(x, dtype, weight) for x in (old, weight))

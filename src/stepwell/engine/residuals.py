@@ -6,6 +6,7 @@ from typing import Any
 from stepwell.backends.codec import Codec
 from stepwell.backends.framework import Buffer, Framework, computing
 from stepwell.formats import compensated
+from stepwell.formats.bits import HIGH_HALF
 from stepwell.plan.storage import OF_FLOAT16, RESIDUAL
 
 
@@ -24,7 +25,7 @@ def with_residual(
             if dtype == "float16":
                 near = codec.half(near)
             else:
-                near = codec.floats(codec.bits(near) & -(1 << 16))
+                near = codec.floats(codec.bits(near) & HIGH_HALF)
             if not bool((abs(near - weights) > 0).any()):
                 return compensated.join(codec, near, codec.to_int(state[RESIDUAL]), dtype)
     return None

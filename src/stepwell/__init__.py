@@ -52,7 +52,7 @@ from stepwell.rules.soap import soap
 from stepwell.rules.wrapper import wrapper
 from stepwell.rules.wrappers import cautious, lookahead
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Assign",

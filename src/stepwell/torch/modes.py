@@ -9,7 +9,7 @@ from torch import Tensor
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.modes import MODE, NOT_TRAINING, Switched, has_modes, switch
 from stepwell.engine.projections import in_other_mode, with_projection
-from stepwell.torch import callers, shards, trainer
+from stepwell.torch import callers, mode_callbacks, shards
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.groups import Group, label
 from stepwell.torch.stepper import Stepper
@@ -21,7 +21,7 @@ class WithModes(FusedOptimizer):
     def train(self) -> None:
         """Undo :meth:`eval`. An optimizer starts in this mode, and steps in no other."""
         if self._switch(training=True):
-            trainer.evaluate_before_saves()
+            mode_callbacks.evaluate_before_saves()
 
     def eval(self) -> None:
         """Put the average of a schedule-free recipe in its weights. Others are left alone."""

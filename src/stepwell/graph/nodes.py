@@ -52,6 +52,14 @@ class Node(NamedTuple):
     def index(self) -> int:  # type: ignore[override]
         return int(self.detail)
 
+    @property
+    def is_scalar(self) -> bool:
+        """True if it has one value for all of a tensor's elements."""
+        return not self.level.axes
+
+    def is_load_of(self, operand: int) -> bool:
+        return self.op == "load" and self.detail == operand
+
 
 class LibraryCall(NamedTuple):
     """One result of a function on whole arrays. A function's results are listed together.
@@ -120,3 +128,12 @@ def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] 
             needed.add(position)
             waiting += () if position in stop else nodes[position].args
     return sorted(needed)
+
+
+def descendants(nodes: Sequence[Node], sources: Iterable[int]) -> set[int]:
+    """Find the sources and all that depend on them."""
+    found = set(sources)
+    for position, node in enumerate(nodes):
+        if not found.isdisjoint(node.args):
+            found.add(position)
+    return found

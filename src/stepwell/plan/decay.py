@@ -1,117 +1,90 @@
-"""Finding in an idle step the slots that only decay, and how fast the weight's steps die away."""
+"""Finding the operands that an idle step only multiplies by a scalar."""
 
-import functools
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from stepwell.graph.nodes import PARAM, Graph, ancestors
-from stepwell.graph.ops import Term, abs, log, maximum, minimum, where
+from stepwell.graph.nodes import PARAM, Graph, ancestors, descendants
 from stepwell.graph.values import Value
 
-_LEAST_LOGARITHM = -100.0  # In place of log(0), which could not be subtracted from itself.
+
+class Multiple(NamedTuple):
+    """A value that is a scalar factor times an operand.
+
+    A multiple of the weight may also have terms added to it that do not depend on the weight.
+    """
+
+    operand: int
+    factor: Value
 
 
-def logarithm(factor: Term) -> Term:
-    return maximum(log(abs(factor)), _LEAST_LOGARITHM)
+class WeightStep(NamedTuple):
+    """A new weight, written as ``factor * weight`` plus scalars times some other ``terms``."""
 
-
-class Fading(NamedTuple):
-    """Bounds on the logarithm of a value's change in a step, and the slots it vanishes with."""
-
-    slowest: Term
-    fastest: Term
-    drivers: frozenset[int] | None
+    factor: Value
+    terms: list[int]
 
 
 class Decays:
-    """Reads a graph in which the gradient is zero. It adds the scalars that it finds to that."""
+    """Finds, in one pass over an idle step's graph, every node that is a multiple of an operand.
+
+    The factors are added to that graph as new scalar nodes.
+
+    Attributes:
+        multiples: What it has found, by node.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._nodes = graph, graph.nodes
         self._one, self._zero = (Value(graph, graph.constant(x)) for x in (1, 0))
+        weights = (i for i, node in enumerate(self._nodes) if node.is_load_of(PARAM))
+        self._from_weight = descendants(self._nodes, weights)
+        self.multiples: dict[int, Multiple] = {}
+        for i, node in enumerate(tuple(self._nodes)):
+            if not node.is_scalar and (multiple := self._multiple(i)):
+                self.multiples[i] = multiple
 
-    def _is_scalar(self, i: int) -> bool:
-        return not self._nodes[i].level.axes
+    def slot_factor(self, slot: int, new_value: int) -> Value | None:
+        """Return the scalar by which a slot is multiplied, if that is all that happens to it."""
+        if new_value == self._zero.position:
+            return self._zero
+        multiple = self.multiples.get(new_value)
+        return multiple.factor if multiple and multiple.operand == slot else None
 
-    def _reads(self, i: int, operand: int) -> bool:
-        loads = (self._nodes[a] for a in ancestors(self._nodes, [i]))
-        return any((node.op, node.detail) == ("load", operand) for node in loads)
+    def weight_step(self, new_value: int) -> WeightStep | None:
+        """Split up the new weight. Returns ``None`` unless it is linear in the old weight."""
+        if new_value not in self._from_weight:
+            factor, terms = self._zero, {new_value}
+        elif multiple := self.multiples.get(new_value):
+            linear = self._from_weight.intersection(ancestors(self._nodes, [new_value]))
+            factor, terms = multiple.factor, {term for i in linear for term in self._terms(i)}
+        else:
+            return None
+        return WeightStep(factor, sorted(terms - self._from_weight - {self._zero.position}))
 
-    def linear(self, i: int, operand: int) -> tuple[Value, list[int]] | None:
-        """Write a value as a scalar times an operand, plus scalars times other values."""
+    def _terms(self, i: int) -> tuple[int, ...]:
+        """Return the arguments in which a node is linear, with scalars as their coefficients."""
         op, args, _, _ = self._nodes[i]
-        if not self._reads(i, operand):
-            return self._zero, [] if i == self._zero.position else [i]
-        if op == "load":
-            return self._one, []
-        scalars = [Value(self._graph, arg) if self._is_scalar(arg) else None for arg in args]
-        if op in ("multiply", "divide") and (scale := scalars[1]) is not None:
-            terms = args[:1]
-        elif op == "multiply" and (scale := scalars[0]) is not None:
-            terms = args[1:]
-        elif op in ("add", "subtract", "negative") or (op == "where" and scalars[0] is not None):
-            terms = args[op == "where" :]
+        if op in ("add", "subtract", "negative"):
+            return args
+        if op in ("multiply", "divide") and self._nodes[args[1]].is_scalar:
+            return args[:1]
+        if op in ("multiply", "where") and self._nodes[args[0]].is_scalar:
+            return args[1:]
+        return ()
+
+    def _multiple(self, i: int) -> Multiple | None:
+        node, terms = self._nodes[i], self._terms(i)
+        if node.op == "load":
+            return Multiple(node.index, self._one)
+        if i in self._from_weight:
+            counted = [term for term in terms if term in self._from_weight]
         else:
+            counted = [term for term in terms if term != self._zero.position]
+        if not all(term in self.multiples for term in counted):
             return None
-        parts = [part for term in terms if (part := self.linear(term, operand))]
-        if len(parts) < len(terms):
+        if len(operands := {self.multiples[term].operand for term in counted}) != 1:
             return None
-        first, last = parts[0][0], parts[-1][0]
-        if op in ("multiply", "divide"):
-            factor = first * scale if op == "multiply" else first / scale
-        elif op == "where":
-            factor = where(scalars[0], first, last)
-        else:
-            factor = -first if op == "negative" else first + last if op == "add" else first - last
-        return factor, [other for _, others in parts for other in others]
-
-    def factor(self, i: int, operand: int) -> Value | None:
-        """Return the scalar, if a value is one times an operand."""
-        found = self.linear(i, operand)
-        return found[0] if found and not found[1] else None
-
-    def fading(self, values: list[int], factors: Mapping[int, Value]) -> Fading | None:
-        """Bound how a sum of values fades, when some slots are multiplied by these factors."""
-        known: dict[int, Fading | None] = {}
-        scalars = {i for i in range(len(self._nodes)) if self._is_scalar(i)}
-        for i in ancestors(self._nodes, values, scalars):
-            known[i] = self._fading(i, known, factors)
-        return _either([known[i] for i in values])
-
-    def _fading(
-        self, i: int, known: Mapping[int, Fading | None], factors: Mapping[int, Value]
-    ) -> Fading | None:
-        op, args, _, detail = self._nodes[i]
-        if self._is_scalar(i) or (op == "load" and detail not in factors and detail != PARAM):
-            return Fading(self._zero, self._zero, None)
-        if op == "load":
-            rate = logarithm(factors[int(detail)])
-            return Fading(rate, rate, frozenset({int(detail)}))
-        if op == "where" and self._is_scalar(args[0]):
-            args = args[1:]
-        elif op == "where":
-            return None
-        parts = [known[arg] for arg in args if arg != self._zero.position]
-        if op in ("add", "subtract", "maximum", "minimum", "where", "negative", "abs"):
-            return _either(parts)
-        a, b = parts[0], parts[-1]
-        if a is None or b is None or op not in ("sqrt", "multiply", "divide"):
-            return None
-        if op == "sqrt":
-            return Fading(a.slowest * 0.5, a.fastest * 0.5, a.drivers)
-        if op == "divide":
-            return Fading(a.slowest - b.fastest, a.fastest - b.slowest, a.drivers)
-        return Fading(a.slowest + b.slowest, a.fastest + b.fastest, a.drivers or b.drivers)
-
-
-def _either(parts: list[Fading | None]) -> Fading | None:
-    """Bound a value that lies among some others, or is their sum."""
-    known = [part for part in parts if part]
-    if not known or len(known) < len(parts):
-        return None
-    slowest, fastest, drivers = zip(*known, strict=True)
-    return Fading(
-        functools.reduce(maximum, slowest),
-        functools.reduce(minimum, fastest),
-        None if None in drivers else frozenset().union(*drivers),
-    )
+        # The op is linear, so its result's factor is the same op on its terms' factors.
+        factors = dict.fromkeys(terms, self._zero.position)
+        factors |= {term: self.multiples[term].factor.position for term in counted}
+        factor = self._graph.apply(node.op, *(factors.get(arg, arg) for arg in node.args))
+        return Multiple(operands.pop(), Value(self._graph, factor))

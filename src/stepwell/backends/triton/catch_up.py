@@ -1,20 +1,25 @@
-"""Catching a tile of a deferred table's rows up, and adding a step to its history."""
+"""The Triton code that adds a step to a deferred table's history, and that catches rows up from it.
 
-from collections.abc import Mapping
+``plan/catch_up.py`` describes the method. Every ``str`` here is an expression in the kernel.
+"""
+
+from collections.abc import Callable, Mapping
 
 from stepwell.backends.triton import maths
 from stepwell.backends.triton.source import Function, constant, pointer
 from stepwell.formats.dtypes import TINY
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
-from stepwell.plan.catch_up import CatchUp, Decay, negligible
+from stepwell.plan.catch_up import ZERO_FACTOR, CatchUp, Decay, negligible
 from stepwell.plan.cuts import Stores
 
 
-def _place(history: str, plan: CatchUp, step: str, column: int) -> str:
-    return f"{pointer(history, 'float64')} + ({step}) * {len(plan.columns)} + {column}"
+def _place(history: str, plan: CatchUp, line: str, column: int) -> str:
+    """Return a pointer to one number of the history."""
+    return f"{pointer(history, 'float64')} + ({line}) * {len(plan.columns)} + {column}"
 
 
 def record(f: Function, history: str, plan: CatchUp, scalars: Mapping[int, str]) -> None:
+    """Write the code that adds a step's scalars to the history, as its next line."""
     end = f.let(f"{scalars[plan.end]}.to(tl.int64)")
     for column, (node, summed) in enumerate(plan.columns):
         before = f" + tl.load({_place(history, plan, end, column)})" * summed
@@ -22,7 +27,15 @@ def record(f: Function, history: str, plan: CatchUp, scalars: Mapping[int, str])
 
 
 class Gaps:
-    """The steps that some rows have missed. ``reached``, ``end`` and ``mask`` are columns."""
+    """Writes the code that takes a tile's rows through the steps that they have missed.
+
+    Args:
+        compute: The type to compute the rows in.
+        history: The history's address.
+        reached: For each row, the line of the history that it has reached, as a float.
+        end: For each row, the history's last line, as a float.
+        mask: For each row, whether the kernel visits it. The others take no step.
+    """
 
     def __init__(
         self,
@@ -38,31 +51,8 @@ class Gaps:
         self._end = f.let(f"{end}.to(tl.int64)")
         self._start = f.let(f"tl.where({mask}, {reached}.to(tl.int64), {self._end})")
 
-    def _read(self, step: str, column: int) -> str:
-        return f"tl.load({_place(self._history, self._plan, step, column)})"
-
-    def _sum(self, column: int, start: str, end: str) -> str:
-        return self._f.let(f"{self._read(end, column)} - {self._read(start, column)}")
-
-    def _factor(self, decay: Decay, start: str) -> str:
-        size = maths.apply("exp", [self._sum(decay.logarithm, start, self._end)], "float64")
-        odd = f"({self._sum(decay.negatives, start, self._end)}.to(tl.int64) & 1)"
-        return self._f.let(f"{size} * (1 - 2 * {odd})")
-
-    def _flushed(self, k: int, value: str) -> str:
-        tiny = constant(TINY[self._compute], self._compute)
-        return f"tl.where(tl.abs({value}) < {tiny}, 0, {value})" if k >= FIRST_SLOT else value
-
-    def _goes_on(self, step: str, moving: str) -> str:
-        going, life = f"{moving} & ({step} < {self._end})", self._plan.life
-        if life is None:
-            return going
-        least = constant(negligible(self._compute))
-        now, last = (self._sum(life, self._start, at) for at in (step, self._end))
-        return f"{going} & ~(({now} < {least}) & ({last} < {least}))"
-
     def closed(self, values: Mapping[int, str]) -> dict[int, str]:
-        """Return some operands' tiles as they are after the gaps."""
+        """Return some operands' tiles as they are after the missed steps."""
         f, results, stop = self._f, dict(values), self._start
         if steps := self._plan.steps_for(values):
             carried, stop = self._loop(steps, values)
@@ -74,34 +64,72 @@ class Gaps:
             results[k] = f.let(self._flushed(k, scaled))
         return results
 
+    def _read(self, line: str, column: int) -> str:
+        return f"tl.load({_place(self._history, self._plan, line, column)})"
+
+    def _sum_from(self, start: str, column: int) -> str:
+        """Return for each row the sum of a column's scalar over the steps after its line."""
+        return self._f.let(f"{self._read(self._end, column)} - {self._read(start, column)}")
+
+    def _factor(self, decay: Decay, start: str) -> str:
+        """Return for each row the product of an operand's factors over the steps after its line."""
+        size = maths.apply("exp", [self._sum_from(start, decay.logarithm)], "float64")
+        signs = self._f.let(f"{self._sum_from(start, decay.signs)}.to(tl.int64)")
+        return self._f.let(
+            f"tl.where({signs} < {ZERO_FACTOR}, {size} * (1 - 2 * ({signs} & 1)), 0)"
+        )
+
+    def _flushed(self, operand: int, value: str) -> str:
+        """Return zero for subnormal state, as a dense step stores it."""
+        tiny = constant(TINY[self._compute], self._compute)
+        return f"tl.where(tl.abs({value}) < {tiny}, 0, {value})" if operand >= FIRST_SLOT else value
+
+    def _loop_condition(self, values: Mapping[int, str]) -> Callable[[str], str]:
+        """Return a function that tells for each row whether to take the step after its line."""
+        f, start, life = self._f, self._start, self._plan.life
+        if life is None:
+            return lambda line: f"{line} < {self._end}"
+        nonzero = (
+            f"tl.max(({values[k]} != 0).to(tl.int32), 1, keep_dims=True)"
+            for k in self._plan.drivers
+        )
+        moving = f.let(f"({' + '.join(nonzero)}) != 0")
+        limit = f"{self._read(start, life.shrinking)} - {self._sum_from(start, life.growth)}"
+        limit = f.let(f"{limit} + {constant(negligible(self._compute))}")
+        return lambda line: (
+            f"{moving} & ({line} < {self._end}) & ~({self._read(line, life.shrinking)} < {limit})"
+        )
+
     def _loop(self, steps: Stores, values: Mapping[int, str]) -> tuple[dict[int, str], str]:
-        f, plan, compute = self._f, self._plan, self._compute
+        """Write the loop. Returns the carried values, and the line where each row stopped."""
+        f, goes_on = self._f, self._loop_condition(values)
         carried = {
-            k: f.let(maths.apply("sqrt", [values[-k]], compute) if k < 0 else values[k])
+            k: f.let(maths.apply("sqrt", [values[-k]], self._compute) if k < 0 else values[k])
             for k, _ in steps
         }
-        driven = (
-            f"tl.max(({values[k]} != 0).to(tl.int32), 1, keep_dims=True)" for k in plan.drivers
-        )
-        moving = f.let(f"({' + '.join(driven) or f'{self._start} * 0 + 1'}) != 0")
-        step, known = f.let(f"{self._start} + 0"), dict[int, str]()
-        going = f.let(self._goes_on(step, moving))
+        line = f.let(f"{self._start} + 0")
+        going = f.let(goes_on(line))
         with f.block(f"while tl.max({going}.to(tl.int32)) != 0"):
-            f.line(f"{step} += {going}.to(tl.int64)")
-            for i in plan.order(steps):
-                node = plan.nodes[i]
-                if node.op == "const":
-                    text = f"tl.broadcast_to({constant(node.constant, compute)}, {step}.shape)"
-                elif node.op == "number":
-                    text = f"{self._read(step, node.index)}.to(tl.{compute})"
-                elif node.op == "load":
-                    text = carried.get(node.index) or values[node.index]
-                else:
-                    text = maths.apply(node.op, [known[arg] for arg in node.args], compute)
-                known[i] = f.let(text)
+            f.line(f"{line} += {going}.to(tl.int64)")
+            known = self._idle_step(steps, line, {**values, **carried})
             for k, i in steps:
-                f.line(
-                    f"{carried[k]} = tl.where({going}, {self._flushed(k, known[i])}, {carried[k]})"
-                )
-            f.line(f"{going} = {self._goes_on(step, moving)}")
-        return carried, step
+                new = self._flushed(k, known[i])
+                f.line(f"{carried[k]} = tl.where({going}, {new}, {carried[k]})")
+            f.line(f"{going} = {goes_on(line)}")
+        return carried, line
+
+    def _idle_step(self, steps: Stores, line: str, values: Mapping[int, str]) -> dict[int, str]:
+        """Write one idle step with the scalars of each row's line. Returns its values by node."""
+        plan, compute, known = self._plan, self._compute, dict[int, str]()
+        for i in plan.order(steps):
+            node = plan.nodes[i]
+            if node.op == "const":
+                text = f"tl.broadcast_to({constant(node.constant, compute)}, {line}.shape)"
+            elif node.op == "number":
+                text = f"{self._read(line, node.index)}.to(tl.{compute})"
+            elif node.op == "load":
+                text = values[node.index]
+            else:
+                text = maths.apply(node.op, [known[arg] for arg in node.args], compute)
+            known[i] = self._f.let(text)
+        return known

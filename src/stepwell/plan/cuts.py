@@ -117,9 +117,9 @@ class Division:
         self, theirs: set[int], measured: int | None, earliest: Sequence[int]
     ) -> list[int]:
         """The gradient's norm, if it is ``measured`` for an option, is there from the start."""
-        ready: list[int] = []
+        ready, steps = list[int](), set(self._steps)
         for i, node in enumerate(self._graph):
-            ends_pass = i in self._steps or (not node.level.axes and i != measured)
+            ends_pass = i in steps or (not node.level.axes and i != measured)
             waits = self._elements_of(node) if ends_pass else ()
             least = earliest[node.index] + 1 if node.op == "total" else int(i in theirs)
             ready.append(max([least, *(ready[a] + (a in waits) for a in node.args)]))

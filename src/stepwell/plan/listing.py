@@ -1,5 +1,6 @@
 """A plan as text, for people."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from stepwell.graph.levels import Level
@@ -8,6 +9,7 @@ from stepwell.plan.cuts import Stores
 from stepwell.plan.program import Pass
 from stepwell.plan.trace import Plan
 
+_DEEPEST_LINE = 16  # Of the ops that one line may nest.
 _PROPERTIES = ("position", "population", "precision")
 _SYMBOLS = {
     "add": "+",
@@ -30,13 +32,18 @@ def listing(plan: Plan) -> list[str]:
     nodes, operands = program.graph, ["p", "g", *(f"s.{name}" for name in plan.slots)]
     operands += [f"scratch[{k}]" for k in range(len(program.scratch))]
     stored = [node for _, node in program.stores + program.idle.stores]
-    uses = [arg for node in nodes for arg in node.args] + stored
+    uses = Counter([arg for node in nodes for arg in node.args] + stored)
     # A value gets a line of its own if it is shared, or is used at a finer level than its own.
-    named = {i for i, node in enumerate(nodes) if node.args and uses.count(i) != 1}
+    named = {i for i, node in enumerate(nodes) if node.args and uses[i] != 1}
     named |= {a for n in nodes for a in n.args if nodes[a].args and nodes[a].level != n.level}
     handed = (i for cut in program.cuts for _, i in cut.inputs + cut.results)
     named |= {i for i in (*stored, *handed) if nodes[i].args}
     named |= {i for cut in program.cuts for i in cut.nodes}
+    depths: list[int] = []
+    for i, node in enumerate(nodes):
+        depths.append(max((depths[arg] + 1 for arg in node.args if arg not in named), default=0))
+        if depths[i] >= _DEEPEST_LINE:
+            named.add(i)
 
     def leaf(node: Node) -> str:
         if node.op == "const":

@@ -75,7 +75,9 @@ def play_cupy(machine, monkeypatch):
             raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
         def __getitem__(self, index):
-            return ndarray(np.asarray(held(self)[unwrap(index)]), self.device)
+            part = ndarray(np.asarray(held(self)[unwrap(index)]), self.device)
+            part.base = self if np.shares_memory(held(part), held(self)) else None
+            return part
 
         def __setitem__(self, index, value):
             unwrap(self)[unwrap(index)] = unwrap(value)
@@ -137,6 +139,8 @@ def play_cupy(machine, monkeypatch):
         np.asarray(held(a), dtype) if isinstance(a, ndarray) else np.array(a, dtype)
     )
     cupy.broadcast_to = lambda a, shape: ndarray(np.broadcast_to(held(a), shape), a.device)
+    tricks = types.SimpleNamespace(as_strided=lambda a: ndarray(held(a), a.device))
+    cupy.lib = types.SimpleNamespace(stride_tricks=tricks)
     cupy.cuda = types.SimpleNamespace(
         Device=Device,
         get_current_stream=Stream,

@@ -182,7 +182,6 @@ def test_a_resumed_run_equals_an_unbroken_one(how, dtype, tmp_path):
         resumed.table[...] = unbroken.table
         resumed.optimizer.load(tmp_path / "state")
     else:
-        unbroken.optimizer.catch_up()  # The pickle reaches the table before its optimizer.
         resumed = pickle.loads(pickle.dumps(unbroken))
     for count, batch in steps[200:]:
         for run in (unbroken, resumed):

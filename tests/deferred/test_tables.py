@@ -16,6 +16,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from stepwell.engine.engine import Engine
 from stepwell.torch.table_gradients import TableGradient
+from stepwell.torch.tables import unwatched
 from tests.cuda.rigs import interpreted
 from tests.distributed.common import counting, mesh_of
 from tests.distributed.ranks import on_ranks
@@ -61,6 +62,10 @@ class Twins:
                 optimizer.step()
         return self
 
+    def assert_behind(self):
+        assert not torch.allclose(unwatched(self.weight), self.other)
+        return self
+
     def check(self, *, by_rows=True):
         assert ("listed rows" in str(sw.explain(self.ours))) == by_rows
         for ours, theirs in zip(self.model.parameters(), self.dense.parameters(), strict=True):
@@ -99,19 +104,17 @@ READS = {
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_every_read_sees_dense_values(read):
     twins = Twins()
-    stale = twins.weight.detach()
-    twins.train()
-    assert not torch.allclose(stale, twins.other)
+    twins.train().assert_behind()
     ours = read(twins.weight, twins.model, twins.ours.state[twins.weight])
     near(ours, read(twins.other, twins.dense, twins.theirs.state[twins.other]))
+    del ours  # While it shares the table's memory, steps are dense.
     twins.train().check()
 
 
-def test_copies_are_plain_and_a_view_is_current_after_a_catch_up():
+def test_copies_are_plain_and_a_catch_up_leaves_no_row_behind():
     twins = Twins()
-    view = twins.weight.detach()
     twins.train().ours.catch_up()
-    near(view, twins.other.detach())
+    near(unwatched(twins.weight), twins.other.detach())
     for copied in (copy.deepcopy(twins.weight), through_a_file(twins.weight)):
         assert type(copied) is nn.Parameter
         assert not vars(copied)

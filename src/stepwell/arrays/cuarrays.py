@@ -120,6 +120,20 @@ class CuPy(NumPy):
             given = ids if self._owns(ids) else self._cupy.asarray(super().rows(ids, param))
             return self._cupy.ascontiguousarray(given, np.int64).reshape(given.shape)
 
+    def listed_rows(self, index: Any, param: Any) -> Any:
+        if not self._owns(param):
+            return super().listed_rows(index, param)
+        if not self._owns(index):
+            ids = super().listed_rows(index, param)
+            return None if ids is None else self.rows(ids, param)
+        with param.device:  # CuPy wraps row numbers that are out of range.
+            return self.rows(index, param) % len(param) if index.dtype.kind in "iu" else None
+
+    def untied_view(self, array: Any) -> Any:
+        if not self._owns(array):
+            return super().untied_view(array)
+        return self._cupy.lib.stride_tricks.as_strided(array)
+
     def locate(self, gradient: Sparse) -> tuple[int, int, Hashable]:
         ids, values, leading, _, _ = gradient
         if not self._owns(values):

@@ -101,6 +101,21 @@ class NumPy:
             check_row(int(row), len(param))
         return np.asarray(ids, np.int64, order="C")
 
+    def listed_rows(self, index: Any, param: Any) -> Any:
+        """Return the rows of an index made of row numbers in range, as int64, or else ``None``."""
+        if not isinstance(index, int | np.integer | list | tuple | range | np.ndarray):
+            return None
+        ids, height = np.asarray(index), len(param)
+        if ids.dtype.kind not in "iu" or (
+            ids.size and not -height <= ids.min() <= ids.max() < height
+        ):
+            return None
+        return np.asarray(ids.astype(np.int64) % max(height, 1), order="C")
+
+    def untied_view(self, array: Any) -> Any:
+        """Return a view that further views take for their base, in place of the array's owner."""
+        return np.lib.stride_tricks.as_strided(array)
+
     def screen(self, params: Sequence[Any]) -> None:
         return None
 

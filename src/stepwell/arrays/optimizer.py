@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
@@ -12,6 +12,7 @@ from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.entries import Entry, EntryOwner, Hyperparams, Overrides, PerParameter, State
 from stepwell.arrays.modes import AveragedArrays, follow_weights, set_mode
 from stepwell.arrays.ndarrays import to_host
+from stepwell.arrays.tables import DeferredArray, DeferredEntry
 from stepwell.backends.jobs import about, describe, setting_for
 from stepwell.engine.access import Access
 from stepwell.engine.deferral import Deferral, check_deferrable
@@ -96,7 +97,7 @@ class Optimizer:
         self._engine = Engine(self._framework, self._backend)
         self._owner, self._access = EntryOwner(entries, self._framework), Access()
         self._with_modes = [entry.param for entry in entries if has_modes(entry.recipe)]
-        self._deferrals: dict[int, Deferral] = {}  # By the parameter's position.
+        self._deferrals: dict[int, DeferredEntry] = {}  # By the parameter's position.
         self._readers: dict[Any, SettingReader] = {}
         self._settings: list[Setting] = []  # Emptied by every edit.
         pairs = zip(self._read_settings(), entries, strict=True)
@@ -147,55 +148,55 @@ class Optimizer:
         step.states, step.settings = step.states.copy(), step.settings.copy()
         with uninterrupted():
             try:
-                for i, deferral in self._deferrals.items():
+                for i, deferred in self._deferrals.items():
+                    deferred.deferral.refuse_capture(step.params[i])
+                    deferred.find_reader()
                     sparse = None if step.grads[i] is None else isinstance(step.grads[i], Rows)
-                    step.states[i], step.settings[i] = deferral.prepare(
+                    step.states[i], step.settings[i] = deferred.deferral.prepare(
                         step.params[i], step.states[i], step.settings[i], sparse=sparse
                     )
                 self._engine.step(self._owner, step)
             finally:
-                for i, deferral in self._deferrals.items():
-                    deferral.stepped(self._states[i])
+                for i, deferred in self._deferrals.items():
+                    deferred.deferral.stepped(self._states[i])
+                    if deferred.reader and deferred.deferral.behind:
+                        deferred.catch_up()
+                        deferred.deferral.dense = True
 
     def _position(self, key: Any) -> int:
         if key not in self._entries:
             raise KeyError(unknown_name("the optimizer", "parameter", key, [*map(str, self._keys)]))
         return self._keys.index(key)
 
-    def defer(self, key: Any) -> None:
+    def defer(self, key: Any) -> DeferredArray:
         """Give a table the dense result at the cost of the rows that its gradients list.
 
-        Its other rows fall behind. So read it through :meth:`gather`, or call :meth:`catch_up`
-        before you read or write the array itself.
+        Returns:
+            The table to use from now on. It is indexed like an array, and is always current. The
+            array that was given to the optimizer lags behind it until :meth:`catch_up`.
         """
         with self._access.lock:
             position, entry = self._position(key), self._entries[key]
             check_deferrable(self._read_settings()[position], entry.label, entry.param)
-            deferral = Deferral(self._framework, self._backend, entry.label, position)
-            self._deferrals.setdefault(position, deferral)
+            if position not in self._deferrals:
+                deferral = Deferral(self._framework, self._backend, entry.label, position)
+                self._deferrals[position] = DeferredEntry(entry, deferral, self._access)
+            return DeferredArray(self, key, self._deferrals[position])
 
     def gather(self, key: Any, ids: Any) -> Any:
         """Return a copy of some rows of a table, as the dense optimizer would have them now."""
         with self._access.lock:
-            deferral, entry = self._deferrals.get(self._position(key)), self._entries[key]
+            deferred, entry = self._deferrals.get(self._position(key)), self._entries[key]
             ids = about(f"the gather from {entry.label}", self._framework.rows, ids, entry.param)
-            if deferral:
-                with self._own_writes():
-                    deferral.catch_up_rows(ids.reshape(-1))
+            if deferred:
+                deferred.deferral.refuse_capture(entry.param)
+                deferred.catch_up(ids)
             return entry.param[ids]
 
     def catch_up(self) -> None:
         """Bring every row of the deferred tables up to date."""
-        if any(deferral.behind for deferral in self._deferrals.values()):
-            with self._access.lock, self._own_writes():
-                for deferral in self._deferrals.values():
-                    deferral.catch_up()
-
-    @contextmanager
-    def _own_writes(self) -> Iterator[None]:
-        overlook = self._access.overwrites.excuse(self._framework)
-        yield
-        overlook()
+        for deferred in self._deferrals.values():
+            deferred.catch_up()
 
     def reset(self, key: Any, rows: Any = None) -> None:
         """Start a parameter afresh from its present values, as a new optimizer would.
@@ -206,9 +207,8 @@ class Optimizer:
             position, entry, setting = self._member(key)
             if rows is not None:
                 rows = read_rows(entry.label, to_host(rows), height_of(entry.label, entry.param))
-            if deferral := self._deferrals.get(position):
-                ids = None if rows is None else self._framework.rows(rows, entry.param)
-                deferral.catch_up() if ids is None else deferral.catch_up_rows(ids)
+            if deferred := self._deferrals.get(position):
+                deferred.catch_up(None if rows is None else self._framework.rows(rows, entry.param))
             apply(entry.state, Restart(entry.builder, setting, entry.state).reset(rows))
             self._access.overwrites.accept(self._framework, entry.param, entry.param)
 
@@ -224,7 +224,7 @@ class Optimizer:
         with self._access.lock, uninterrupted():
             position, entry, setting = self._member(key)
             old, label = entry.param, entry.label
-            if position in self._deferrals and self._deferrals[position].behind:
+            if position in self._deferrals and self._deferrals[position].deferral.behind:
                 raise RuntimeError(f"{label} is behind; call catch_up() before you copy its rows")
             if new is not old and any(new is param for param in self._params):
                 raise ValueError(f"the replacement of {label} is a parameter already")
@@ -370,7 +370,8 @@ class Optimizer:
         slots = (slot for state in self._states for name, slot in state.items() if name != "step")
         found = explanation(self._engine.ran, self._engine.summaries, self._read_settings(), slots)
         cause = "its gradient was not sw.Rows"
-        return found.followed_by([one.describe(cause) for one in self._deferrals.values()])
+        tables = self._deferrals.values()
+        return found.followed_by([one.deferral.describe(one.reader or cause) for one in tables])
 
     def __setattr__(self, name: str, value: object) -> None:
         # Keras and Chainer set a rate so, and here it would do nothing.
@@ -395,6 +396,8 @@ class Optimizer:
     def _snapshot(self, memo: dict[int, Any]) -> dict[str, Any]:
         with self._access.lock:
             self._access.check_unswapped()  # A copy would train on from the averages.
+            # A copy of the array may have been made before this one, while its rows were behind.
+            behind = [one.entry for one in self._deferrals.values() if one.deferral.behind]
             self.catch_up()
             unused = self._engine.unused_slots()
             entries = [replace(e, state=without(e.state, unused)) for e in self._entries.values()]
@@ -402,6 +405,7 @@ class Optimizer:
             return {
                 "backend": self._backend,
                 "deferred": deferred,
+                "current": {entry.key: entry.param.copy() for entry in behind},
                 "tree": self._nesting.tree,
                 "entries": copy.deepcopy(entries, memo),
             }
@@ -414,6 +418,8 @@ class Optimizer:
         self._start(state["entries"])
         tree = state.get("tree", dict.fromkeys(self._keys))
         self._nesting = trees.Nesting(tree, self._framework.array_type)
+        for key, values in state.get("current", {}).items():
+            self._entries[key].param[...] = values
         for key in state.get("deferred", ()):
             self.defer(key)
 

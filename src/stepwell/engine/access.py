@@ -1,6 +1,7 @@
 """Keeping an optimizer's steps, saves, loads and swaps of weights out of each other's way."""
 
 import threading
+from contextlib import AbstractContextManager
 
 from stepwell.backends.locks import new_lock
 from stepwell.engine.overwrites import Overwrites
@@ -18,7 +19,7 @@ class Access:
     """
 
     def __init__(self) -> None:
-        self.lock = new_lock()
+        self.lock: AbstractContextManager[object] = new_lock()
         self.swapped = False
         self._steppers: set[int] = set()  # The threads that have taken steps.
         self.overwrites = Overwrites()

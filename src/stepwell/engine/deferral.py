@@ -96,6 +96,19 @@ class Deferral:
         slots = self._settings[0].plan.slots.keys() - self._own.keys() if self._settings else ()
         self.behind = self._steps > 0 and all(holds(state, name) for name in slots)
         self._state = {k: x for k, x in state.items() if k != "step"} if self.behind else {}
+        self._weight = self._weight if self.behind else None
+
+    def is_capturing(self, weight: Any) -> bool:
+        return self._framework.device(weight).capturing()
+
+    def refuse_capture(self, weight: Any) -> None:
+        """Raise an error if a CUDA graph is being captured, whose replays would go unnoticed."""
+        if self.is_capturing(weight):
+            raise RuntimeError(
+                f"{self.label} is deferred, so a CUDA graph cannot capture a read or a step of it: "
+                "replays would not catch its rows up. Leave out defer(), or keep the table's "
+                "lookups and the optimizer's step outside the graph"
+            )
 
     def _start(self, weight: Any, setting: Setting, *, by_row: bool) -> None:
         check_deferrable(setting, self.label, weight)
@@ -137,6 +150,7 @@ class Deferral:
             self._run(0, Sparse(ids, self._no_row, tuple(self._weight.shape[:1]), sources))
 
     def _run(self, which: int, gradient: Any) -> None:
+        self.refuse_capture(self._weight)
         state = {**self._state, **self._own, "step": self._count}
         step = Step([self._weight], [gradient], [state], [self._settings[1 + which]])
         self._engines[which].step(self._owner, step)

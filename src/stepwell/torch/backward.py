@@ -5,13 +5,16 @@ the gradients gone, and the hooks last only as long as that call.
 """
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stepwell.engine.access import Access
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
@@ -27,8 +30,32 @@ ALREADY_STEPPED = (
 )
 
 
+class _LentLock:
+    """Stands in for an optimizer's lock while its holder waits for a backward pass.
+
+    For a GPU's tensors, autograd runs the pass on threads of its own. They work for the holder, so
+    they only take turns among themselves. Any other thread waits for the whole step.
+    """
+
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self._outside, self._inside = lock, threading.RLock()
+
+    def _lock(self) -> AbstractContextManager[object]:
+        return self._inside if compat.is_in_backward() else self._outside
+
+    def __enter__(self) -> None:
+        self._lock().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._lock().__exit__(*error)
+
+
 def step_in_backward(
-    loss: Tensor, whole: Update, steppers: Sequence[Stepper], run: Callable[[Update], None]
+    loss: Tensor,
+    whole: Update,
+    steppers: Sequence[Stepper],
+    run: Callable[[Update], None],
+    access: Access,
 ) -> None:
     """Run the backward pass, and an update of its own for each parameter of the ``whole`` one."""
     _check(loss, whole)
@@ -42,11 +69,17 @@ def step_in_backward(
                 "it, as under reentrant checkpointing; pass use_reentrant=False"
             )
         settings = [whole.settings[index]]
-        run(replace(whole, stepper=steppers[index], params=[param], settings=settings, first=index))
+        alone = replace(
+            whole, stepper=steppers[index], params=[param], settings=settings, first=index
+        )
+        with access.lock:
+            run(alone)
         param.grad = None
         done.add(index)
 
     with uninterrupted(), ExitStack() as hooks:
+        hooks.callback(setattr, access, "lock", access.lock)
+        access.lock = _LentLock(access.lock)
         for param in whole.params:
             if param.requires_grad:
                 hooks.enter_context(param.register_post_accumulate_grad_hook(update))

@@ -295,7 +295,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             steppers = self._backward_steppers
             new = [self._new_stepper() for _ in update.params[len(steppers) :]]
             self._backward_steppers = (*steppers[: len(update.params)], *new)
-            step_in_backward(loss, update, self._backward_steppers, self._run)
+            step_in_backward(loss, update, self._backward_steppers, self._run, self._access)
             self._stepped_in_backward = True
             compat.note_step(self)
 
@@ -304,8 +304,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def defer(self, tables: torch.nn.Module | Tensor | Iterable[Tensor]) -> None:
         """Give embedding tables the dense result, at the cost of the rows that are looked up.
 
-        Other rows fall behind, and are caught up when anything reads them through the parameter
-        or the optimizer. Only a view or an array that was taken earlier can be stale.
+        Other rows fall behind, and are caught up when anything reads them. While another tensor
+        shares a table's memory, as a view does, each step updates every row.
 
         Args:
             tables: A module, for every ``Embedding`` and ``EmbeddingBag`` in it whose weight this
@@ -324,7 +324,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._tables = known
 
     def catch_up(self) -> None:
-        """Bring every row of the deferred tables up to date, for views that were taken earlier."""
+        """Bring every row of the deferred tables up to date now, rather than at the next read."""
         if inner := self._wrapped():
             inner.catch_up()
         elif self._tables:

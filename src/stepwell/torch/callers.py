@@ -105,3 +105,19 @@ def calling_trainer() -> Any:
     """Return the Hugging Face ``Trainer`` that is calling, if one is."""
     owners = (frame.f_locals.get("self") for frame in _frames(_TRAINER))
     return next((owner for owner in owners if hasattr(owner, "callback_handler")), None)
+
+
+def calling_layer(weight: Tensor) -> torch.nn.Module | None:
+    """Return the nearest calling module that has a weight among its own parameters."""
+    frame = inspect.currentframe()
+    while frame:
+        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        if isinstance(owner, torch.nn.Module) and any(p is weight for p in owner.parameters(False)):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def is_making_parameter() -> bool:
+    """Tell whether ``nn.Parameter``'s constructor called the function that calls this one."""
+    return inspect.currentframe().f_back.f_back.f_code is torch.nn.Parameter.__new__.__code__  # type: ignore[union-attr]

@@ -7,17 +7,18 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from stepwell.backends.words import METADATA_WORDS, STORAGE_WORDS
 
 SCALING_FLAG = "_step_supports_amp_scaling"  # By it an optimizer offers to unscale for GradScaler.
+PARAMETER_MARK = "_is_param"  # nn.Parameter sets this attribute on an instance of a subclass.
 increment_versions = torch._C._increment_version  # Its public wrapper shows in a small step.
 in_transform = torch._C._are_functorch_transforms_active
 
@@ -98,16 +99,113 @@ def is_wrapped(tensor: Tensor) -> bool:
     return not torch._C._has_storage(tensor) or torch._is_functional_tensor(tensor)
 
 
-def outside_transforms() -> AbstractContextManager[object]:
-    """Suspend ``torch.func``'s transforms, which would wrap new tensors and forbid writes."""
-    if not in_transform():
-        return nullcontext()
-    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+def outside_tracers() -> AbstractContextManager[object]:
+    """Suspend ``torch.func``'s transforms, dispatch modes and tracers.
+
+    They would wrap, fake or record work that has to happen exactly once, on the real tensors.
+    """
+    return _suspend_tracers() if in_transform() or is_observed() else nullcontext()
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Tell whether another tensor has the same storage. The storage's own object counts too."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+@contextmanager
+def _suspend_tracers() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        set_tracer = torch._C._set_tracing_state  # type: ignore[attr-defined]
+        stack.callback(set_tracer, torch._C._get_tracing_state())
+        set_tracer(None)
+        yield
+
+
+def count_aliases(tensor: Tensor) -> int:
+    """Count the other tensors that have the same storage."""
+    # The tensor itself and the storage's Python object each hold one reference.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
+
+
+def is_held_by_native_code(weight: Any) -> bool:
+    """Tell whether C++ code holds a leaf tensor, as a TorchScript module or a DLPack capsule does.
+
+    The node in which autograd accumulates the tensor's gradient does not count.
+    """
+    holders: int = weight._use_count() - 1  # One reference is the Python object's.
+    if holders != 1 or not weight.requires_grad:
+        return holders > 0
+    # The one holder may be that node. Any op on the tensor makes sure that the node exists.
+    with torch.inference_mode(False), torch.enable_grad(), without_dispatch():
+        _node = weight.view_as(weight).grad_fn
+    return bool(weight._use_count() > 2)
+
+
+def is_in_backward() -> bool:
+    """Tell whether this thread is running a part of a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+_KEYS: Any = torch._C.DispatchKey
+_key_set: Any = torch._C.DispatchKeySet
+_PYTHON_KEYS = (_key_set(_KEYS.Python) | _key_set(_KEYS.PythonTLSSnapshot)).raw_repr()
+_MOST_WORDS_BEFORE_KEYS = 24
+
+
+def _dispatch_keys(tensor: Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+@functools.cache
+def _dispatch_keys_offset() -> int | None:
+    """Find a tensor's dispatch keys in its C++ object, by comparing with what torch reports."""
+    with outside_tracers(), torch.inference_mode(False):
+        plain = torch.empty(1, device="cpu")
+        samples = plain, torch.empty(1, device="meta"), plain._neg_view()
+    for index in range(_MOST_WORDS_BEFORE_KEYS):
+        if all(_word(x._cdata, index) % 2**64 == _dispatch_keys(x) for x in samples):
+            return 8 * index
+    return None
+
+
+def can_set_python_dispatch() -> bool:
+    return _dispatch_keys_offset() is not None
+
+
+def has_python_dispatch(tensor: Tensor) -> bool:
+    return bool(_dispatch_keys(tensor) & _PYTHON_KEYS)
+
+
+def set_python_dispatch(tensor: Tensor, enabled: bool) -> None:
+    """Choose whether a tensor's ops go to its class's ``__torch_dispatch__``.
+
+    This is C++'s ``TensorImpl::set_python_dispatch``, which Python lacks. ``swap_tensors`` could
+    put a new tensor in this one's place, but not while a graph, DDP or the compiler refers to it.
+    """
+    if (offset := _dispatch_keys_offset()) is not None:
+        with without_subclasses():
+            keys = ctypes.c_uint64.from_address(tensor._cdata + offset)
+        keys.value = keys.value | _PYTHON_KEYS if enabled else keys.value & ~_PYTHON_KEYS
+
+
+@functools.cache
+def watch_data_assignments(notify: Callable[[Tensor], None]) -> torch.library.Library:
+    """Call ``notify(source)`` before ``target.data = source``, if the source has Python dispatch.
+
+    No subclass hook sees that assignment, but torch first checks that the two are compatible. The
+    check is wrapped at a dispatch key that plain tensors lack, so they pay nothing.
+    """
+    name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    original = torch.library.get_kernel(f"aten::{name}", key)
+
+    def check(keys: Any, target: Tensor, source: Tensor) -> Any:
+        compatible = original.call_boxed(keys, target, source)
+        notify(source)
+        return compatible
+
+    library = torch.library.Library(
+        "aten", "IMPL"
+    )  # The cache keeps it, and so the wrapper, alive.
+    library.impl(name, check, key, with_keyset=True)
+    return library
 
 
 def metadata_addresses(tensor: Tensor) -> Sequence[int]:
@@ -235,6 +333,7 @@ def zero_publish_groups(zero: Any) -> None:
 
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_dispatch: Any = torch._C._DisableTorchDispatch
 AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 

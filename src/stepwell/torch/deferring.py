@@ -1,5 +1,7 @@
 """An optimizer's deferred tables: choosing them, and their part in its steps."""
 
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,14 +12,16 @@ from torch import Tensor, nn
 from stepwell.engine.access import Access
 from stepwell.engine.deferral import Deferral, check_deferrable
 from stepwell.engine.interrupts import uninterrupted
+from stepwell.engine.notices import PATIENCE
 from stepwell.engine.phases import Step
 from stepwell.plan.options import BackendName
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, shards
 from stepwell.torch.groups import listed
 from stepwell.torch.ranks import has_other_ranks
+from stepwell.torch.table_aliases import unwatched_reader
 from stepwell.torch.table_gradients import TableGradient
-from stepwell.torch.tables import DeferredParameter, DeferredState, Table, as_it_is
+from stepwell.torch.tables import DeferredParameter, DeferredState, Table, as_it_is, table_of
 from stepwell.torch.tensors import TORCH
 
 _WHY_DENSE = (
@@ -49,14 +53,33 @@ def _why_not(weight: Tensor, times_listed: int) -> str | None:
     return "it is not of a real float type" if not weight.is_floating_point() else None
 
 
+def _note_reader(table: Table, reader: str | None) -> None:
+    """Keep the cause of a dense step for ``explain``, and warn if the cause stays."""
+    table.reader, table.steps_with_reader = reader, table.steps_with_reader + 1 if reader else 0
+    if table.steps_with_reader == PATIENCE:
+        warnings.warn(
+            f"stepwell: {table.deferral.label} is deferred, but its last {PATIENCE} steps have "
+            f"updated every row, which is slow: {reader}",
+            stacklevel=1,
+        )
+
+
 class Tables:
-    """By the ``id`` of each weight, which its optimizer keeps alive."""
+    """An optimizer's deferred tables, by the ``id`` of each weight.
+
+    Only the optimizer refers to this object, so the weights become plain when the optimizer goes.
+    """
 
     def __init__(self) -> None:
         self._tables: dict[int, Table] = {}
 
     def __bool__(self) -> bool:
         return bool(self._tables)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            for table in self._tables.values():
+                table.release()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Tables, ()  # A copy's weights are plain ones.
@@ -84,7 +107,12 @@ class Tables:
             chosen[places[0]] = Table(Deferral(TORCH, backend, label, places[0]), access)
         with uninterrupted():
             for position, table in chosen.items():
-                self._attach(params[position], table)
+                table.attach(params[position])
+                self._tables[id(params[position])] = table
+            for layer in given.modules() if isinstance(given, nn.Module) else ():
+                for weight in layer.parameters(recurse=False):
+                    if id(weight) in self._tables:
+                        self._tables[id(weight)].add_layer(layer)
 
     def catch_up(self) -> None:
         for table in self._tables.values():
@@ -100,20 +128,14 @@ class Tables:
             return
         if cause := _why_not(new, 1):
             raise ValueError(f"{label} is deferred, but its replacement cannot be: {cause}")
-        table = self._tables.pop(id(old))
-        if getattr(old, "table", None) is table:
-            old.__class__ = nn.Parameter
-            del old.table
-        self._attach(new, table)
-
-    def _attach(self, weight: Any, table: Table) -> None:
-        if isinstance(weight, DeferredParameter):
-            weight.table.catch_up()
-        weight.table, weight.__class__ = table, DeferredParameter
-        self._tables[id(weight)] = table
+        table = self._tables[id(new)] = self._tables.pop(id(old))
+        table.detach()
+        table.attach(new)
 
     def explain(self) -> list[str]:
-        return [table.deferral.describe(_WHY_DENSE) for table in self._tables.values()]
+        return [
+            table.deferral.describe(table.reader or _WHY_DENSE) for table in self._tables.values()
+        ]
 
     @contextmanager
     def stepping(self, step: Step, states: dict[Tensor, Any]) -> Iterator[Step]:
@@ -128,24 +150,34 @@ class Tables:
             yield step
         finally:
             for _, weight, table in ours:
-                table.stepping = False
                 table.deferral.stepped(as_it_is(states.get(weight)))
+                table.finish_work()
 
     def _prepare(self, step: Step, index: int, weight: Any, table: Table) -> None:
-        grad, ours = step.grads[index], getattr(weight, "table", None) is table
-        if isinstance(weight, DeferredParameter) and not ours:  # A later optimizer has deferred it.
-            weight.table.catch_up()
+        grad, setting, watcher = step.grads[index], step.settings[index], table_of(weight)
+        if watcher and watcher is not table:
+            watcher.catch_up()
         with compat.without_subclasses():
-            alone = ours and not (weight.is_cpu and weight.is_shared())
+            table.deferral.refuse_capture(weight)
+            if setting.for_ndim(weight.ndim).plan.program.ignores_zeros:
+                reader = None  # Idle rows do not change, so none is ever stale.
+            elif watcher is not table:
+                reader = "another optimizer has deferred it since; call defer again"
+            else:
+                reader = unwatched_reader(weight, step.states[index], behind=table.deferral.behind)
+            _note_reader(table, reader)
             if isinstance(grad, TableGradient):
-                grad = (grad.rows() if alone else None) or grad.dense()
+                grad = (None if reader else grad.rows()) or grad.dense()
+            elif reader and grad is not None and not setting.lazy:
+                grad = grad.to_dense()
             by_rows = not isinstance(grad, Tensor) or (grad.is_sparse and grad.sparse_dim() == 1)
-            sparse = None if grad is None else alone and by_rows
+            sparse = None if grad is None else by_rows and not reader
             # Catching up changes no value that autograd has seen, so it counts as no write.
-            step.params[index], step.grads[index], unwatched = weight.detach(), grad, weight.data
-        table.stepping = True
+            with compat.without_dispatch():
+                step.params[index], unwatched = Tensor.detach(weight), weight.data
+        step.grads[index], table.busy = grad, True
         step.states[index], step.settings[index] = table.deferral.prepare(
-            unwatched, as_it_is(step.states[index]), step.settings[index], sparse=sparse
+            unwatched, as_it_is(step.states[index]), setting, sparse=sparse
         )
 
     def watch(self, states: dict[Any, Any]) -> None:

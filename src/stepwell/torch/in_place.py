@@ -91,7 +91,7 @@ def put_back(states: Mapping[Any, Any], held: Held) -> None:
             continue
         for alias in aliases.pop(address_of(old), ()):
             alias.data = alias.clone()  # type: ignore[union-attr]
-        if shared or is_placed_by_user(old) or not compat.has_aliases(old):
+        if shared or is_placed_by_user(old) or not compat.count_aliases(old):
             states[param][key] = (
                 old.zero_() if new is None else old.copy_(torch.as_tensor(new).reshape(old.shape))
             )

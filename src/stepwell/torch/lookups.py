@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stepwell.backends import namespace
 from stepwell.backends.framework import Sparse
+from stepwell.torch import compat
 from stepwell.torch.table_gradients import TableGradient, each_row
 
 
@@ -48,9 +49,17 @@ def _rows(ids: Tensor, height: int, padding_idx: int | None, grad: Tensor) -> Sp
     return Sparse(ids[kept], grad[kept], (height,))
 
 
+def _keeps_torchs_gradient(weight: Tensor, options: dict[str, Any]) -> bool:
+    """Tell whether a lookup must leave its gradient to torch, or has none."""
+    if options["scale_grad_by_freq"] or not (weight.requires_grad and torch.is_grad_enabled()):
+        return True
+    # DistributedDataParallel insists on the sparse tensor that a layer with sparse=True promises.
+    return bool(options["sparse"]) and compat.is_held_by_native_code(weight)
+
+
 def embedding(ids: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """``ids`` is a flat int64 copy of the input, whose rows are current."""
-    if options["scale_grad_by_freq"] or not (weight.requires_grad and torch.is_grad_enabled()):
+    if _keeps_torchs_gradient(weight, options):
         return F.embedding(input, weight, **options)
     result = F.embedding(input, weight.detach(), **options).detach()
     return _Listed.apply(result, weight, partial(_rows, ids, len(weight), options["padding_idx"]))  # type: ignore[no-any-return, no-untyped-call]
@@ -91,8 +100,7 @@ def _pooled(ids: Tensor, input: Tensor, weight: Tensor, options: dict[str, Any])
 def embedding_bag(ids: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """The ids of a bag share its one row of the gradient."""
     mode, offsets, factors = options["mode"], options["offsets"], options["per_sample_weights"]
-    listed = mode != "max" and not options["scale_grad_by_freq"]
-    if not (listed and weight.requires_grad and torch.is_grad_enabled()):
+    if mode == "max" or _keeps_torchs_gradient(weight, options):
         return F.embedding_bag(input, weight, **options)
     result = _pooled(ids, input, weight.detach(), options)
     if input.ndim == 2:

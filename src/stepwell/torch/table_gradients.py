@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import Tensor
@@ -25,6 +25,19 @@ def each_row(part: Sparse) -> Tensor:
     """Return a row for each id."""
     rows: Tensor = part.values if part.sources is None else part.values[part.sources]
     return rows if part.weights is None else rows * part.weights[:, None].to(rows.dtype)
+
+
+@torch.no_grad()
+def _add_rows(target: Tensor, parts: Sequence[Sparse]) -> Tensor:
+    for part in parts:
+        target.index_add_(0, part.ids, each_row(part))
+    return target
+
+
+def _size_in_bytes(part: Sparse) -> int:
+    return sum(
+        x.nbytes for x in (part.ids, part.values, part.sources, part.weights) if x is not None
+    )
 
 
 @dataclass
@@ -78,13 +91,40 @@ class TableGradient(Tensor):
         return Sparse(ids, values, tuple(self.shape[:1]), torch.cat(sources), torch.cat(weights))
 
     def dense(self) -> Tensor:
-        if (rows := self.rows()) is not None:
-            with torch.no_grad(), torch.inference_mode(False):
-                zeros = rows.values.new_zeros(self.shape)
-                self.content.dense = zeros.index_add_(0, rows.ids, each_row(rows))
-            self.content.parts = []
-        assert self.content.dense is not None
+        if self.content.dense is None:
+            with torch.inference_mode(False):
+                zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self.content.dense, self.content.parts = _add_rows(zeros, self.content.parts), []
         return self.content.dense
+
+    def accumulate(self, parts: Sequence[Sparse]) -> None:
+        """Add rows to this gradient, and keep it no larger than a dense one."""
+        content = self.content
+        if content.dense is not None:
+            _add_rows(content.dense, parts)
+            return
+        content.parts = [*content.parts, *parts]
+        if sum(map(_size_in_bytes, content.parts)) > self.nbytes:
+            self._compact()
+
+    def _compact(self) -> None:
+        """Sum the repeats of each row. If that would free too little, become dense instead."""
+        parts = self.content.parts
+        distinct, places = torch.unique(torch.cat([p.ids for p in parts]), return_inverse=True)
+        row_bytes = self.nbytes // len(self) + distinct.itemsize
+        if 2 * len(distinct) * row_bytes > self.nbytes:
+            self.dense()
+            return
+        summed = parts[0].values.new_zeros((len(distinct), *self.shape[1:]))
+        renumbered = zip(parts, places.split([len(part.ids) for part in parts]), strict=True)
+        _add_rows(summed, [part._replace(ids=ids) for part, ids in renumbered])
+        self.hold(Sparse(distinct, summed, parts[0].leading))
+
+    def assign(self, values: Tensor) -> None:
+        """Do what assigning to ``.data`` does, which may change the type and the device too."""
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            Tensor.data.__set__(self, TableGradient(values.shape, values))  # type: ignore[attr-defined]
+        self.content.parts, self.content.dense = [], values.detach()
 
     def to_scale(self) -> Tensor:
         """Return a tensor of its own that it is proportional to."""
@@ -99,7 +139,7 @@ class TableGradient(Tensor):
     ) -> Any:
         with compat.without_subclasses():
             if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-                args[0].content.parts, args[0].content.dense = [], _plain(args[1])
+                args[0].assign(_plain(args[1]))
                 return None
             raw = getattr(func, "__name__", "") in _RAW
             return func(*(_plain(args) if raw else args), **kwargs or {})
@@ -112,14 +152,26 @@ class TableGradient(Tensor):
         if isinstance(first, cls):
             if func in (aten.detach.default, aten.alias.default):
                 return cls(first.shape, first, first.content)
-            if func is aten.zero_.default:
+            dense, other = first.content.dense, args[1] if len(args) > 1 else None
+            # A view of a dense gradient must see the zeros, and whatever is added to them.
+            if func is aten.zero_.default and (dense is None or not compat.count_aliases(dense)):
                 first.hold()
                 return first
-            if first.content.dense is None:
+            if func is aten.add_.Tensor and not kwargs and _has_rows_like(other, first):
+                first.accumulate(other.content.parts)
+                return first
+            if dense is None:
                 found = _on_rows(func, first, args[1:], kwargs)
                 if found is not None:
                     return found
         return func(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()})
+
+
+def _has_rows_like(other: object, first: TableGradient) -> TypeGuard[TableGradient]:
+    """Tell whether a value is a gradient of the same kind that has not been made dense."""
+    if not isinstance(other, TableGradient) or other.content.dense is not None:
+        return False
+    return (other.shape, other.dtype) == (first.shape, first.dtype)
 
 
 def _plain(value: Any) -> Any:
@@ -138,8 +190,6 @@ def _scale(func: Any, targets: list[Any], *rest: Any) -> None:
 def _on_rows(func: Any, first: TableGradient, rest: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Run an op that needs no dense tensor, or return ``None``."""
     other = rest[0] if rest else None
-    alike = isinstance(other, TableGradient) and other.content.dense is None and not kwargs
-    alike = alike and (other.shape, other.dtype) == (first.shape, first.dtype)  # type: ignore[union-attr]
     if (
         func is aten.new_empty_strided.default
         and tuple(rest[0]) == first.shape
@@ -148,11 +198,13 @@ def _on_rows(func: Any, first: TableGradient, rest: Any, kwargs: dict[str, Any])
         return TableGradient(first.shape, first)  # Autograd is about to copy into it.
     if func is aten.clone.default:
         return TableGradient(first.shape, first, _Content(first.content.parts.copy()))
-    if alike and func in (aten.add.Tensor, aten.add_.Tensor, aten.copy_.default):
-        result = TableGradient(first.shape, first) if func is aten.add.Tensor else first
-        kept = [] if func is aten.copy_.default else first.content.parts
-        result.content.parts = kept + other.content.parts  # type: ignore[union-attr]
-        return result
+    if func is aten.add.Tensor and not kwargs and _has_rows_like(other, first):
+        total = TableGradient(first.shape, first, _Content(first.content.parts))
+        total.accumulate(other.content.parts)
+        return total
+    if func is aten.copy_.default and not kwargs and _has_rows_like(other, first):
+        first.hold(*other.content.parts)
+        return first
     if func in _SCALINGS and not isinstance(other, TableGradient) and not getattr(other, "ndim", 0):
         _scale(func, [first], other)
         return first

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from stepwell.engine.access import Access
 from stepwell.engine.deferral import Deferral
-from stepwell.torch import compat
+from stepwell.torch import callers, compat
 from stepwell.torch.encoded import EncodedState
 from stepwell.torch.lookups import LOOKUPS
+from stepwell.torch.table_layers import install_hooks, remove_hooks
 
 # What tells nothing of a tensor's values.
 _PROPERTIES = (
@@ -37,70 +40,193 @@ _BLIND = {
     *(getattr(Tensor, name) for name in _METHODS),
 }
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+# An attribute left on a weight whose optimizer is gone, which tells the next that it was deferred.
+WAS_DEFERRED = "stepwell_was_deferred"
 
 
 class Table:
-    """A deferral, behind its optimizer's lock.
+    """Connects a weight to its deferral, and catches the deferral up under the optimizer's lock.
 
     Attributes:
-        stepping: Whether the optimizer itself is at work on it.
+        weight: The parameter. It is a :class:`DeferredParameter` from :meth:`attach` onwards.
+        busy: True during the table's own step or catch-up, whose reads must not start another.
+        layers: The modules that are known to hold the weight.
+        reader: What made the last step dense by being able to read the weight unseen, if anything.
+        steps_with_reader: How many steps in a row have been dense for that reason.
     """
 
     def __init__(self, deferral: Deferral, access: Access) -> None:
-        self.deferral, self._access, self.stepping = deferral, access, False
+        self.deferral, self._access = deferral, access
+        self.weight: Any = None
+        self.layers = weakref.WeakSet[Module]()
+        self.reader: str | None = None
+        self.steps_with_reader = 0
+        self.busy = self._orphaned = self._was_looked_up = False
+
+    def attach(self, weight: Any) -> None:
+        """Start to watch a weight's reads, in place of any table that has done so until now."""
+        if earlier := table_of(weight):
+            earlier.catch_up()
+        compat.watch_data_assignments(_catch_up_weight)
+        self.weight, weight.table, weight.__class__ = weight, self, DeferredParameter
+        vars(weight).pop(WAS_DEFERRED, None)
+
+    def detach(self) -> None:
+        """Make the weight a plain parameter again. It must have caught up."""
+        if table_of(weight := self.weight) is self:
+            weight.__class__ = Parameter
+            del weight.table
+        self.weight = None
+
+    @contextmanager
+    def posing_as_plain(self) -> Iterator[None]:
+        """Hide a current weight's class from tracers, which refuse unknown classes."""
+        with self._access.lock:
+            if table_of(weight := self.weight) is not self or self.deferral.behind:
+                yield
+                return
+            try:
+                weight.__class__, self.busy = Parameter, True
+                yield
+            finally:
+                weight.__class__, self.busy = DeferredParameter, False
+
+    def add_layer(self, layer: Module) -> None:
+        self.layers.add(layer)
+        install_hooks(layer, _catch_up_layer)
+
+    def note_lookup(self) -> None:
+        """Find the layer of a weight that was deferred without its module, at its first lookup."""
+        if not (self._was_looked_up or self.layers) and self.weight is not None:
+            layer = callers.calling_layer(self.weight)
+            if layer is not None:
+                self.add_layer(layer)
+        self._was_looked_up = True
 
     def catch_up(self, ids: Tensor | None = None) -> None:
+        """Bring some rows up to date, or by default all."""
         if self.deferral.behind:
-            with self._access.lock, compat.outside_transforms():
-                if not self.stepping:
+            with self._access.lock, compat.outside_tracers():
+                if self.busy:
+                    return
+                try:
+                    self.busy = True
                     self.deferral.catch_up() if ids is None else self.deferral.catch_up_rows(ids)
+                finally:
+                    self.finish_work()
+        if self._orphaned:
+            self.release()
+
+    def finish_work(self) -> None:
+        """End a step or a catch-up. While any row is behind, even C++ ops must tell the table."""
+        self.busy = False
+        if table_of(self.weight) is self:
+            compat.set_python_dispatch(self.weight, self.deferral.behind)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def release(self) -> None:
+        """Leave a plain, current parameter behind, because the optimizer is gone.
+
+        The garbage collector may call this at any moment. If that is a bad one, the next read of
+        the weight finishes the work.
+        """
+        self._orphaned = True
+        if self.weight is None or self.busy or torch.compiler.is_compiling():
+            return
+        if self.deferral.is_capturing(self.weight):
+            return
+        with self._access.lock:
+            self._orphaned = False
+            self.catch_up()
+            if table_of(self.weight) is self:
+                setattr(self.weight, WAS_DEFERRED, True)
+            self.detach()
+            for layer in list(self.layers):
+                if not any(map(table_of, layer.parameters(recurse=False))):
+                    remove_hooks(layer)
 
 
-def _tables_in(value: Any) -> Iterator[Table]:
-    if isinstance(value, DeferredParameter):
-        yield value.table
+def table_of(value: object) -> Table | None:
+    """Return the table that watches a value, if that is a deferred weight."""
+    return vars(value).get("table") if type(value) is DeferredParameter else None
+
+
+def _catch_up_weight(weight: Tensor) -> None:
+    if table := table_of(weight):
+        table.catch_up()
+
+
+def _catch_up_layer(layer: Module) -> None:
+    for weight in layer.parameters(recurse=False):
+        _catch_up_weight(weight)
+
+
+def _deferred_in(value: Any) -> Iterator[DeferredParameter]:
+    if type(value) is DeferredParameter:
+        yield value
     elif isinstance(value, list | tuple):
         for member in value:
-            yield from _tables_in(member)
+            yield from _deferred_in(member)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call one of torch's functions, after catching up the rows that it may read."""
     with compat.without_subclasses():
-        if (
-            func in LOOKUPS
-            and isinstance(args[1], DeferredParameter)
-            and _is_plain(args[0], args[1])
-        ):
+        if func in LOOKUPS and _needs_only_rows(args[1], args[0], kwargs.values()):
             # A copy, since a loop may reuse its buffer before the step.
             ids = args[0].to(torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1)
-            args[1].table.catch_up(ids)
-            return LOOKUPS[func](ids, *args, **kwargs)
-        read = [*args, *kwargs.values()]
-        if (
-            func in _INDEXING
-            and isinstance(args[0], DeferredParameter)
-            and _is_plain(args[1], args[0])
-        ):
+            if _catch_up_rows(args[1], ids):
+                with compat.without_dispatch():
+                    return LOOKUPS[func](ids, *args, **kwargs)
+        elif func in _INDEXING and _needs_only_rows(args[0], args[1], args[2:]):
             ids = args[1].to(torch.int64).reshape(-1)  # So evicting rows costs only those rows.
-            read.pop(0).table.catch_up(torch.where(ids < 0, ids + len(args[0]), ids))
-        for table in _tables_in(read):
+            if _catch_up_rows(args[0], torch.where(ids < 0, ids + len(args[0]), ids)):
+                with compat.without_dispatch():
+                    return func(*args, **kwargs)
+        tables = list(filter(None, map(table_of, _deferred_in([*args, *kwargs.values()]))))
+        for table in tables:
+            table.deferral.refuse_capture(table.weight)
             table.catch_up()
-        return func(*args, **kwargs)
+        if not compat.is_observed():
+            return func(*args, **kwargs)
+        with ExitStack() as stack:
+            for table in tables:
+                stack.enter_context(table.posing_as_plain())
+            return func(*args, **kwargs)
 
 
-def _is_plain(ids: Any, weight: Tensor) -> bool:
-    """Tell whether the kernels can follow a lookup. torch words the errors of others."""
-    if type(ids) is not Tensor or ids.is_nested or compat.is_wrapped(ids) or compat.is_observed():
+def _catch_up_rows(weight: Tensor, ids: Tensor) -> bool:
+    """Return False if a row is out of range, so that torch can raise its own error for that."""
+    if table := table_of(weight):
+        table.deferral.refuse_capture(weight)
+        table.note_lookup()
+        try:
+            table.catch_up(ids)
+        except IndexError:
+            return False
+    return True
+
+
+def _needs_only_rows(weight: Any, ids: Any, others: Iterable[Any]) -> bool:
+    """Tell whether an op on some rows of a weight is plain enough to catch up only those rows."""
+    if type(weight) is not DeferredParameter or type(ids) is not Tensor or ids.is_nested:
         return False
-    if compat.in_transform():
+    if compat.is_wrapped(ids) or compat.is_observed() or compat.in_transform():
+        return False
+    if any(isinstance(x, Tensor) and type(x) not in (Tensor, Parameter) for x in others):
         return False
     usual = weight.ndim == 2 and weight.is_contiguous() and 0 not in weight.shape
     return usual and ids.dtype in (torch.int32, torch.int64) and ids.device == weight.device
 
 
 class DeferredParameter(Parameter):
-    """``defer`` gives a weight this class. Its copies and pickles are plain parameters."""
+    """The class that ``defer`` gives a weight. Its copies and pickles are plain parameters.
+
+    ``__torch_function__`` sees the calls from Python, and so can tell a lookup from other reads.
+    ``__torch_dispatch__`` sees what passes that by, such as TorchScript and ``torch.func``. It is
+    switched on only while rows are behind, so that a current weight is plain to C++.
+    """
 
     table: Table
     has_plain_storage = True  # The kernels can take it, and asking for its address catches it up.
@@ -113,6 +239,31 @@ class DeferredParameter(Parameter):
             return _run(func, args, kwargs or {})
         with compat.without_subclasses():
             return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        weights = list(_deferred_in([*args, *kwargs.values()]))
+        with compat.without_subclasses():
+            if not any(map(compat.has_python_dispatch, weights)):
+                return NotImplemented  # Another argument's class has brought the op here.
+            for weight in weights:
+                _catch_up_weight(weight)
+                compat.set_python_dispatch(weight, False)
+            return func(*args, **kwargs)
+
+    def detach(self) -> Tensor:
+        alias = Tensor.detach(self)
+        if callers.is_making_parameter():  # Its constructor insists on an alias of the same class.
+            alias.__class__ = DeferredParameter
+        return alias
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == compat.PARAMETER_MARK and "table" not in vars(self):
+            # That constructor has finished with the alias from detach(), which is not deferred.
+            self.__class__ = Parameter  # type: ignore[assignment]
+        else:
+            super().__setattr__(name, value)
 
     def _as_plain(self) -> Parameter:
         plain = Parameter(self.detach(), self.requires_grad)
@@ -174,5 +325,5 @@ def unwatched(weight: Tensor) -> Tensor:
     """Return a weight's values without catching them up."""
     if not isinstance(weight, DeferredParameter):
         return weight
-    with compat.without_subclasses():
+    with compat.without_subclasses(), compat.without_dispatch():
         return weight.data

@@ -25,7 +25,7 @@ from stepwell.torch.addresses import address_of
 from stepwell.torch.devices import device_of, why_no_kernels
 from stepwell.torch.large_state import filled
 from stepwell.torch.table_gradients import TableGradient
-from stepwell.torch.tables import DeferredParameter
+from stepwell.torch.tables import table_of
 
 _OPAQUE: dict[type, bool] = {}
 _get_form = attrgetter("dtype", "shape", "device")
@@ -77,7 +77,7 @@ def _is_opaque(tensor: Tensor) -> bool:
 
     Such a class supports few ops, and shows that by giving plain tensors for its zeros.
     """
-    if type(tensor) is Tensor or type(tensor).__torch_dispatch__ == Tensor.__torch_dispatch__:
+    if _is_plain(type(tensor)) or type(tensor).__torch_dispatch__ == Tensor.__torch_dispatch__:
         return False
     if type(tensor) not in _OPAQUE:
         _OPAQUE[type(tensor)] = type(torch.zeros_like(tensor)) is Tensor
@@ -128,7 +128,7 @@ class Torch:
 
     def screen(self, params: Sequence[Any]) -> Callable[[list[Any], list[Any], bool], bool]:
         any_complex = any(map(Tensor.is_complex, params))
-        tables = [param.table for param in params if isinstance(param, DeferredParameter)]
+        tables = list(filter(None, map(table_of, params)))
 
         def passes(grads: list[Tensor], written: list[Tensor], low_address: bool) -> bool:
             for table in tables:

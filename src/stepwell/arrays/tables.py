@@ -1,0 +1,137 @@
+"""A deferred NumPy or CuPy array, and the table through which its user reads and writes it."""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from stepwell.arrays.entries import Entry
+from stepwell.engine.access import Access
+from stepwell.engine.deferral import Deferral
+from stepwell.engine.references import other_references
+
+# The attributes of an array that say nothing of its values.
+_METADATA = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "device")
+
+
+class DeferredEntry:
+    """Catches up one deferred parameter, and knows which views of it have been given out.
+
+    Attributes:
+        reader: What made the last step catch up every row, if anything did.
+    """
+
+    def __init__(self, entry: Entry, deferral: Deferral, access: Access) -> None:
+        self.entry, self.deferral, self.access = entry, deferral, access
+        self.reader: str | None = None
+        self._views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():  # The array outlives its optimizer, with all of its steps.
+            self.catch_up()
+
+    def catch_up(self, ids: Any = None) -> None:
+        """Bring some rows up to date, or by default all. ``ids`` is contiguous int64."""
+        if self.deferral.behind:
+            with self.access.lock:
+                overlook = self.access.overwrites.excuse(self.entry.framework)
+                if ids is None:
+                    self.deferral.catch_up()
+                else:
+                    self.deferral.catch_up_rows(ids.reshape(-1))
+                overlook()
+
+    def new_view(self) -> Any:
+        """Return a view of the whole array. It stays alive for as long as any view of it does."""
+        view = self.entry.framework.untied_view(self.entry.param)
+        self._views[id(view)] = view
+        return view
+
+    def find_reader(self) -> None:
+        """Before a step, note anything that could read the table or its state unseen after it."""
+        self.reader = None
+        if self._views:
+            self.reader = "a view of it is in use, such as table[3] or np.asarray(table); copy that"
+        # Reading the state catches the table up, so nobody holds the state of one that is behind.
+        elif not self.deferral.behind and (key := _held_slot(self.entry.state)):
+            self.reader = f"other code holds its state {key!r}; copy that"
+
+
+def _held_slot(state: dict[str, Any]) -> str | None:
+    for key in list(state):  # A variable for the value would count as a reference.
+        if state[key].ndim and other_references(state, key):
+            return key
+        # If the slot is itself a view, then a view of it refers only to their common base.
+        base = {key: getattr(state[key], "base", None)}
+        if base[key] is not None and other_references(base, key) > 1:
+            return key
+    return None
+
+
+class DeferredArray(NDArrayOperatorsMixin):
+    """A deferred table. It is indexed and used as an array is, and its values are always current.
+
+    ``table[ids]`` and ``table[ids] = rows`` cost only those rows. Any other use, such as
+    ``np.asarray(table)``, first catches up every row. While a view of the table is in use, such as
+    ``table[3]`` or ``table[:10]``, each step updates every row, so that the view is current too.
+    """
+
+    def __init__(self, optimizer: Any, key: Any, deferred: DeferredEntry) -> None:
+        self._optimizer, self._key, self._deferred = optimizer, key, deferred
+
+    def _catch_up_for(self, index: Any) -> bool:
+        """Catch up the rows that an index selects. Returns whether it certainly selects a copy."""
+        entry = self._deferred.entry
+        self._deferred.deferral.refuse_capture(entry.param)
+        first = index[0] if isinstance(index, tuple) and index else index
+        ids = entry.framework.listed_rows(first, entry.param)
+        self._deferred.catch_up(ids)
+        return ids is not None and ids.ndim > 0
+
+    def __getitem__(self, index: Any) -> Any:
+        deferred = self._deferred
+        with deferred.access.lock:
+            copies = self._catch_up_for(index)
+            return (deferred.entry.param if copies else deferred.new_view())[index]
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        with self._deferred.access.lock:
+            self._catch_up_for(index)
+            self._deferred.entry.param[index] = _plain(values)
+
+    def __len__(self) -> int:
+        return len(self._deferred.entry.param)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self[...]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # NumPy must not find the memory's address this way.
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._deferred.entry.param if name in _METADATA else self[...], name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        outputs = keywords.get("out", ())
+        if outputs:
+            keywords["out"] = tuple(map(_plain, outputs))
+        result = getattr(ufunc, method)(*map(_plain, inputs), **keywords)
+        return outputs[0] if len(outputs) == 1 else result  # So `table *= 2` leaves a table.
+
+    def __copy__(self) -> Any:
+        return self[...].copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._optimizer).defer, (self._optimizer, self._key)
+
+    def __repr__(self) -> str:
+        return f"DeferredArray({self[...]!r})"
+
+
+def _plain(value: Any) -> Any:
+    return value[...] if isinstance(value, DeferredArray) else value

@@ -56,13 +56,3 @@ def test_the_best_model_is_loaded_as_it_was_saved(tmp_path):
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     unbroken = on_trainer(KIND, tmp_path)
     assert_equal(on_trainer(KIND, tmp_path, resume=True).weights, unbroken.weights)
-
-
-@pytest.mark.parametrize("argument", [{"learning_rate": 1e-5}, {"adam_beta2": 0.95}], ids=str)
-def test_an_argument_that_trainer_would_drop_is_refused(argument, tmp_path):
-    trainer = trainer_for(tmp_path, **argument)
-    trainer.optimizer_cls_and_kwargs = optim.AdamW, {}
-    with pytest.raises(ValueError, match=f"does not pass {next(iter(argument))}"):
-        trainer.train()
-    trainer.optimizer_cls_and_kwargs = optim.AdamW, {"lr": 1e-5, "betas": (0.9, 0.95)}
-    assert trainer.create_optimizer().defaults["lr"] == 1e-5

@@ -34,7 +34,14 @@ WHOLE_MODEL = {
     "prodigy": (sw.prodigy(d0=0.01, weight_decay=0.1), [(9, 5), (7,), ()]),
     "sampled": (sw.prodigy(d0=0.01, slice_p=4), [(9, 5), (7,), ()]),
     "soap": (sw.soap(lr=0.1, precondition_frequency=2), [(5, 5), (3, 4, 2), (5, 5), (7,)]),
-    "muon": (sw.matched_muon(normuon=True, polar_express=True), [(9, 5), (2, 6, 3), (4, 2, 2, 3)]),
+    "muon": (
+        sw.matched_muon(normuon=True, polar_express=True, layout="out_in_or_filters"),
+        [(9, 5), (2, 6, 3), (4, 2, 2, 3)],
+    ),
+    "kernels": (
+        sw.matched_muon(normuon=True, layout="filters_last"),
+        [(9, 5), (2, 6, 3), (4, 2, 2, 3)],
+    ),
     "wrapped": (sw.lookahead(sw.cautious(sw.prodigy(d0=0.01)), k=2), [(9, 5), (7,)]),
 }
 

@@ -61,7 +61,9 @@ WHOLE_MODEL = {
     "prodigy": sw.prodigy(d0=0.01),
     "sampled": sw.prodigy(d0=0.01, slice_p=2),
     "soap": sw.soap(lr=0.1, precondition_frequency=2, max_precondition_dim=3),
-    "normuon": sw.lookahead(sw.cautious(sw.matched_muon(lr=0.1, normuon=True)), k=2),
+    "normuon": sw.lookahead(
+        sw.cautious(sw.matched_muon(lr=0.1, normuon=True, layout="out_in")), k=2
+    ),
 }
 
 
@@ -125,7 +127,9 @@ def test_a_distributed_checkpoints_state_resumes(name, flat):
         torch.manual_seed(0)
         model = fully_shard(nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))), mesh=mesh_of())
         model[0].requires_grad_(False)
-        return model, getattr(optim, name)(model.named_parameters())
+        return model, getattr(optim, name)(
+            model if name == "MuonAdamW" else model.named_parameters()
+        )
 
     def train(model, optimizer):
         for step in range(3):

@@ -1,16 +1,18 @@
-"""One optimizer for a whole model: who gets Muon, and on which matrices."""
+"""Muon's layouts and splits, and MuonAdamW in training. test_muon_roles.py has who gets Muon."""
 
 import copy
 import io
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import transformers
-from torch import nn
 
 import stepwell as sw
+import stepwell.optax
 import stepwell.torch as optim
+from stepwell import ops
 from tests.helpers import assert_ran_on
 
 TINY = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 50}
@@ -25,49 +27,6 @@ def gpt2():
 def mixtral():
     config = transformers.MixtralConfig(**TINY, **HEADS, num_local_experts=3)
     return transformers.MixtralForCausalLM(config)
-
-
-def vit():
-    config = transformers.ViTConfig(**TINY, num_attention_heads=2, image_size=8, patch_size=4)
-    return transformers.ViTForImageClassification(config)
-
-
-def hidden(optimizer):
-    return {n: g for g in optimizer.param_groups if g["use_muon"] for n in g["param_names"]}
-
-
-@pytest.mark.parametrize("by_name", [False, True])
-@pytest.mark.parametrize("make", [gpt2, mixtral, vit, lambda: gpt2().transformer])
-def test_muon_gets_the_matrices_of_the_blocks_and_nothing_else(make, by_name):
-    model = make()
-    optimizer = optim.MuonAdamW(model.named_parameters() if by_name else model)
-    named = dict(model.named_parameters())
-    in_blocks = {n for n, p in named.items() if p.ndim > 1 and (".0." in n or ".1." in n)}
-    assert hidden(optimizer).keys() == in_blocks
-    assert sum(len(group["params"]) for group in optimizer.param_groups) == len(named)
-    assert all(name in str(sw.explain(optimizer)) for name in named)
-
-
-def test_a_plain_network_has_its_last_layer_for_a_head():
-    model = nn.Sequential(nn.Conv1d(3, 4, 3), nn.Conv2d(4, 4, 3), nn.Linear(4, 4), nn.Linear(4, 4))
-    layouts = {name: group["layout"] for name, group in hidden(optim.MuonAdamW(model)).items()}
-    assert layouts == {"0.weight": "filters", "1.weight": "filters", "2.weight": None}
-
-
-@pytest.mark.parametrize("form", [torch.compile, nn.Module.named_parameters])
-def test_t5s_shared_table_and_position_biases_get_adamw(form):
-    config = transformers.T5Config(vocab_size=50, d_model=8, d_kv=4, d_ff=12, num_layers=2)
-    names = hidden(optim.MuonAdamW(form(transformers.T5ForConditionalGeneration(config))))
-    assert len(names) == 32
-    assert not any("shared" in name or "bias" in name for name in names)
-
-
-def test_a_group_may_be_added_with_names_or_with_a_mark():
-    optimizer, block = optim.MuonAdamW(gpt2()), gpt2().transformer.h
-    optimizer.add_param_group({"params": block.named_parameters("more"), "lr": 0.5})
-    optimizer.add_param_group({"params": torch.ones(2, 2), "use_muon": True})
-    added = [(g["use_muon"], g["lr"], len(g["params"])) for g in optimizer.param_groups[2:]]
-    assert added == [(True, 0.5, 8), (False, 0.5, 16), (True, 0.001, 1)]
 
 
 def stepped(grad, **arguments):
@@ -87,9 +46,15 @@ def test_each_layout_is_the_plain_rule_on_its_matrices(options):
     g = np.random.default_rng(0).normal(size=(3, 12, 2, 5))
     flat, experts = g.reshape(3, -1), g.reshape(3, 12, 10)
     each = np.stack([stepped(one, **options) for one in experts])
-    same(stepped(experts, **options), each)
+    same(stepped(experts, layout="out_in", **options), each)
     same(stepped(experts.swapaxes(1, 2), layout="in_out", **options), each.swapaxes(1, 2))
-    same(stepped(g, **options).reshape(3, -1), stepped(flat, **options))
+    same(stepped(g, layout="filters", **options).reshape(3, -1), stepped(flat, **options))
+    for weight in (flat, experts, g, g.reshape(3, 4, 3, 2, 5)):
+        kernel = np.moveaxis(weight, 0, -1).copy()
+        same(
+            stepped(kernel, layout="filters_last", **options).reshape(-1, 3).T,
+            stepped(flat, **options),
+        )
     same(stepped(experts, layout="filters", **options).reshape(3, -1), stepped(flat, **options))
 
 
@@ -99,6 +64,8 @@ def test_a_fused_weights_parts_step_as_if_they_were_apart(split, ends):
     apart = np.concatenate([stepped(part) for part in np.split(g, ends)])
     np.testing.assert_allclose(stepped(g, split=split), apart, rtol=1e-9)
     np.testing.assert_allclose(stepped(g.T, split=split, layout="in_out"), apart.T, rtol=1e-9)
+    kernel = stepped(g.T.reshape(1, 5, 12), split=split, layout="filters_last")
+    np.testing.assert_allclose(kernel[0], apart.T, rtol=1e-9)
 
 
 def test_the_default_iterates_in_float32_on_a_cpu():
@@ -136,21 +103,122 @@ def test_a_model_trains_and_resumes_with_a_scheduler_and_options(make):
     assert again.defaults["normuon"]
 
 
+def on_arrays(recipe, grad):
+    weight = np.zeros_like(grad)
+    sw.Optimizer([weight], recipe).step([grad])
+    return weight
+
+
+def on_optax(recipe, grad):
+    transform, weight = stepwell.optax.transform(recipe), jnp.zeros(grad.shape)
+    return np.asarray(transform.update(jnp.asarray(grad), transform.init(weight), weight)[0])
+
+
+def on_operators(recipe, grad):
+    return ops.apply(recipe, np.zeros_like(grad), grad, {}, step=1)[0]
+
+
+def stepped_by(make, grad):
+    weight = torch.zeros(grad.shape)
+    weight.grad = torch.from_numpy(grad)
+    make(weight).step()
+    return weight.numpy()
+
+
+def on_recipe_optimizer(recipe, grad):
+    return stepped_by(lambda weight: optim.RecipeOptimizer([weight], recipe), grad)
+
+
+def on_muon_adamw(recipe, grad):
+    role = {"use_muon": True, "layout": recipe.hyperparams["layout"]}
+    return stepped_by(lambda weight: optim.MuonAdamW([{"params": weight, **role}]), grad)
+
+
+ON_TORCH = [on_recipe_optimizer, on_muon_adamw]
+FRONT_ENDS = [on_arrays, pytest.param(on_optax, marks=pytest.mark.slow), on_operators, *ON_TORCH]
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("run", FRONT_ENDS)
+@pytest.mark.parametrize("ndim", [3, 4, 5, 6])
+@pytest.mark.parametrize("wrap", [lambda recipe: recipe, sw.cautious], ids=["plain", "wrapped"])
+def test_only_torchs_convolutions_need_no_layout(run, ndim, wrap):
+    grad = normal(5, *[2] * (ndim - 1))
+    if run in ON_TORCH and ndim in (4, 5):
+        declared = run(wrap(sw.matched_muon(layout="filters")), grad)
+        np.testing.assert_array_equal(run(wrap(sw.matched_muon()), grad), declared)
+    else:
+        with pytest.raises(ValueError, match=f"needs a layout for a weight of {ndim} axes"):
+            run(wrap(sw.matched_muon()), grad)
+
+
+@pytest.mark.parametrize("run", FRONT_ENDS)
+def test_a_flax_kernel_is_orthogonalized_with_its_last_axis_as_the_output(run):
+    grad = normal(3, 3, 16, 32) * np.logspace(0, -1.5, 32, dtype=np.float32)
+    step = run(sw.matched_muon(layout="filters_last"), grad)
+    values = np.linalg.svd(step.reshape(-1, 32), compute_uv=False)
+    assert values[0] / values[-1] < 2
+
+
 @pytest.mark.parametrize(
-    ("build", "cause"),
+    ("layout", "shape", "idle"),
     [
-        (lambda m: optim.MuonAdamW(m.parameters()), "Pass the model"),
-        (
-            lambda m: optim.MuonAdamW([{"params": m.parameters(), "use_muon": True}]),
-            "give it AdamW",
-        ),
-        (lambda m: optim.MuonAdamW(m, split={"qkv": 3}), "no hidden matrix's name"),
-        (lambda m: optim.MuonAdamW(m, split={"c_attn": 5}), "c_attn.weight.*divide 24 outputs"),
-        (lambda m: optim.MuonAdamW(m, split=3), "maps the ends of names"),
-        (lambda m: optim.MuonAdamW(m, ns_dtype=torch.float16), "ns_dtype must be one of"),
-        (lambda m: optim.MuonAdamW(m).add_param_group({"params": torch.ones(2)}), "say use_muon"),
+        ("out_in", (2, 8, 6), 1),
+        ("in_out", (2, 8, 6), 1),
+        ("out_in", (8, 6), ...),
+        ("filters", (8, 3, 2), ...),
+        ("filters_last", (3, 2, 8), ...),
     ],
 )
-def test_a_mistake_is_named(build, cause):
-    with pytest.raises((TypeError, ValueError), match=cause):
-        build(gpt2())
+def test_under_normuon_a_matrix_without_gradients_comes_to_rest(layout, shape, idle):
+    weight, rng = np.zeros(shape), np.random.default_rng(0)
+    optimizer = sw.Optimizer([weight], sw.matched_muon(1.0, 0.0, normuon=True, layout=layout))
+    sizes = []
+    for step in range(605):
+        grad, before = 0.01 * rng.normal(size=shape), weight.copy()
+        grad[idle] *= step < 5
+        optimizer.step([grad])
+        sizes.append(np.sqrt(np.mean((weight - before)[idle] ** 2)))
+    assert sizes[4] == pytest.approx(0.2)
+    assert sizes[-1] < 1e-6
+    if idle is not ...:  # The other expert keeps its full step.
+        assert np.sqrt(np.mean((weight - before)[0] ** 2)) == pytest.approx(0.2)
+
+
+SCHEDULERS = {
+    "OneCycleLR": lambda x, on: optim.lr_scheduler.OneCycleLR(x, 0.1, 12, cycle_momentum=on),
+    "CyclicLR": lambda x, on: optim.lr_scheduler.CyclicLR(x, 0.01, 0.1, 3, cycle_momentum=on),
+}
+MUON, ADAMW = sw.matched_muon(), sw.adamw()
+MIXED = {
+    "MuonAdamW": lambda a, b: optim.MuonAdamW(
+        [{"params": a, "use_muon": True}, {"params": b, "use_muon": False}]
+    ),
+    "betas by default": lambda a, b: optim.RecipeOptimizer(
+        [{"params": a, "recipe": MUON}, {"params": b}], ADAMW
+    ),
+    "momentum by default": lambda a, b: optim.RecipeOptimizer(
+        [{"params": a}, {"params": b, "recipe": ADAMW}], MUON
+    ),
+}
+
+
+@pytest.mark.parametrize("cycle", [True, False])
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize("kind", MIXED)
+def test_a_scheduler_cycles_each_rules_momentum_as_if_it_were_alone(kind, scheduler, cycle):
+    mixed, alone = (list(torch.zeros(2, 8, 8)) for _ in range(2))
+    optimizers = [MIXED[kind](*mixed)]
+    optimizers += [
+        optim.RecipeOptimizer([x], one) for x, one in zip(alone, (MUON, ADAMW), strict=True)
+    ]
+    schedulers = [SCHEDULERS[scheduler](optimizer, cycle) for optimizer in optimizers]
+    for grad in torch.from_numpy(normal(10, 8, 8)):
+        for weight in (*mixed, *alone):
+            weight.grad = grad
+        for part in (*optimizers, *schedulers):
+            part.step()
+    torch.testing.assert_close(mixed, alone, rtol=0, atol=0)

@@ -9,6 +9,7 @@ from stepwell.backends.framework import computing
 from stepwell.engine.projections import PROJECTION, with_projection
 from stepwell.engine.state import check_complete, without
 from stepwell.plan.options import OPTIONS, STORAGE, clean_option
+from stepwell.rules.matched_muon import saved_layout
 
 FORMAT_VERSION = 1
 
@@ -93,6 +94,7 @@ def _restore(
         elif value is not None:  # An option that the run did not set keeps its live value.
             inherited[name] = clean_option(name, value)
     overrides = dict(saved["overrides"])
+    overrides |= saved_layout(live.recipe, inherited | overrides, live.param.ndim)
     for name in STORAGE:
         if name in live.overrides:
             overrides[name] = live.overrides[name]

@@ -34,6 +34,7 @@ from stepwell.plan.options import (
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.plan.totals import check_alike
 from stepwell.rules.hyperparams import unknown_name
+from stepwell.rules.matched_muon import saved_layout
 from stepwell.rules.recipe import Recipe, require_recipe
 
 
@@ -415,6 +416,8 @@ class Optimizer:
         self._keys = [entry.key for entry in state["entries"]]
         for entry in state["entries"]:  # It may have been pickled before an option existed.
             entry.inherited |= {name: entry.inherited.get(name) for name in OPTIONS}
+            values = entry.inherited | entry.overrides
+            entry.overrides |= saved_layout(entry.recipe, values, entry.param.ndim)
         self._start(state["entries"])
         tree = state.get("tree", dict.fromkeys(self._keys))
         self._nesting = trees.Nesting(tree, self._framework.array_type)

@@ -1,13 +1,15 @@
 """Muon for any hidden weight, with steps of AdamW's size."""
 
 import math
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from array_api_compat import array_namespace
 
+from stepwell.graph import reductions
 from stepwell.graph.calls import call
-from stepwell.graph.ops import Term, sqrt
+from stepwell.graph.ops import Term, maximum, sqrt
 from stepwell.graph.reductions import mean, row_mean
 from stepwell.rules.hyperparams import BELOW_ONE, FINITE, NON_NEGATIVE
 from stepwell.rules.matrices import orthogonalized, polar_express
@@ -18,15 +20,53 @@ from stepwell.rules.slots import Slot
 
 ADAMW_RMS = 0.2  # The usual root mean square of AdamW's step, at a rate of 1.
 _NORMUON_EPS = 1e-10
+BY_AXES = "out_in_or_filters"  # The layout that goes by the number of axes.
+# NorMuon's slot under "filters_last", by the weight's number of axes. Each keeps the last axis.
+_KERNEL_SLOTS = {3: "kernel1d_var", 4: "kernel2d_var", 5: "kernel3d_var"}
 
 
 class Method(NamedTuple):
-    """The options of the iteration."""
+    """The options of the iteration.
+
+    Attributes:
+        flatten: True if the whole weight is one matrix, and False if its last two axes are.
+        outputs: The weight's axis that has its outputs: 0, -2 or -1.
+    """
 
     flatten: bool
-    transposed: bool
+    outputs: int
     polar_express: bool
     dtype: str | None
+
+
+def read_layout(layout: str | None, ndim: int) -> tuple[bool, int]:
+    """Return the ``flatten`` and ``outputs`` of :class:`Method` for a weight of ``ndim`` axes."""
+    if ndim < 2:
+        raise ValueError(f"Muon is for matrices, and this has {ndim} axes; give it AdamW")
+    if ndim > 2 and layout is None:
+        raise ValueError(
+            f"Muon needs a layout for a weight of {ndim} axes. Pass layout='out_in' or 'in_out' "
+            "for a stack of matrices, 'filters' for a convolution whose first axis is the output, "
+            "or 'filters_last' for a Flax or Keras kernel, whose last axis is the output"
+        )
+    if layout in ("in_out", "filters_last"):
+        return ndim > 2 and layout == "filters_last", -1
+    flatten = ndim > 2 and (layout == "filters" or (layout == BY_AXES and ndim > 3))
+    return flatten, 0 if flatten else -2
+
+
+def lacks_layout(recipe: Recipe, values: Mapping[str, Any]) -> bool:
+    """Tell whether a recipe runs this rule, perhaps in a wrapper, and ``values`` give no layout."""
+    is_ours = recipe.rule.owner_of("momentum_buffer") is matched_muon_rule
+    return is_ours and values.get("layout") is None
+
+
+def saved_layout(recipe: Recipe, values: Mapping[str, Any], ndim: int) -> dict[str, str]:
+    """Return the layout to add to saved hyperparameters, if they need one and have none.
+
+    Only 0.2.0 saved such hyperparameters. It chose the layout by the number of axes.
+    """
+    return {"layout": BY_AXES} if ndim > 2 and lacks_layout(recipe, values) else {}
 
 
 def cuts(length: int, *split: float) -> list[int]:
@@ -43,10 +83,16 @@ def _matched(x: Term, method: Method, a: float, b: float, c: float, *numbers: fl
     """Orthogonalize each matrix of a stack of weights, and give it the size of AdamW's step."""
     xp, (steps, eps, *shares) = array_namespace(x), numbers
     rounds = polar_express(int(steps)) if method.polar_express else [(a, b, c)] * int(steps)
-    sides = (x.shape[1], math.prod(x.shape[2:])) if method.flatten else x.shape[-2:]
-    matrices, axis, parts = x.reshape((-1, *sides)), 2 if method.transposed else 1, []
+    transposed = method.outputs == -1
+    if not method.flatten:
+        sides = x.shape[-2:]
+    elif transposed:
+        sides = (math.prod(x.shape[1:-1]), x.shape[-1])
+    else:
+        sides = (x.shape[1], math.prod(x.shape[2:]))
+    matrices, axis, parts = x.reshape((-1, *sides)), 2 if transposed else 1, []
     for start, end in pairwise(cuts(matrices.shape[axis], *shares)):
-        part = matrices[:, :, start:end] if method.transposed else matrices[:, start:end]
+        part = matrices[:, :, start:end] if transposed else matrices[:, start:end]
         gain = ADAMW_RMS * math.sqrt(max(part.shape[1:]))
         parts.append(
             gain * xp.astype(orthogonalized(part, rounds, eps, method.dtype), x.dtype, copy=False)
@@ -54,17 +100,26 @@ def _matched(x: Term, method: Method, a: float, b: float, c: float, *numbers: fl
     return (xp.concat(parts, axis=axis) if len(parts) > 1 else parts[0]).reshape(x.shape)
 
 
-def _by_neuron(u: Term, s: Term, beta: Term, method: Method) -> Term:
-    """Even out the steps of a weight's outputs, and keep each matrix's size."""
-    if method.flatten:
+def _by_neuron(u: Term, s: Term, beta: Term, method: Method, ndim: int, rms: Term) -> Term:
+    """Even out the steps of a weight's outputs, and scale each matrix to a root mean square."""
+    if method.outputs == 0:
         s.filter_var = v = average(s.filter_var, beta, row_mean(u * u))
-    elif method.transposed:
-        s.col_var = v = average(s.col_var, beta, mean(u * u, axis=-2))
-    else:
+    elif method.outputs == -2:
         s.row_var = v = average(s.row_var, beta, mean(u * u, axis=-1))
+    elif not method.flatten:
+        s.col_var = v = average(s.col_var, beta, mean(u * u, axis=-2))
+    elif slot := _KERNEL_SLOTS.get(ndim):
+        v = average(getattr(s, slot), beta, mean(u * u, axis=tuple(range(ndim - 1))))
+        setattr(s, slot, v)
+    else:
+        raise ValueError(f"NorMuon takes 'filters_last' kernels of up to 5 axes, not {ndim}")
     u = u * (1 / (sqrt(v) + _NORMUON_EPS))
-    size = sqrt(mean(u * u, axis=None if method.flatten else (-2, -1)))
-    return u * (ADAMW_RMS / (size + _NORMUON_EPS))
+    size = sqrt(mean(u * u, axis=_matrix_axes(method)))
+    return u * (rms / (size + _NORMUON_EPS))
+
+
+def _matrix_axes(method: Method) -> tuple[int, int] | None:
+    return None if method.flatten else (-2, -1)
 
 
 @rule(
@@ -73,6 +128,7 @@ def _by_neuron(u: Term, s: Term, beta: Term, method: Method) -> Term:
         "row_var": Slot(reduced=-1),
         "col_var": Slot(reduced=-2),
         "filter_var": Slot(per="row"),
+        **{name: Slot(reduced=tuple(range(ndim - 1))) for ndim, name in _KERNEL_SLOTS.items()},
     },
     limits={
         **dict.fromkeys(("momentum", "normuon_beta"), BELOW_ONE),
@@ -80,7 +136,7 @@ def _by_neuron(u: Term, s: Term, beta: Term, method: Method) -> Term:
         "ns_steps": range(100),
         "ns_eps": NON_NEGATIVE,
         "ns_dtype": frozenset({None, "bfloat16", "float32", "float64"}),
-        "layout": frozenset({None, "out_in", "in_out", "filters"}),
+        "layout": frozenset({None, "out_in", "in_out", "filters", "filters_last", BY_AXES}),
     },
 )
 def matched_muon_rule(
@@ -102,14 +158,16 @@ def matched_muon_rule(
     layout: str | None = None,
     split: Term = None,
 ) -> Term:
-    if p.ndim < 2:
-        raise ValueError(f"Muon is for matrices, and this has {p.ndim} axes; give it AdamW")
-    flatten = p.ndim > 2 and (layout == "filters" or (layout is None and p.ndim > 3))
-    method = Method(flatten, layout == "in_out", polar_express, ns_dtype)
+    method = Method(*read_layout(layout, p.ndim), polar_express, ns_dtype)
     s.momentum_buffer = m = average(s.momentum_buffer, momentum, g, incremental=True)
-    u = average(m, momentum, g, incremental=True) if nesterov else m
-    u = call(_matched, u, method, *ns_coefficients, ns_steps, ns_eps, *_shares(split), copy=False)
-    return lr * (_by_neuron(u, s, normuon_beta, method) if normuon else u)
+    d = average(m, momentum, g, incremental=True) if nesterov else m
+    u = call(_matched, d, method, *ns_coefficients, ns_steps, ns_eps, *_shares(split), copy=False)
+    if not normuon:
+        return lr * u
+    # A matrix whose momentum has decayed below ns_eps must slow down, as it does under plain Muon.
+    length = sqrt(reductions.sum(d * d, axis=_matrix_axes(method)))
+    rms = ADAMW_RMS * length / maximum(length, ns_eps)
+    return lr * _by_neuron(u, s, normuon_beta, method, p.ndim, rms)
 
 
 def _shares(split: Term) -> tuple[Term, ...]:
@@ -147,15 +205,19 @@ def matched_muon(
         nesterov: Step from where the momentum is about to lead.
         ns_coefficients: The terms of the odd quintic that each iteration applies.
         ns_steps: The number of iterations.
-        ns_eps: The least norm that a matrix is divided by, before them.
+        ns_eps: The least norm that a matrix is divided by, before them. Below it, steps shrink.
         ns_dtype: Their type: ``"bfloat16"``, ``"float32"`` or ``"float64"``. The default is
             bfloat16 for torch's CUDA tensors, and elsewhere the type that the step computes in.
         polar_express: Use Polar Express's coefficients, which differ for each iteration.
         normuon: Also even out the outputs' steps, as NorMuon does, with one number for each.
         normuon_beta: The decay of those numbers.
-        layout: What the axes are. ``"out_in"`` and ``"in_out"`` are a matrix, or a stack of them
-            along the earlier axes. ``"filters"`` is one matrix with a row for each index of the
-            first axis. The default is ``"out_in"`` for up to three axes, and ``"filters"`` beyond.
+        layout: What the weight's axes are. ``"out_in"`` and ``"in_out"`` are a matrix, or a stack
+            of matrices along the earlier axes. ``"filters"`` is one matrix whose outputs are the
+            first axis, as in torch's convolutions. ``"filters_last"`` is one matrix whose outputs
+            are the last axis, as in Flax's and Keras's kernels. ``"out_in_or_filters"`` is
+            ``"out_in"`` up to three axes, and ``"filters"`` beyond. Without a layout, a matrix is
+            ``"out_in"``, a torch optimizer's weight of four or five axes is ``"filters"``, and any
+            other weight of more than two axes is refused.
         split: For a fused weight, such as attention's Q, K and V, the number of equal parts along
             the outputs, or their shares. Each is a matrix of its own.
         maximize: Ascend.
@@ -163,7 +225,8 @@ def matched_muon(
     Example:
         >>> import numpy as np, stepwell as sw
         >>> experts = np.zeros((2, 25, 25))
-        >>> opt = sw.Optimizer([experts], sw.matched_muon(polar_express=True, ns_steps=10, lr=1.0))
+        >>> recipe = sw.matched_muon(1.0, polar_express=True, ns_steps=10, layout="out_in")
+        >>> opt = sw.Optimizer([experts], recipe)
         >>> opt.step([np.stack([np.eye(25), -50 * np.eye(25)])])
         >>> experts[:, 0, 0].round(6)
         array([-1.,  1.])

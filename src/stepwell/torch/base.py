@@ -362,11 +362,15 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError("ZeroRedundancyOptimizer would not know of the replacement")
             member.replace(new, rows)
             self._access.overwrites.accept(TORCH, old, new)
-            self._backward_steppers = ()
             for index in member.places:
-                self._given.replace(index, new)
-                if self._stepper:
-                    self._stepper.engine.forget(index)
+                self._note_replacement(index, new)
+
+    def _note_replacement(self, index: int, param: Tensor) -> None:
+        """Forget what was cached for a position, which now has another parameter."""
+        self._backward_steppers = ()
+        self._given.replace(index, param)
+        if self._stepper:
+            self._stepper.engine.forget(index)
 
     def _member(self, param: Tensor) -> Member:
         """Find a parameter, and settle all that its state may be waiting for."""

@@ -77,6 +77,11 @@ def in_distributed_checkpoint() -> bool:
     return False
 
 
+def checkpoint_variables() -> list[Any]:
+    """Return the local variables of torch.distributed.checkpoint's calls under way, if any."""
+    return [value for frame in _frames(_CHECKPOINT) for value in frame.f_locals.values()]
+
+
 @functools.cache
 def _check_recognition() -> None:
     """Have torch.distributed.checkpoint call an optimizer, and see that the stack shows it."""

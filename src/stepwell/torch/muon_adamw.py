@@ -1,6 +1,6 @@
 """One optimizer for a whole model: Muon for its hidden matrices, and AdamW for the rest."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from torch import Tensor, nn
@@ -8,17 +8,18 @@ from torch.optim.optimizer import ParamsT
 
 from stepwell.backends.jobs import about
 from stepwell.engine.explain import Explanation
+from stepwell.engine.interrupts import uninterrupted
 from stepwell.plan.settings import Setting
 from stepwell.rules.adam import adamw
-from stepwell.rules.matched_muon import cuts, matched_muon
+from stepwell.rules.matched_muon import cuts, matched_muon, read_layout
 from stepwell.rules.recipe import Recipe
-from stepwell.torch import foreign
+from stepwell.torch import callers, foreign, layouts, saved_groups, saved_groups_dcp, trainer
 from stepwell.torch.arguments import TorchOptions, plain, plain_values
 from stepwell.torch.base import FusedOptimizer
-from stepwell.torch.groups import Group, label
-from stepwell.torch.roles import roles
+from stepwell.torch.cycles import with_cycled_momentum
+from stepwell.torch.groups import Group, label, listed
+from stepwell.torch.roles import Roles, Split
 
-Split = int | tuple[int, ...]
 _MUON, _ADAMW = matched_muon(), adamw()
 _FIXED = {"decoupled_weight_decay": True, "amsgrad": False}
 _SHARED = (_MUON.hyperparams.keys() | _ADAMW.hyperparams.keys()) - {*_FIXED, "layout", "split"}
@@ -27,18 +28,22 @@ _SHARED = (_MUON.hyperparams.keys() | _ADAMW.hyperparams.keys()) - {*_FIXED, "la
 class MuonAdamW(FusedOptimizer):
     """Runs :func:`stepwell.matched_muon` and :func:`stepwell.adamw`, at one rate.
 
-    Embeddings, the output head and vectors get AdamW. ``sw.explain`` lists who got what. The head
-    is what ``get_output_embeddings()`` returns, or the last matrix with a head's name, or else the
-    last matrix outside a repeated block.
+    Muon gets the weights of a model's hidden linear layers, attention projections and convolutions,
+    and its stacked experts. Everything else gets AdamW: embeddings, heads, routers, vectors, and
+    the parameters of other layers. ``sw.explain`` lists which parameter got which.
 
     Args:
-        params: A module, its named parameters, or groups. A group of named parameters is divided as
-            a module is. Any other says ``use_muon``, and may give a ``layout`` and a ``split``.
-            The layout is ``"filters"`` for a convolution, which is one matrix; ``"out_in"`` for
-            matrices or stacked experts; or ``"in_out"``, as for transformers' ``Conv1D``.
+        params: A model; or parameters or groups, with ``model``; or groups that say ``use_muon``.
+            A group is divided into one group for each role. It may give a ``layout`` and a
+            ``split``, as for :func:`stepwell.matched_muon`.
         lr: The learning rate of both. Start from AdamW's.
         betas: AdamW's.
         eps: AdamW's.
+        model: The model that ``params`` belong to. Groups that are added later use it too.
+        adamw: The ends of the names of parameters or modules that must get AdamW, such as a head
+            with an unusual name: ``["value"]``.
+        layout: For stacks of matrices whose layer does not declare its layout, the end of their
+            names and ``"out_in"`` or ``"in_out"``: ``{"experts.gate_up_proj": "in_out"}``.
         split: For fused weights such as attention's Q, K and V, the end of their names and their
             parts: ``{"c_attn.weight": 3}``, or ``{"qkv_proj.weight": (4, 1, 1)}``.
         **options: Those of :class:`stepwell.Optimizer`.
@@ -54,6 +59,8 @@ class MuonAdamW(FusedOptimizer):
         >>> [group["param_names"] for group in opt.param_groups if group["use_muon"]]
         [['1.weight']]
     """
+
+    _roles = Roles()  # A copy or a pickle keeps no model, so its new groups must say use_muon.
 
     def __init__(
         self,
@@ -72,60 +79,115 @@ class MuonAdamW(FusedOptimizer):
         polar_express: bool = False,
         normuon: bool = False,
         normuon_beta: float = 0.95,
+        model: nn.Module | None = None,
+        adamw: Iterable[str] | None = None,
+        layout: Mapping[str, str] | None = None,
         split: Mapping[str, Split] | None = None,
         maximize: bool = False,
         **options: Unpack[TorchOptions],
     ) -> None:
         given = {**locals(), "ns_dtype": _MUON.clean("ns_dtype", ns_dtype)}
-        if not isinstance(split, Mapping | None):
-            raise TypeError(
-                f'split maps the ends of names to parts, as {{"qkv.weight": 3}}: {split!r}'
+        if model is not None and callers.zero_partition():
+            raise ValueError(
+                "ZeroRedundancyOptimizer needs the same groups on every rank, so MuonAdamW cannot "
+                "divide them by a model. Pass groups that say use_muon, and no model"
             )
-        groups = list(_groups(params, split or {}))
-        names = [name for g in groups if g.get("split") for name, _ in _named(g["params"]) or ()]
-        for end in split or ():
-            if not any(_ends_with(name, end) for name in names):
-                raise ValueError(f"split names {end!r}, but no hidden matrix's name ends so")
+        groups = _as_groups(params)
+        undecided = any("use_muon" not in group for group in groups)
+        if model is None and isinstance(params, nn.Module):
+            model = params
+        elif model is None and undecided:
+            model = trainer.trained_model()
+        self._roles = Roles(model, adamw, layout, split)
+        groups = self._roles.divide(groups)
+        is_part = _is_one_of_several_parts([options, *groups])
+        self._roles.check_usable(groups, needs_muon=undecided and not is_part)
+        if any(isinstance(param, tuple) for group in groups for param in group["params"]):
+            groups = [_with_names(group, number) for number, group in enumerate(groups)]
         super().__init__(groups, plain_values(given, [name for name in given if name in _SHARED]))
         self._take_options(options)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group, divided by role as the constructor's groups are."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        known = len(self.param_groups)
+        if inner := self._wrapped():
+            inner.add_param_group(param_group)
+            return
+        if not self._built:  # The constructor has divided it.
+            self._add(param_group)
+            return
+        groups, known = self.param_groups, len(self.param_groups)
         try:
-            for group in list(_groups([param_group], {})) if self._built else [param_group]:
+            for group in self._roles.divide(_as_groups([param_group])):
+                if "param_names" in groups[0]:
+                    group = _with_names(group, len(groups))
+                else:
+                    group["params"] = [x[1] if isinstance(x, tuple) else x for x in group["params"]]
                 self._add(group)
         except Exception:
-            del self.param_groups[known:]
+            del groups[known:]
             raise
 
     def _add(self, param_group: Group) -> None:
         param_group |= {name: plain(param_group.get(name)) for name in ("layout", "split")}
         if "ns_dtype" in param_group:
             param_group["ns_dtype"] = _MUON.clean("ns_dtype", param_group["ns_dtype"])
-        groups, params = self.param_groups, param_group["params"]
-        if (
-            groups and "param_names" in groups[0] and _named(params) is None
-        ):  # torch wants all or none.
-            param_group["params"] = [(f"{len(groups)}.{i}", p) for i, p in enumerate(params)]
         super().add_param_group(param_group)
 
     def _check_groups(self, settings: Sequence[Setting], first: int = 0) -> None:
         super()._check_groups(settings, first)
         for number, setting in enumerate(settings[first:], first):
             group, split = self.param_groups[number], setting.values.get("split")
+            layouts.check_declared(setting.recipe, number, group)
             for position, param in enumerate(group["params"] if split is not None else ()):
-                layout = group["layout"] or ("filters" if param.ndim > 3 else "out_in")
-                outputs = param.shape[{"filters": 0, "out_in": -2, "in_out": -1}[layout]]
+                _, axis = read_layout(setting.values["layout"], param.ndim)
                 shares = split if isinstance(split, tuple) else (split,)
-                about(f"{label(number, group, position)}:", cuts, outputs, *shares)
+                about(f"{label(number, group, position)}:", cuts, param.shape[axis], *shares)
 
     def _recipe_of(self, group: Group) -> Recipe:
         return _MUON if group["use_muon"] else _ADAMW
 
     def _hyperparams_of(self, group: Group) -> Mapping[str, Any]:
-        return group | _FIXED
+        recipe = self._recipe_of(group)
+        values = with_cycled_momentum(recipe, group, self.defaults)
+        return layouts.with_layout(recipe, values) | _FIXED
+
+    def state_dict(self) -> dict[str, Any]:
+        state_dict = super().state_dict()
+        if callers.in_distributed_checkpoint():
+            saved_groups_dcp.check_on_load(self.param_groups, state_dict)
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load as torch does. If the checkpoint has other groups or roles, take those on too."""
+        if inner := self._wrapped():
+            inner.load_state_dict(state_dict)
+            return
+        live, regrouped, sources = self.param_groups, list[Group](), list[int]()
+
+        def regroup(_: object, given: dict[str, Any]) -> None:
+            saved = given.get("param_groups", ())
+            # set_state_dict lists parameters by name, and has already put them in the live groups.
+            if any(isinstance(key, str) for group in saved for key in group["params"]):
+                saved_groups_dcp.check_loaded(live, saved)
+            elif matches := saved_groups.match(live, saved):
+                regrouped.extend(saved_groups.regrouped(live, matches))
+                sources.extend(match.source for match in matches)
+                self.param_groups = regrouped
+
+        with self._access.lock, uninterrupted(), self.register_load_state_dict_pre_hook(regroup):
+            before = [param for _, param in listed(live)]
+            try:
+                super().load_state_dict(state_dict)
+            finally:
+                if self.param_groups is regrouped:  # A load that succeeds installs a new list.
+                    self.param_groups = live
+            for index, (_, param) in enumerate(listed(self.param_groups)):
+                if param is not before[index]:
+                    self._note_replacement(index, param)
+            if sources and sources != list(range(len(live))):
+                saved_groups.regroup_schedulers(self.param_groups, sources, len(live))
 
     def _restore_group(self, live: Group, saved: Group) -> Group:
         if "use_muon" not in saved or bool(saved["use_muon"]) != bool(live["use_muon"]):
@@ -148,50 +210,30 @@ class MuonAdamW(FusedOptimizer):
         return super().__explain__().followed_by(lines)
 
 
-def _ends_with(name: str, end: str) -> bool:
-    return any(f".{name}".endswith(f".{end}{rest}") for rest in ("", ".weight"))
+def _as_groups(params: Any) -> list[Group]:
+    """Return copies of the groups that the constructor was given, each with a list of params."""
+    if isinstance(params, nn.Module):
+        params = params.parameters()
+    given = _as_list(params)
+    if not given:
+        raise ValueError("optimizer got an empty parameter list")
+    groups = given if isinstance(given[0], dict) else [{"params": given}]
+    return [group | {"params": _as_list(group["params"])} for group in groups]
 
 
-def _named(params: Sequence[Any]) -> list[tuple[str, Tensor]] | None:
-    return list(params) if all(isinstance(one, tuple) for one in params) else None
+def _as_list(params: Any) -> list[Any]:
+    if isinstance(params, set):
+        raise TypeError("parameters must be in an ordered collection, not a set; use a list")
+    return [params] if isinstance(params, Tensor) else list(params)
 
 
-def _groups(params: Any, split: Mapping[str, Split]) -> Iterator[Group]:
-    """Divide what the constructor was given into groups that each have one role."""
-    model = params if isinstance(params, nn.Module) else None
-    given: list[Any] = list(
-        model.named_parameters()
-        if model is not None
-        else [params]
-        if isinstance(params, Tensor)
-        else params
-    )
-    groups: list[Group] = given if given and isinstance(given[0], dict) else [{"params": given}]
-    groups = [
-        g | {"params": [g["params"]] if isinstance(g["params"], Tensor) else list(g["params"])}
-        for g in groups
-    ]
-    named = [pair for group in groups for pair in _named(group["params"]) or ()]
-    role_of = {id(param): role for (_, param), role in zip(named, roles(named, model), strict=True)}
-    for group in groups:
-        if (pairs := _named(group["params"])) is None and "use_muon" not in group:
-            raise TypeError(
-                "MuonAdamW cannot tell embeddings from hidden matrices by tensors alone. Pass the "
-                "model, its named_parameters(), or groups that say use_muon. For Trainer, build it "
-                "yourself and pass optimizers=(opt, None)"
-            )
-        parts: dict[tuple[Any, ...], list[tuple[str, Tensor]]] = {}
-        for name, param in pairs or ():
-            hidden, layout = role_of[id(param)]
-            hidden = bool(group.get("use_muon", hidden))
-            shares = next((plain(x) for end, x in split.items() if _ends_with(name, end)), None)
-            key = (hidden, layout, tuple(shares) if isinstance(shares, list) else shares)
-            parts.setdefault(key if hidden else (False, None, None), []).append((name, param))
-        for (hidden, layout, shares), members in sorted(parts.items(), key=lambda x: not x[0][0]):
-            yield (
-                {"use_muon": hidden, "layout": layout, "split": shares}
-                | group
-                | {"params": members}
-            )
-        if not parts and "use_muon" in group:
-            yield group
+def _with_names(group: Group, number: int) -> Group:
+    """Name a group's unnamed parameters by their places. torch wants all named, or none."""
+    pairs = enumerate(group["params"])
+    params = [x if isinstance(x, tuple) else (f"{number}.{i}", x) for i, x in pairs]
+    return group | {"params": params, "param_names": [name for name, _ in params]}
+
+
+def _is_one_of_several_parts(settings: Iterable[Mapping[str, Any]]) -> bool:
+    given = (values.get("model_parallel") for values in settings)
+    return any(ranks is not None and ranks is not False for ranks in given)

@@ -1,16 +1,18 @@
 """Any recipe as a torch optimizer."""
 
 import difflib
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from torch.optim.optimizer import ParamsT
 
 from stepwell.plan.options import OPTIONS
-from stepwell.plan.settings import SettingReader
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe, require_recipe
-from stepwell.torch import foreign
+from stepwell.torch import foreign, layouts
 from stepwell.torch.arguments import IMPLEMENTATIONS, TorchOptions
+from stepwell.torch.cycles import with_cycled_momentum
 from stepwell.torch.groups import Group
 from stepwell.torch.modes import WithModes
 
@@ -83,6 +85,15 @@ class RecipeOptimizer(WithModes):
 
     def _recipe_of(self, group: Group) -> Recipe:
         return require_recipe(group["recipe"])
+
+    def _hyperparams_of(self, group: Group) -> Mapping[str, Any]:
+        recipe = self._recipe_of(group)
+        return layouts.with_layout(recipe, with_cycled_momentum(recipe, group, self.defaults))
+
+    def _check_groups(self, settings: Sequence[Setting], first: int = 0) -> None:
+        super()._check_groups(settings, first)
+        for number, group in enumerate(self.param_groups[first:], first):
+            layouts.check_declared(self._recipe_of(group), number, group)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does, as plain data: each recipe is its name."""

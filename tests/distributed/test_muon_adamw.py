@@ -1,8 +1,13 @@
 """MuonAdamW's roles under the wrappers of torch.distributed."""
 
+import tempfile
+
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -45,3 +50,16 @@ def test_zero_refuses_a_model_and_takes_groups_that_say_use_muon():
     optimizer.step()
     assert filters.max() < 0
     assert bias.max() < 0
+
+
+@on_ranks(2)
+def test_each_rank_is_shown_the_groups_of_a_sharded_checkpoint():
+    model = fully_shard(network(), mesh=mesh_of())
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own])
+        saved = optim.MuonAdamW(model, adamw=["1"])
+        dcp.save(get_optimizer_state_dict(model, saved), checkpoint_id=folder[0])
+        state = get_optimizer_state_dict(model, optim.MuonAdamW(model))
+        with pytest.raises(dcp.CheckpointException, match=r"\['0.weight'\]\], 'use_muon': True"):
+            dcp.load(state, checkpoint_id=folder[0])
+        dist.barrier()

@@ -1,6 +1,5 @@
 """A Muon checkpoint resumes with the groups, roles and layouts that it was saved with."""
 
-import copy
 import pickle
 import re
 
@@ -162,20 +161,29 @@ def test_the_groups_shown_have_their_layouts_and_suit_the_scheduler(source):
     assert_resumes("MuonAdamW", model, optimizer, scheduler)
 
 
-def test_a_distributed_checkpoint_holds_plain_names_and_loads_beside_another_optimizer(tmp_path):
+def test_a_distributed_checkpoint_of_two_optimizers_loads(tmp_path):
     def start():
         layers = [torch.nn.Linear(4, 4) for _ in range(2)]
         model = torch.nn.ModuleList(layers)
         return model, [optim.MuonAdamW(layer.parameters(), model=model) for layer in layers]
 
     state = get_optimizer_state_dict(*start())
-    assert type(copy.deepcopy(state)["param_groups"][0]["param_names"]) is list
     state["param_groups"][0]["lr"] = 0.5
     dcp.save(state, checkpoint_id=tmp_path)
     assert b"stepwell" not in b"".join(path.read_bytes() for path in tmp_path.glob("*.distcp"))
     model, optimizers = start()
     load_distributed(model, optimizers, tmp_path)
     assert optimizers[0].param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("option", ["strict", "full_state_dict", "flatten_optimizer_state_dict"])
+def test_a_state_dict_by_name_is_plain_data_and_leaves_no_trace(option, tmp_path):
+    optimizer = new_muon_adamw(model := muon_runs.new_model())
+    options, keys = StateDictOptions(**{option: True}), optimizer.param_groups[0].keys()
+    torch.save(get_optimizer_state_dict(model, optimizer, options=options), tmp_path / "state.pt")
+    saved = torch.load(tmp_path / "state.pt", weights_only=True)
+    set_optimizer_state_dict(model, optimizer, saved, options=options)
+    assert optimizer.param_groups[0].keys() == keys
 
 
 @pytest.mark.parametrize("source", ["pickle", "safetensors"])

@@ -193,6 +193,7 @@ class MuonAdamW(FusedOptimizer):
         if "use_muon" not in saved or bool(saved["use_muon"]) != bool(live["use_muon"]):
             raise ValueError(f"a group was not saved by MuonAdamW with use_muon={live['use_muon']}")
         group = foreign.translated(self._recipe_of(live), live, saved)
+        group.pop(saved_groups_dcp.CHECK_KEY, None)
         return {name: live[name] for name in _SHARED} | super()._restore_group(live, group)
 
     def __explain__(self) -> Explanation:

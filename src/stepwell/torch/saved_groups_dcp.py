@@ -6,7 +6,8 @@ so it cannot restore other groups. The user must pass them, and the error shows 
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from typing import Any, SupportsIndex
 
 from stepwell.rules.matched_muon import BY_AXES
@@ -15,37 +16,39 @@ from stepwell.torch.groups import Group
 from stepwell.torch.saved_groups import keys_of, match
 
 _KEYS = ("param_names", "use_muon", "layout", "split")
+CHECK_KEY = "groups_check"
 
 
-class CheckingNames(list[str]):
-    """A group's ``param_names`` in a state dict that ``load`` may be about to fill.
+class GroupsCheck(OrderedDict[str, Any]):
+    """An empty dict that is added to a state dict, which ``load`` may be about to fill.
 
     ``load`` fails on the first key that the checkpoint lacks, without calling the optimizer and
-    without saying what to do. But it iterates over this list first, which then compares the groups.
+    without saying what to do. But it first asks each dict for its items, and this one then compares
+    the groups. Being empty, it adds no key to a checkpoint.
     """
 
-    def __init__(self, names: Sequence[str], live: Sequence[Group]) -> None:
-        super().__init__(names)
-        self._live, self._checked = live, None
+    def __init__(self, live: Sequence[Group]) -> None:
+        super().__init__()
+        self._live, self._checked = list(live), None
 
-    def __iter__(self) -> Iterator[str]:
+    def items(self) -> Any:
         dcp, variables = sys.modules["torch.distributed.checkpoint"], callers.checkpoint_variables()
         reader = next((x for x in variables if isinstance(x, dcp.FileSystemReader)), None)
         metadata = next((x for x in variables if isinstance(x, dcp.Metadata)), None)
         if reader is not None and metadata is not None and metadata is not self._checked:
             self._checked = metadata
             _check(self._live, _read_groups(dcp, reader, metadata))
-        return super().__iter__()
+        return super().items()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return list, (self[:],)  # Checkpoints and copies get a plain list.
+        return OrderedDict, ()  # Files and copies get a type that torch.load accepts by default.
 
 
 def check_on_load(live: Sequence[Group], state_dict: dict[str, Any]) -> None:
     """Make a state dict for torch.distributed.checkpoint notice a checkpoint with other groups."""
     for group in state_dict["param_groups"]:
         if group.get("param_names"):
-            group["param_names"] = CheckingNames(group["param_names"], list(live))
+            group[CHECK_KEY] = GroupsCheck(live)
             return
 
 

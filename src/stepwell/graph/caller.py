@@ -1,4 +1,4 @@
-"""Which rule is running, for the functions that need more than their arguments."""
+"""Tracks which rule is running, since ``sw.total`` and ``sw.call`` need to know."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 
 
 class Caller(NamedTuple):
-    """``owner`` is the rule or wrapper whose totals these are, and ``t`` its step."""
+    """The running rule.
+
+    Attributes:
+        owner: The rule or wrapper. Calls of ``sw.total`` are numbered for each owner.
+        t: The step number that it was given.
+    """
 
     owner: object
     t: Any

@@ -1,4 +1,7 @@
-"""What a value varies over. It is computed once for each unit of that."""
+"""Levels, which say what a value varies over: the step, the tensor, the row or the element.
+
+A value at the row level, for example, is computed once for each row.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class Level:
     axes: frozenset[int] = frozenset()
 
     UNIFORM: ClassVar[Level]  # The same for every tensor.
-    OPTIMIZER: ClassVar[Level]  # The same too, but found from all of the tensors.
+    OPTIMIZER: ClassVar[Level]  # The same for every tensor, and computed from all of them.
     TENSOR: ClassVar[Level]
     ROW: ClassVar[Level]
     ELEMENT: ClassVar[Level]  # Every axis, however many there are.
@@ -35,7 +38,7 @@ class Level:
 
     @staticmethod
     def joining(levels: Sequence[Level], ndim: int | None) -> Level:
-        """Return the level of a value that is computed from values at these."""
+        """Return the level of a value that is computed from values at the given levels."""
         for level in levels:
             if all(other.within(level) for other in levels):
                 return level
@@ -44,7 +47,7 @@ class Level:
                 "a slot with a shape of its own meets only numbers, and slots with the same shape "
                 "function; use sw.call, with like=p for a result of the parameter's shape"
             )
-        assert ndim is not None  # Until a rule has asked for it, its levels form a chain.
+        assert ndim is not None  # Unless a rule has asked about axes, one level contains the rest.
         return Level.along((axis for level in levels for axis in level.axes), ndim)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -54,6 +57,7 @@ class Level:
         return next((f"Level.{name}" for name in names), (Level.along, (self.axes, _MOST_AXES)))
 
     def within(self, other: Level) -> bool:
+        """Tell whether the other level varies over everything that this one does."""
         if self.axes or other.axes:
             return self.axes <= other.axes
         return _SCOPES.index(self) <= _SCOPES.index(other)
@@ -78,7 +82,8 @@ _BY_AXES = {level.axes: level for level in (Level.TENSOR, Level.ROW)}
 class Shaped(Level):
     """The level of an array whose shape is any function of its tensor's.
 
-    Its axes are none of the tensor's, so no pass sees it, and every shard has all of it.
+    It shares no axis with the tensor. So no fused pass reads such an array, and every shard of the
+    tensor holds all of it.
     """
 
     sizes: Callable[[tuple[int, ...]], tuple[int, ...]]
@@ -95,7 +100,7 @@ class Shaped(Level):
 
 
 def read_axes(given: Any) -> tuple[int, ...]:
-    """Take one axis or several, of any integer type."""
+    """Return one axis or several, of any integer type, as a tuple of ints."""
     try:
         return tuple(map(operator.index, given if isinstance(given, tuple | list) else [given]))
     except TypeError:
@@ -103,7 +108,7 @@ def read_axes(given: Any) -> tuple[int, ...]:
 
 
 def count_from_zero(axes: Any, ndim: int) -> set[int]:
-    """Place axes as the array API standard does: negative ones count from the end."""
+    """Return axes as numbers from 0. Negative ones count from the end, as in the array API."""
     for axis in (listed := read_axes(axes)):
         if not -ndim <= axis < ndim:
             raise ValueError(f"axis {axis} is out of range for a {ndim}-D parameter")

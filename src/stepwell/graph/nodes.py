@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from stepwell.graph.levels import Level
 
-# Operands are the arrays of one update. A plan's slots follow these two.
+# Operands are the arrays of one update, by index: the parameter, its gradient, and then the slots.
 PARAM, GRAD, FIRST_SLOT = 0, 1, 2
 
 # A reduction runs along the axes that its argument's level has and its own lacks. A total is a
@@ -34,7 +34,7 @@ class Node(NamedTuple):
     - ``new``: whether that operand was allocated for this step;
     - ``single``: whether elements are computed in float32;
     - ``fact``: a number that each step brings: the ``step`` from 1, or the clipping ``scale``;
-    - ``property``: a number that a tensor keeps, by index.
+    - ``property``: a fixed number of the tensor, such as a size, by index.
 
     The ``detail`` of a ``call`` is the index of its function, and that of a ``total`` its number.
     """
@@ -65,7 +65,8 @@ class LibraryCall(NamedTuple):
     """One result of a function on whole arrays. A function's results are listed together.
 
     Attributes:
-        arguments: Among them, ``Value`` stands for the next of the node's own.
+        arguments: The function's arguments. The class ``Value`` marks each traced one, and the
+            node's ``args`` supply those in order.
         position: Which of the function's results this is.
         results: How many it returns in a tuple, or ``None`` if it returns an array.
         conditional: Whether the node has one more argument, which is 0 when it is not due.
@@ -81,7 +82,12 @@ class LibraryCall(NamedTuple):
 
 
 class TotalKey(NamedTuple):
-    """What makes totals in different graphs one: who asked, and how many times before."""
+    """Identifies one ``sw.total`` across the graphs of different parameters.
+
+    Attributes:
+        owner: The rule or wrapper that called it.
+        number: How many totals that owner had asked for before.
+    """
 
     owner: object
     number: int
@@ -121,7 +127,7 @@ class Graph:
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] = ()) -> list[int]:
-    """List the roots and all they depend on, in order, without looking behind a ``stop`` node."""
+    """List the roots and all that they depend on, in order. Skips the arguments of ``stop``."""
     needed, waiting = set(), list(roots)
     while waiting:
         if (position := waiting.pop()) not in needed:
@@ -131,7 +137,7 @@ def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] 
 
 
 def descendants(nodes: Sequence[Node], sources: Iterable[int]) -> set[int]:
-    """Find the sources and all that depend on them."""
+    """Find the sources, and every node that depends on one of them."""
     found = set(sources)
     for position, node in enumerate(nodes):
         if not found.isdisjoint(node.args):

@@ -88,7 +88,7 @@ def sign(x: Term) -> Term:
 
 
 def is_new(slot: Term, t: Term) -> Term:
-    """Tell whether a slot was allocated for this step. The value must derive from no other."""
+    """Tell whether a slot was allocated for this step. ``slot`` must read no other operand."""
     if not isinstance(slot, Value):
         return t == 1
     nodes = slot.graph.nodes
@@ -104,5 +104,5 @@ def is_single(t: Term) -> Term:
 
 
 def precision(t: Term) -> Term:
-    """Return the spacing at 1 of the type of the tensor whose step is ``t``."""
+    """Return the machine epsilon of the type of the tensor whose step is ``t``."""
     return leaf(t.graph, "property", PRECISION) if isinstance(t, Value) else math.ulp(1.0)

@@ -33,12 +33,12 @@ def _ones(graph: Graph) -> Value:
 
 
 def size(graph: Graph) -> Value:
-    """Count the elements as they pass, which is right for shards and for a lazy step's rows too."""
+    """Count the elements that a step visits. As a sum, it is right for shards and lazy steps."""
     return _record("sum", _ones(graph), Level.TENSOR)
 
 
 def needs_elements(graph: Graph, position: int) -> bool:
-    """Tell whether a scalar means nothing in a step that visits no element. A plain sum is 0."""
+    """Tell whether a scalar is undefined if a step visits no element, as a mean is but no sum."""
     count, nodes = size(graph).position, graph.nodes
     for i in ancestors(nodes, [position], {*graph.totals.values()}):
         if nodes[i].op in {*REDUCTIONS, "call"} and nodes[i].level is Level.TENSOR:
@@ -66,7 +66,7 @@ def max(x: Term, axis: Axis = None) -> Term:
 def row_mean(x: Term) -> Term:
     """Return the mean over each row, where a row is one index of the first axis."""
     if isinstance(x, Value) and x.node.level is Level.ELEMENT:
-        return _record("mean", x, Level.ROW)  # For any number of axes.
+        return _record("mean", x, Level.ROW)  # This need not know the number of axes.
     if isinstance(x, Value) and x.node.level.within(Level.ROW):
         return x
     return mean(x, tuple(range(1, getattr(x, "ndim", 0))))

@@ -1,4 +1,4 @@
-"""The stand-in that records what a rule does to it."""
+"""The traced value, which a rule gets in place of an array and which records each operation."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class Value:
     """A node of a graph, with the operators of an array.
 
     Attributes:
-        augmented: Whether it met an operator such as ``*=``. That only binds a name anew, where
-            an array would have changed.
+        augmented: True if it was on the left of an operator such as ``*=``. An array would have
+            changed in place, but a traced value does not, so the tracer checks for lost updates.
     """
 
     __slots__ = ("augmented", "graph", "position")
@@ -57,7 +57,7 @@ class Value:
 
     @property
     def shape(self) -> tuple[Value | int, ...]:
-        """The sizes are traced, so a new one compiles nothing. They are the whole tensor's."""
+        """The whole tensor's sizes. They are traced, so a new shape needs no new kernel."""
         return tuple(
             leaf(self.graph, "property", FIRST_EXTENT + axis) if axis in self.node.level.axes else 1
             for axis in range(self.ndim)

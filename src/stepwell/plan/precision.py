@@ -150,14 +150,18 @@ def _weighty(plan: Plan, scalars: dict[int, float]) -> set[int]:
     small = {i for i in factors - rates if not abs(scalars[i]) > _MOST_WEIGHT_DECAY}  # Or NaN.
     weighty: set[int] = set()
     decays: set[int] = set()
+    from_gradient, from_rate = {i for i, n in enumerate(nodes) if n.is_load_of(GRAD)}, set(rates)
     for i, node in enumerate(nodes):
+        for dependents in (from_gradient, from_rate):
+            if dependents.intersection(node.args):
+                dependents.add(i)
         heavy = weighty.intersection(node.args)
         if (node.op, node.detail) == ("load", PARAM):
             weighty.add(i)
         elif heavy and node.level is Level.ELEMENT:
             others = [arg for arg in node.args if arg not in heavy]
-            added = node.op == "add" and heavy <= decays and GRAD in _loads(nodes, *others)
-            if not added or rates.intersection(ancestors(nodes, others)):
+            added = node.op == "add" and heavy <= decays and from_gradient.intersection(others)
+            if not added or from_rate.intersection(others):
                 weighty.add(i)
             if node.op == "multiply" and small.intersection(others):
                 decays.add(i)

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import stepwell as sw
+from tests.core import strategies
 from tests.helpers import assert_ran_on
 
 STATE = {
@@ -18,24 +19,11 @@ STATE = {
 }
 CONSTANTS = (0, 1, -1, 0.5, 2, -0.25)
 UNARY = (
-    operator.neg,
-    sw.abs,
-    sw.sign,
-    sw.floor,
-    sw.square,
+    *strategies.UNARY,
     sw.tanh,
-    lambda x: sw.sqrt(sw.abs(x)),
     lambda x: sw.exp(-sw.abs(x)),
     lambda x: sw.log(1.5 + sw.abs(x)),
     lambda x: (0.5 + sw.abs(x)) ** 0.75,
-)
-BINARY = (
-    operator.add,
-    operator.sub,
-    operator.mul,
-    sw.maximum,
-    sw.minimum,
-    lambda a, b: a / (sw.abs(b) + 0.5),
 )
 COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 
@@ -76,7 +64,7 @@ class Expressions:
             elif kind < 0.5:
                 new = self.choose(UNARY)(self.value())
             else:
-                new = self.choose(BINARY)(self.value(), self.value_or_constant())
+                new = self.choose(strategies.BINARY)(self.value(), self.value_or_constant())
             self.pool.append(sw.clip(new, -4, 4))
         return self.value()
 

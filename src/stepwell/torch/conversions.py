@@ -9,6 +9,7 @@ from torch import Tensor
 from stepwell.rules.eigenbases import Axes, rotated
 from stepwell.rules.recipe import Recipe
 from stepwell.torch.groups import Group
+from stepwell.torch.tensors import TORCH
 
 State = dict[str, Any]
 _PRODIGY_SHARED = ("d", "d_max", "d_numerator", "k")
@@ -45,7 +46,9 @@ def _from_pytorch_optimizer(group: Group, state: Mapping[str, Any], param: Tenso
         )
         m = ours["exp_avg"].to(torch.promote_types(ours["exp_avg"].dtype, torch.float32))
         bases = (ours[f"Q{axis}"].to(m)[None] for axis in range(param.ndim))
-        ours["exp_avg_rotated"] = rotated(m[None], axes, False, *bases)[0].to(ours["exp_avg"].dtype)
+        with TORCH.interpreting(False):
+            coordinates = rotated(m[None], axes, False, *bases)[0]
+        ours["exp_avg_rotated"] = coordinates.to(ours["exp_avg"].dtype)
     return ours
 
 

@@ -22,6 +22,7 @@ from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.storage import ArraySpec
 from stepwell.torch import compat
 from stepwell.torch.addresses import address_of
+from stepwell.torch.autocast import without_autocast
 from stepwell.torch.devices import device_of, why_no_kernels
 from stepwell.torch.large_state import filled
 from stepwell.torch.table_gradients import TableGradient
@@ -213,7 +214,7 @@ class Torch:
         return distinct, summed.index_add(0, places, values)
 
     def interpreting(self, differentiable: bool) -> AbstractContextManager[Any]:
-        return torch.set_grad_enabled(differentiable)
+        return without_autocast(grad=differentiable)
 
     def version(self, array: Any) -> Hashable:
         return compat.version(array)

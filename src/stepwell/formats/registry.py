@@ -15,6 +15,10 @@ def encoding_of(state: Mapping[str, object], slot: str) -> Encoding | None:
     return next(held, None) if state.get(slot) is None else None
 
 
+def has_encoded_slot(state: Mapping[str, object]) -> bool:
+    return any(encoding_of(state, str(key).partition(":")[0]) for key in state)
+
+
 def keys_of(state: Mapping[str, object], slot: str) -> tuple[str, ...]:
     return encoding.keys(slot) if (encoding := encoding_of(state, slot)) else (slot,)
 

@@ -3,7 +3,7 @@
 from collections.abc import MutableMapping
 from typing import Any
 
-from stepwell.formats.registry import encoding_of
+from stepwell.formats.registry import encoding_of, has_encoded_slot
 
 
 class EncodedState(dict[str, Any]):
@@ -24,5 +24,5 @@ class EncodedState(dict[str, Any]):
 
 def mark(states: MutableMapping[Any, Any], param: object) -> None:
     state = states[param]
-    if type(state) is dict and any(encoding_of(state, str(key).partition(":")[0]) for key in state):
+    if type(state) is dict and has_encoded_slot(state):
         states[param] = EncodedState(state)

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepwell.engine.restarts import first_step_slots
 from stepwell.engine.state import read_count
 from stepwell.formats.dtypes import compute_type
-from stepwell.formats.registry import holds
+from stepwell.formats.registry import has_encoded_slot, holds
 from stepwell.graph.levels import Level
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.plan.device_numbers import on_gpu
@@ -70,7 +70,10 @@ def check_shareable(label: str, param: Tensor, setting: Setting, live: Mapping[s
 
 def shared(label: str, param: Tensor, state: dict[str, Any], *, counts: bool) -> dict[str, Any]:
     """Return a whole state in shared memory, with all that any later step could have to add."""
-    if AVERAGE in state and param.ndim:  # Any process may come to get a sparse gradient.
+    # Any process may come to get a sparse gradient, and then keeps the average's time by rows.
+    # A vector's 8-bit blocks span its rows, so it cannot do that.
+    is_encoded_vector = len(TORCH.describe(param).shape) == 1 and has_encoded_slot(state)
+    if AVERAGE in state and param.ndim and not is_encoded_vector:
         spec, dtype = ArraySpec(Level.ROW), compute_type(TORCH.describe(param).dtype)
         state = {key: TORCH.allocate(param, spec, dtype, 0) for key in VISITS} | state
     count = state.get("step")

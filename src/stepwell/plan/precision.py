@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from stepwell.graph.floats import ON_FLOATS
-from stepwell.graph.levels import Level
+from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM, PREDICATES, Node, ancestors
 from stepwell.plan.average import AVERAGE
-from stepwell.plan.trace import Plan
+from stepwell.plan.trace import Plan, per_plan
 
 # Each step adds rounding noise to a slot. Beyond this decay, what piles up rivals its value.
 SLOWEST_DECAY = 0.9995
@@ -16,6 +16,7 @@ _ALL = 1 - 1e-12
 _NO_DECAY = 1 - 1e-6  # A mean over all steps is beyond this at the late step.
 _LATE_STEP = 1e9  # After any warm-up.
 _MOST_WEIGHT_DECAY = 0.5  # A larger factor is taken to keep the weight.
+_AMPLIFIED = "a call mixes its elements, and dividing by other state would amplify their rounding"
 
 
 def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
@@ -59,7 +60,71 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             reasons[name] = "it feeds a slot that never forgets, which would keep an outlier's harm"
         elif operand in by_sign:
             reasons[name] = "only its sign matters, and a small value beside a large one loses that"
-    return reasons
+    return dict.fromkeys(amplified_slots(plan), _AMPLIFIED) | reasons
+
+
+@per_plan
+def amplified_slots(plan: Plan) -> frozenset[str]:
+    """Name the slots whose rounding errors a step would amplify, even those of 16 bits.
+
+    A call, such as SOAP's rotation, spreads the errors of a slot's large elements over all of its
+    result. If that is then divided by other state, in this step or a later one, a small divisor
+    magnifies them. A divisor that is computed from the call's own result grows with the errors.
+    """
+    if not plan.calls:
+        return frozenset()
+    nodes, stores = plan.program.graph, dict(plan.program.stores)
+    in_this_step = mixed = _mixed_slots(nodes, {})
+    for _ in stores:  # Each round follows the results through one more store and load.
+        mixed = _mixed_slots(nodes, {operand: mixed[node] for operand, node in stores.items()})
+    operands = {
+        operand
+        for dividend, divisor in _divisions_by_state(nodes)
+        for operand in mixed[dividend] - in_this_step[divisor]
+    }
+    return frozenset(name for k, name in enumerate(plan.slots, FIRST_SLOT) if k in operands)
+
+
+def _mixed_slots(nodes: Sequence[Node], stored: Mapping[int, set[int]]) -> list[set[int]]:
+    """For each node, find the per-element slots that have reached it through a call.
+
+    ``stored`` has the same for the values that the slots hold. Matrices with a shape of their own,
+    such as bases, are not followed.
+    """
+    sources: list[set[int]] = []
+    mixed: list[set[int]] = []
+    for node in nodes:
+        is_slot = node.op == "load" and node.index >= FIRST_SLOT
+        args = () if isinstance(node.level, Shaped) else node.args
+        own = {node.index} if is_slot and node.level is Level.ELEMENT else set()
+        sources.append(own.union(*(sources[arg] for arg in args)))
+        earlier = stored.get(node.index, set()) if own else set()
+        through_call = sources[-1] if node.op == "call" else earlier
+        mixed.append(through_call.union(*(mixed[arg] for arg in args)))
+    return mixed
+
+
+def _divisions_by_state(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
+    """Yield each dividend and divisor, if the divisor comes from state and is not one number.
+
+    A product with a reciprocal or a power, as in ``x * v**-0.5``, counts as a division too.
+    """
+    from_state: set[int] = set()
+    reciprocals: set[int] = set()
+    for i, node in enumerate(nodes):
+        if not node.level.axes:
+            continue
+        if (node.op == "load" and node.index >= FIRST_SLOT) or from_state.intersection(node.args):
+            from_state.add(i)
+        if node.op == "divide" and node.args[1] in from_state:
+            yield node.args[0], node.args[1]
+            reciprocals |= set() if node.args[0] in from_state else {i}
+        elif node.op == "pow" and node.args[0] in from_state:
+            reciprocals.add(i)
+        elif node.op != "call" and reciprocals.intersection(node.args):
+            reciprocals.add(i)
+            pairs = (node.args, node.args[::-1]) if node.op == "multiply" else ()
+            yield from ((a, b) for a, b in pairs if b in reciprocals)
 
 
 @functools.lru_cache(maxsize=256)

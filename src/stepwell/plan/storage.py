@@ -11,7 +11,7 @@ from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.plan import average
 from stepwell.plan.deferred import HISTORY, MOST_STEPS
 from stepwell.plan.device_numbers import dtype_name
-from stepwell.plan.precision import steering_slots, unfading_slots
+from stepwell.plan.precision import amplified_slots, steering_slots, unfading_slots
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import Plan, per_plan
 from stepwell.rules.slots import Slot
@@ -72,11 +72,11 @@ def specs_of(plan: Plan, ndim: int) -> Mapping[str, ArraySpec]:
     if catch_up := plan.program.catch_up:
         sizes = Shaped(sizes=lambda _: (MOST_STEPS + 1, max(len(catch_up.columns), 1)))
         specs[HISTORY] = ArraySpec(sizes, ("float64",))
-    own = dict(plan.declared)
     for name, slot in slots_of(plan).items():
         if slot.fits(ndim):
             specs[name] = spec_of(slot, ndim)
-        for one in ENCODINGS.values() if specs.get(name) == ELEMENTS and name in own else ():
+        # The average is among these, since 0.1.0 encoded it under some rules.
+        for one in ENCODINGS.values() if specs.get(name) == ELEMENTS else ():
             codes, scales = one.keys(name)
             specs[codes] = ArraySpec(Level.ELEMENT, (one.dtype,))
             specs[scales] = ArraySpec(Level.ROW, ("float32",), block=one.block)
@@ -103,6 +103,8 @@ def wanted_dtype(
         return found or slot_dtype(param, level)
     if setting.plan.slots[name].from_weight and name in steering_slots(setting.plan):
         return _weight_copy_dtype(setting.plan, name, param, found)
+    if name in amplified_slots(setting.plan) and option != "float32":
+        return compute_type(param)
     if option in ENCODINGS and blocks and name not in setting.fragile:
         return str(option)
     if option in FLOAT_TYPES:
@@ -140,6 +142,13 @@ def slot_format(setting: Setting, level: Level, dtype: str | None) -> Format:
     """Return the format of a slot that holds floats."""
     narrow = level is Level.ELEMENT and dtype in ("bfloat16", "float16")
     return Format("stochastic" if narrow and not setting.rounds_to_nearest else "nearest")
+
+
+def may_round_randomly(setting: Setting, param: str) -> bool:
+    """Tell whether weights of this type, or their state, may be rounded stochastically."""
+    return not setting.rounds_to_nearest and (
+        param in ("bfloat16", "float16") or setting.values["state_dtype"] not in (None, "float32")
+    )
 
 
 def arrange_state(

@@ -120,10 +120,10 @@ def _wherever_possible(function: Callable[[Term], Term], x: Term) -> Term:
     return function(x.cpu()).to(x.device)
 
 
-def refreshed(m: Term, v: Term, axes: Axes, *grams_and_bases: Term) -> tuple[Term, ...]:
+def refreshed(axes: Axes, v: Term, *grams_and_bases: Term) -> tuple[Term, ...]:
     """Improve the bases by one power iteration.
 
-    Returns m's coordinates in them, v in their new order, the Gram matrices and the bases.
+    Returns v in their new order, the Gram matrices and the bases.
     """
     xp, half, y = array_namespace(v), len(grams_and_bases) // 2, axes.view(v)
     grams, old = grams_and_bases[:half], grams_and_bases[half:]
@@ -135,7 +135,7 @@ def refreshed(m: Term, v: Term, axes: Axes, *grams_and_bases: Term) -> tuple[Ter
         y = xp.moveaxis(xp.moveaxis(y, axis, 1)[each, order], 1, axis)
         bases[axis - 1] = _wherever_possible(_orthonormal, xp.matrix_transpose(images[each, order]))
     v = axes.restore(y if _used(old) else y * 1, v)
-    return rotated(m, axes, False, *bases), v, *map(_flushed, (*grams, *bases))
+    return v, *map(_flushed, (*grams, *bases))
 
 
 def _flushed(x: Term) -> Term:

@@ -96,9 +96,10 @@ def soap_rule(
         beta = betas[1] if shampoo_beta is None else shampoo_beta
         grams = call(with_products, g, axes, beta, *grams, like=grams, copy=False)
         bases = call(eigenbases, *grams, when=n == 0, otherwise=bases, copy=False)
-        due, given = (n > 0) & (n % precondition_frequency == 0), (m, v, axes, *grams, *bases)
-        found = call(refreshed, *given, when=due, otherwise=(r, v, *grams, *bases), copy=False)
-        s.exp_avg_rotated, s.exp_avg_sq, *matrices = found
+        due, old = (n > 0) & (n % precondition_frequency == 0), (v, *grams, *bases)
+        s.exp_avg_sq, *matrices = call(refreshed, axes, *old, when=due, otherwise=old, copy=False)
+        moved = call(rotated, m, axes, False, *matrices[count:], when=due, otherwise=r, copy=False)
+        s.exp_avg_rotated = moved
         _write(s, GG=matrices[:count], Q=matrices[count:])
     rate = lr * sqrt(1 - b2**n) / (1 - b1**n) if correct_bias else lr
     share = 0 if weight_decay is None else (n > 0) * lr * weight_decay

@@ -82,4 +82,9 @@ def test_built_in_recipes(case, backend):
     given = {"epsilon": 1e-5, **case["args"]} if case["system"] == "caffe2" else case["args"]
     recipe = BUILT_IN[case["optimizer"]](**{OUR_NAMES.get(k, k): v for k, v in given.items()})
     state = {OUR_NAMES.get(name, name): slots for name, slots in case["state"].items()}
-    replay.assert_reproduces({**case, "state": state}, OnArrays(case, backend, recipe, lazy=True))
+    runner = OnArrays(case, backend, recipe, lazy=True)
+    if "initial_weight" in recipe.rule.state:  # TensorFlow's FTRL and AdagradDA start from zero.
+        state["initial_weight"] = [np.zeros_like(slot).tolist() for slot in state["sum"]]
+        for key in runner.opt.state:
+            runner.opt.state[key] = {"initial_weight": 0.0}
+    replay.assert_reproduces({**case, "state": state}, runner)

@@ -25,7 +25,9 @@ def check(twins, ours, theirs):
     assert_ran_on(ours, "cuda")
     assert_equal([param.cpu() for param in twins.here], twins.there)
     for a, b in zip(twins.here, twins.there, strict=True):
-        assert_equal({name: x.cpu() for name, x in ours.state[a].items()}, theirs.state[b])
+        state = {name: x.cpu() for name, x in ours.state[a].items()}
+        state["step"] = state["step"].float()  # A count on a GPU is float64.
+        assert_equal(state, theirs.state[b])
 
 
 @skips_steps

@@ -31,4 +31,5 @@ def test_the_device_unscales_and_skips(gpu, name, clip_norm):
         assert_close(param.cpu(), reference)
     assert_ran_on(ours, "cuda")
     for key, value in theirs.state[reference].items():
-        assert_close(ours.state[param][key].cpu(), value)
+        found = ours.state[param][key].cpu()
+        assert_close(found.float() if key == "step" else found, value)  # A GPU's count is float64.

@@ -104,6 +104,8 @@ def test_sparse_parity_with_torch(gpu, name):
         assert_ran_on(ours, "cuda")
         assert_close(twins.here[0].cpu(), twins.there[0])
     saved = [optimizer.state_dict()["state"] for optimizer in (ours, theirs)]
+    if name == "Adagrad":
+        saved[0][0]["step"] = saved[0][0]["step"].float()  # A GPU's count is float64.
     torch.testing.assert_close(*saved, rtol=1e-5, atol=1e-6, check_device=False)
 
 

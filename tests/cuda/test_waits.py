@@ -38,11 +38,12 @@ def test_where_a_step_of_cupy_arrays_waits(name, monkeypatch):
         optimizer.hyperparams["lr"] = cupy.asarray(0.01)
     if "deferred" in special:
         optimizer.defer(0)
-    for _ in range(2):
+    for step in range(2):
         rig.machine.waits, grad = 0, cupy.asarray(values)
         optimizer.step([sw.Rows(ids, grad) if "sparse" in special else grad])
         optimizer.gather(0, ids)
-        assert bool(rig.machine.waits) == waits
+        makes_salt = step == 0 and "state_dtype" in options
+        assert bool(rig.machine.waits) == (waits or makes_salt)
     assert_ran_on(optimizer, "cuda")
 
 

@@ -108,7 +108,9 @@ def test_state_that_has_no_place_is_an_error(name, arguments, lost, options, tmp
     plain = Run(name, torch.bfloat16)
     with pytest.raises(ValueError, match=f"saved with '{lost}', which torch.distributed"):
         plain.load(tmp_path, options)
-    assert plain.optimizer.state_dict() == Run(name, torch.bfloat16).optimizer.state_dict()
+    left, new = plain.optimizer.state_dict(), Run(name, torch.bfloat16).optimizer.state_dict()
+    assert left["param_groups"] == new["param_groups"]
+    assert not any(left["state"].values())  # torch's unflattening may leave empty dicts.
 
 
 def test_options_without_state_are_restored(tmp_path):
@@ -219,3 +221,13 @@ def test_a_torch_whose_checkpoints_cannot_be_recognised_is_reported(monkeypatch)
     monkeypatch.setattr(callers, "_frames", lambda package: ())
     with pytest.warns(UserWarning, match="cannot be told from other callers"):
         optimizer.state_dict()
+
+
+@pytest.mark.parametrize("options", [None, FLAT], ids=["nested", "flat"])
+def test_16_bit_sgd_without_momentum_resumes(options, tmp_path):
+    """Its only state is in the manifest, and torch 2.16 misses state that a template has."""
+    unbroken = Run("SGD", torch.bfloat16, lr=0.01).train(range(2)).save(tmp_path, options)
+    resumed = Run("SGD", torch.bfloat16, lr=0.01)
+    resumed.state(options)
+    assert not any(resumed.optimizer.state.values())
+    resumed.load(tmp_path, options).train(range(2, 5)).assert_same(unbroken.train(range(2, 5)))

@@ -135,8 +135,8 @@ def test_ftrl_holds_its_weights_at_a_rate_of_zero(backend):
 @pytest.mark.parametrize(
     ("recipe", "expected"),
     [
-        (sw.ftrl(initial_accumulator_value=0), 0.0),
-        (sw.adagrad_da(initial_accumulator_value=0), 0.0),
+        (sw.ftrl(initial_accumulator_value=0), 1.0),
+        (sw.adagrad_da(initial_accumulator_value=0), 1.0),
         (optax.adagrad(0.1, initial_accumulator_value=0, eps=0), 1.0),
     ],
     ids=repr,
@@ -150,7 +150,7 @@ def test_an_empty_accumulator_gives_no_nan_but_hides_none(recipe, expected, back
 @every_backend
 def test_dual_averaging_discards_the_starting_weights(backend):
     first, second, g = draw(3)
-    train(sw.adagrad_da(l1=0.1, l2=0.1), [first, second], [[g, g]], backend)
+    train(tensorflow.AdagradDAOptimizer(0.1), [first, second], [[g, g]], backend)
     assert_same(first, second)
 
 

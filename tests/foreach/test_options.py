@@ -124,6 +124,7 @@ def test_the_work_that_a_grad_scaler_leaves_to_a_fused_optimizer(dtype):
     """The scaler's own code needs float64, so its part is played here."""
     make = of_class("SGD", lr=0.125, momentum=0.5, fused=True)
     twins = Twins(make, FEW, dtype, sixteenths).exactly()
+    twins.step()  # The first step of 16-bit weights also waits for their salts.
     for factor in (8, math.inf, 8):
         for optimizer, device in ((twins.ours, DEVICE), (twins.kernels, "cpu")):
             optimizer.grad_scale = torch.tensor(8.0).to(device)

@@ -18,8 +18,7 @@ def train(transformation, params, steps, *, apply=True):
 
     def step(_, carried):
         params, state, _ = carried
-        given = params if apply else None
-        updates, state = transformation.update(jnp.ones_like(params), state, given)
+        updates, state = transformation.update(jnp.ones_like(params), state, params)
         return optax.apply_updates(params, updates) if apply else params, state, updates
 
     return jax.lax.fori_loop(0, steps, step, (params, transformation.init(params), params))
@@ -30,7 +29,7 @@ def mean(x):
 
 
 def test_adams_steps_keep_their_size():
-    update = train(transform(sw.adam(lr=0.1)), jnp.ones(1024, "bfloat16"), 5000, apply=False)[2]
+    update = train(transform(sw.adam(lr=0.1)), jnp.zeros(1024, "bfloat16"), 5000, apply=False)[2]
     assert mean(update) == pytest.approx(-0.1, rel=0.01)
 
 

@@ -124,9 +124,8 @@ def test_scan_vmap_and_grad_see_through_it():
 @pytest.mark.parametrize(("dtype", "slot"), [("bfloat16", "bfloat16"), ("float16", "float32")])
 def test_16_bit_leaves_keep_their_type_and_compute_in_float32(dtype, slot):
     tx, w = transform(sw.adam(lr=0.25, eps=0)), jnp.ones(3, dtype)
-    update, state = jax.jit(tx.update)(
-        jnp.full(3, 1e-4, dtype), tx.init(w)
-    )  # Its square is not a float16.
+    grad = jnp.full(3, 1e-4, dtype)  # Its square is not a float16.
+    update, state = jax.jit(tx.update)(grad, tx.init(w), w)
     assert_same(update, jnp.full(3, -0.25, dtype))
     assert state.slots["exp_avg_sq"].dtype == tx.init(w).slots["exp_avg_sq"].dtype == slot
 

@@ -88,7 +88,7 @@ def test_no_recipe_keeps_a_subnormal_through_thousands_of_zero_gradients():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "constructor",
-    [sw.ftrl, sw.adagrad_da, tensorflow.FtrlOptimizer, tensorflow.AdagradDAOptimizer, keras.Ftrl],
+    [tensorflow.FtrlOptimizer, tensorflow.AdagradDAOptimizer, keras.Ftrl],
     ids=catalogue.name_of,
 )
 def test_dual_averaging_discards_the_starting_weights(constructor, backend):

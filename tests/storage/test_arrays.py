@@ -75,7 +75,7 @@ def test_state_is_converted_when_loaded_or_when_the_option_changes(before, after
         saved, optimizer = optimizer.state_dict(), make(np.float32, state_dtype=after)[0]
         optimizer.load_state_dict(saved)
     assert ("exp_avg_sq:codes" in list(optimizer.state[0])) == (after == "int8")
-    assert len(optimizer.state[0]) == (5 if after == "int8" else 3)
+    assert len(optimizer.state[0].keys() - {"weight:salt"}) == (5 if after == "int8" else 3)
     # Converting rounds to the nearest code, and a step then to either neighbour.
     error = 1e-6 if after == "float32" else 1 / 16 + live / 8
     np.testing.assert_allclose(optimizer.state[0]["exp_avg_sq"], old, rtol=error)
@@ -140,7 +140,8 @@ def test_a_parameter_may_have_formats_of_its_own():
     optimizer.overrides[0].update(rounding="compensated", state_dtype=np.int8)
     optimizer.overrides[1]["state_dtype"] = np.dtype("float32")
     train(optimizer, range(2))
-    assert sw.explain(optimizer).state_bytes == 900 * 4 + 2 * 6 * 2 * 4 + 300 * 8 + 45 * 4
+    slots, salts = 900 * 4 + 2 * 6 * 2 * 4 + 300 * 8 + 45 * 4, 4 * 4
+    assert sw.explain(optimizer).state_bytes == slots + salts
     assert "20.12 bytes per element" in str(sw.explain(optimizer))
 
 

@@ -188,7 +188,9 @@ def test_groups_have_formats_of_their_own_and_repeat_without_planning():
     assert optimizer.state[second]["exp_avg"].dtype is torch.bfloat16
     assert set(optimizer.state[third]) == {
         "step",
+        "momentum_buffer",  # The scheduler cycles it.
         "weight:residual",
+        "weight:salt",
         "weight:average",
         "weight:clock",
     }

@@ -12,7 +12,9 @@ from stepwell.arrays.ndarrays import NumPy
 from stepwell.backends.jobs import about, describe
 from stepwell.engine.averaging import current_average
 from stepwell.engine.owner import ReadOnlyOwner
-from stepwell.engine.state import StateBuilder, apply, read_count
+from stepwell.engine.salts import read_salt, salt_array
+from stepwell.engine.state import StateBuilder, apply, decode_average, read_count
+from stepwell.formats.noise import SALT
 from stepwell.formats.registry import ENCODINGS, encoding_of, keys_of
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE, TIMES
@@ -34,6 +36,10 @@ class Entry:
     inherited: dict[str, Any]
     overrides: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        decode_average(self.framework, self.param, self.state)
 
     @property
     def label(self) -> str:
@@ -72,6 +78,8 @@ class Entry:
         framework = self.framework
         if name == "step":
             return framework.new_count(self.param, read_count(self.label, value))
+        if name == SALT:
+            return salt_array(self.param, read_salt(self.label, value))
         if (spec := storage.specs_of(self.setting().plan, self.param.ndim).get(name)) is None:
             known = [*self.recipe.rule.state, "step"]
             raise KeyError(unknown_name(self.recipe.name, "slot", name, known))
@@ -93,6 +101,9 @@ class EntryOwner(ReadOnlyOwner):
 
     def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
         return self._framework.new_count(self._entries[index].param, value)
+
+    def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int:
+        return hash_local()
 
     def keep(self, index: int, made: dict[str, Any]) -> None:
         apply(self._entries[index].state, made)

@@ -61,11 +61,16 @@ class Codec:
         constant, rounded = (self.floats(self.bits(x)) for x in (exact, rounded))  # Not followed.
         return self.where(abs(exact) < math.inf, rounded + (exact - constant), rounded)
 
-    def noise(self, index: Any, key: int, step: Any, operand: int) -> Noise:
+    def noise(self, index: Any, key: Any, step: Any, operand: int) -> Noise:
         """Draw the random bits of an operand's elements, given their :meth:`indices`."""
         key = noise.step_key(self, key, self.to_int(self.cast(step, "int64")))
         each = noise.draw(self, noise.spread(index) + key, operand)
         return Noise(each, noise.shared_draw(self, key, operand))
+
+    def sum_of_hashes(self, values: Any) -> Any:
+        """Add up a hash of each element's value, as an int32 that wraps around."""
+        hashes = noise.hashed(self, self.bits(self.to_float(values)))
+        return hashes.sum(dtype=hashes.dtype)
 
     def indices(self, rows: Sequence[Any], shape: Sequence[int], identity: Identity) -> Any:
         """Number the elements of an array of this shape, or of those ``rows`` of it."""

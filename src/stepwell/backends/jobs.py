@@ -47,6 +47,8 @@ class Job:
         share: How it enters into sums over several processes.
         takes_found_inf: Whether a ``GradScaler`` may call the step off.
         in_norm: Whether its gradient, if that is measured, counts in the joint norm.
+        salt: What sets its rounding noise apart from that of the parameter's earlier runs.
+        salt_array: The array of the optimizer's state that holds the salt, if any.
     """
 
     setting: Setting
@@ -69,6 +71,8 @@ class Job:
     share: Share = _WHOLE
     takes_found_inf: bool = False
     in_norm: bool = True
+    salt: int = 0
+    salt_array: Any = None
     # Set by describe_arrays() and check():
     buffers: list[Buffer] = field(default_factory=list)
     count_buffer: Buffer | None = None
@@ -128,7 +132,8 @@ class Job:
     @property
     def key(self) -> int:
         """The tensor's key to its noise, as an int32."""
-        return tensor_key(self.setting.values["seed"], self.identity.position)
+        key = tensor_key(self.setting.values["seed"], self.identity.position) + self.salt
+        return key if key < 2**31 else key - 2**32
 
     @property
     def counts_idle(self) -> bool:

@@ -90,7 +90,9 @@ class Compiled(Batch, ABC):
         """Replace a lone job with one of the same plan and layouts, whose arrays do not overlap."""
         return False
 
-    def point_at(self, setting: Setting, addresses: Sequence[int], step: float, new: int) -> None:
+    def point_at(
+        self, setting: Setting, addresses: Sequence[int], step: float, new: int, salt: int
+    ) -> None:
         """Give a lone job other arrays of the same layouts, if it can be reused at all."""
         raise NotImplementedError
 

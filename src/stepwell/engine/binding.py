@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from stepwell.backends.framework import Buffer, Framework, Sparse, computing
@@ -17,8 +18,10 @@ from stepwell.backends.jobs import (
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.residuals import with_residual
+from stepwell.engine.salts import has_values, hash_weights, new_salt, read_salt
 from stepwell.engine.shared_state import SharedState
 from stepwell.engine.state import Changes, StateBuilder, can_advance, check_complete, read_count
+from stepwell.formats.noise import SALT
 from stepwell.formats.registry import holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
 from stepwell.plan import storage
@@ -173,10 +176,26 @@ class Binding:
         made |= changes  # After the count, which torch has first.
         describe_arrays(self._framework, job)
         check(self._framework, job)
+        if job.noisy and has_values(described):
+            self._give_salt(job, now.get(SALT), made)
         if now.get(RESIDUAL) is not None and RESIDUAL not in held.values():
             self._widened.append((job, with_residual(self._framework, param, described, now)))
             made |= dict.fromkeys(now.keys() & {RESIDUAL, OF_FLOAT16})
         return job
+
+    def _give_salt(self, job: Job, salt: Any, made: dict[str, Any]) -> None:
+        """Give a job the salt from its state, or make one at the parameter's first step."""
+        if salt is None:
+            param = job.arrays[PARAM]
+            weight_hash: int | None
+            if read_count(job.label, job.count):
+                weight_hash = 0  # A run that began without a salt keeps the noise that it had.
+            else:
+                hash_local = partial(hash_weights, self._framework, param, job.buffers[PARAM])
+                weight_hash = self._owner.weight_hash(job.index, hash_local)
+            if weight_hash is not None:
+                salt = made[SALT] = new_salt(param, weight_hash)
+        job.salt, job.salt_array = read_salt(job.label, salt), salt
 
     def _check_unshared(self, label: str, state: Mapping[str, Any], changes: Changes) -> None:
         if changes and any(map(self._framework.is_shared, state.values())):
@@ -190,11 +209,13 @@ class Binding:
         """Return a replacement for a count that cannot be advanced as it is."""
         if count is None:
             return self._owner.new_count(index, 0.0)
+        beside = False
         if isinstance(count, self._framework.array_type):
             buffer = self._framework.describe(count)
             if can_advance(label, count, buffer) and _suits(buffer, param):
                 return None
-        return self._owner.new_count(index, read_count(label, count))
+            beside = buffer.on_gpu and param.on_gpu
+        return self._owner.new_count(index, read_count(label, count), beside=beside)
 
     def keep(self) -> None:
         """Hand the new state to the optimizer."""
@@ -221,7 +242,8 @@ def _suits(count: Buffer, param: Buffer) -> bool:
 
 def _check_same_shapes(setting: Setting, label: str, state: Mapping[str, Any]) -> None:
     """A rule fills in a slot with a shape of its own at its first step, so none may come later."""
-    for name, slot in setting.plan.declared if "step" in state and len(state) > 1 else ():
+    has_stepped_slots = "step" in state and state.keys() - {"step", SALT}
+    for name, slot in setting.plan.declared if has_stepped_slots else ():
         if slot.shape and (name in state) != (name in setting.plan.slots):
             raise ValueError(
                 f"an option of {setting.recipe.name} has changed whether {label} has the slot "
@@ -233,7 +255,7 @@ def _check_names(
     setting: Setting, label: str, state: Mapping[str, Any], shape: tuple[int, ...]
 ) -> None:
     """Refuse to start a slot afresh in mid-run beside an array that may have been meant for it."""
-    known = {"step", *storage.specs_of(setting.plan, len(shape))}
+    known = {"step", SALT, *storage.specs_of(setting.plan, len(shape))}
     strangers = [k for k in state if k not in known and getattr(state[k], "shape", None) == shape]
     try:
         if strangers:

@@ -1,6 +1,6 @@
 """What the engine asks of the optimizer on whose behalf it steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from stepwell.backends.framework import Identity
@@ -20,6 +20,12 @@ class Owner(Protocol):
 
     def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
         """Make an array that holds a step count: with ``beside``, on the parameter's device."""
+
+    def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int | None:
+        """Return the hash that a parameter's salt is made from, or ``None`` to make no salt yet.
+
+        ``hash_local`` hashes the array that this process steps, which may be only a shard.
+        """
 
     def keep(self, index: int, made: dict[str, Any]) -> None:
         """Add newly made arrays to a parameter's state. ``None`` removes one."""
@@ -45,6 +51,9 @@ class ReadOnlyOwner:
 
     def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
         raise TypeError("a pass beside the step has no count")
+
+    def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int | None:
+        return None
 
     def keep(self, index: int, made: dict[str, Any]) -> None:
         pass

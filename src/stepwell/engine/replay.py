@@ -10,6 +10,7 @@ from stepwell.backends.protocol import Compiled
 from stepwell.engine import overlap
 from stepwell.engine.phases import BoundSchedule
 from stepwell.engine.state import can_advance
+from stepwell.formats.noise import SALT
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
 from stepwell.plan.settings import fetch_device_numbers
 
@@ -40,6 +41,8 @@ class Replay:
             for k, name in enumerate(job.setting.plan.slots, FIRST_SLOT)
             if job.held[k] != name
         ]
+        # A kernel's record holds the salt's value, so a reset or a new salt needs a new binding.
+        self._salts = [(job.index, job.salt_array) for job in jobs if job.salt_array is not None]
         batches = [batch for batch in bound.batches if isinstance(batch, Compiled)]
         compiled = {index for batch in batches for index in batch.indices}
         checked = compiled.union(*(batch.watched for batch in bound.batches))
@@ -70,7 +73,10 @@ class Replay:
             return None  # A fresh start names the cause.
         written = self._watcher.load(params, grads, states) if self._watcher else []
         for index, name in self._encoded if written is not None else ():
-            if name in states[index]:
+            if name in (states[index] or ()):
+                return None
+        for index, salt in self._salts if written is not None else ():
+            if (states[index] or {}).get(SALT) is not salt:
                 return None
         return written
 

@@ -17,6 +17,7 @@ from stepwell.backends.framework import Buffer, computing
 from stepwell.backends.jobs import about, check_row, describe
 from stepwell.engine.state import Changes, StateBuilder, start_of
 from stepwell.engine.writes import Write, write_all
+from stepwell.formats.noise import SALT
 from stepwell.formats.registry import encoding_of, holds, keys_of
 from stepwell.graph.levels import Shaped
 from stepwell.graph.nodes import FIRST_SLOT
@@ -139,6 +140,8 @@ class Restart:
             write_all(self._framework, writes)
         if whole is not None and count is not None and not counts:
             changes["step"] = 0
+        if whole is not None and SALT in self._state:
+            changes[SALT] = None  # The count starts again, so the next step makes a new salt.
         changes |= dict.fromkeys(dropped)
         return changes
 
@@ -199,6 +202,7 @@ class Restart:
             if restarted and "step" in state:
                 state["step"] = copy.deepcopy(state["step"])
                 state["step"] *= 0  # It keeps its type and its device.
+                state.pop(SALT, None)
         return state
 
     def _with_rows(self, name: str, source: Any, target: Any) -> Changes:

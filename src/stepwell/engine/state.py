@@ -8,16 +8,17 @@ from typing import Any
 from stepwell.backends.codec import Codec
 from stepwell.backends.framework import Buffer, Framework, Identity, computing
 from stepwell.backends.jobs import describe
-from stepwell.formats.dtypes import FLOAT32_STEPS, FLOAT_TYPES, ITEM_BYTES, MOST_STEPS
+from stepwell.formats.dtypes import FLOAT32_STEPS, FLOAT_TYPES, ITEM_BYTES, MOST_STEPS, compute_type
 from stepwell.formats.registry import ENCODINGS, encoding_of, every_key, holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.plan import storage
+from stepwell.plan.average import AVERAGE
 from stepwell.plan.options import clean_option
 from stepwell.plan.settings import Setting
-from stepwell.plan.storage import OF_FLOAT16, RESIDUAL, ArraySpec, slot_dtype
+from stepwell.plan.storage import ELEMENTS, OF_FLOAT16, RESIDUAL, ArraySpec, slot_dtype
 from stepwell.plan.trace import plan
 from stepwell.rules.hyperparams import NON_NEGATIVE, number
-from stepwell.rules.slots import Derivable
+from stepwell.rules.slots import Derivable, StartingWeights
 
 Changes = dict[str, Any]  # New arrays by key. ``None`` removes one.
 
@@ -29,11 +30,27 @@ def start_of(setting: Setting, name: str) -> float:
     return start
 
 
-def new_slot(framework: Framework, setting: Setting, name: str, param: Any, dtype: str) -> Any:
-    """Make a slot in its default type, for a parameter of type ``dtype``."""
+def new_slot(
+    framework: Framework,
+    setting: Setting,
+    name: str,
+    param: Any,
+    dtype: str,
+    state: Mapping[str, Any] | None = None,
+) -> Any:
+    """Make a slot that a ``state`` lacks, in its default type for a parameter of type ``dtype``."""
     builder = StateBuilder(framework, "the parameter", param, framework.describe(param))
     wanted = storage.wanted_dtype(setting, name, dtype, None, blocks=False)
+    if state and _started_at_zero(setting, state, name):
+        return framework.allocate(param, builder.spec(setting, name), wanted, 0)
     return builder.remake(setting, None, name, wanted)[name]
+
+
+def _started_at_zero(setting: Setting, state: Mapping[str, Any], name: str) -> bool:
+    """Tell whether a missing slot is the starting weights of a run that is under way."""
+    slots = setting.plan.slots
+    others = (key for key in setting.recipe.rule.state if key in slots and key != name)
+    return isinstance(slots.get(name), StartingWeights) and all(holds(state, k) for k in others)
 
 
 def read_count(label: str, value: Any) -> float:
@@ -45,9 +62,12 @@ def read_count(label: str, value: Any) -> float:
 
 
 def can_advance(label: str, count: Any, buffer: Buffer) -> bool:
-    """Check a count, and tell whether adding 1 to it will work. One on a device is not read."""
+    """Check a count, and tell whether adding 1 to it will work.
+
+    One on a device is not read. So on a GPU only float64 will do, which no run can exhaust.
+    """
     if buffer.address is None or buffer.device != "cpu":
-        return True
+        return buffer.address is None or not buffer.on_gpu or buffer.dtype == "float64"
     value = read_count(label, count)
     return buffer.dtype == "float64" or (buffer.dtype == "float32" and value < FLOAT32_STEPS)
 
@@ -136,7 +156,9 @@ class StateBuilder:
             wanted = storage.wanted_dtype(setting, name, dtype, found, blocks=blocks)
             if found and operand not in stored and (blocks or not encoding):
                 wanted = found  # What is only read may be in any format.
-            if wanted != found and (found or whole):
+            if not found and _started_at_zero(setting, state, name):
+                changes[name] = new_slot(self.framework, setting, name, self.param, dtype, state)
+            elif wanted != found and (found or whole):
                 changes |= self.remake(setting, state if found else None, name, wanted)
             kept = ENCODINGS[wanted].keys(name) if wanted in ENCODINGS else (name,)
             changes |= {key: None for key in every_key(name) if key in state and key not in kept}
@@ -196,6 +218,16 @@ class StateBuilder:
             # That run saw the gradients, which may have been a reason to do without blocks.
             blocks &= any(encoding.keys(name)[0] in state for name in setting.recipe.rule.state)
         apply(state, self.fit(setting, state, blocks=blocks, whole=whole))
+
+
+def decode_average(framework: Framework, param: Any, state: dict[str, Any]) -> None:
+    """Decode an unpickled average, which 0.1.0 kept in 8 bits under some rules."""
+    if encoding_of(state, AVERAGE):
+        codes, scales = map(state.pop, keys_of(state, AVERAGE))
+        described = framework.describe(param)
+        state[AVERAGE] = framework.allocate(param, ELEMENTS, compute_type(described.dtype), 0)
+        with computing(framework, param, described):
+            framework.assign(state[AVERAGE], ..., Codec(codes).decode(codes, scales))
 
 
 def check_complete(setting: Setting, label: str, saved: Mapping[str, Any], counted: bool) -> None:

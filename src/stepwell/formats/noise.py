@@ -1,8 +1,11 @@
-"""The random bits of stochastic rounding: a hash of seed, step, tensor and element."""
+"""The random bits of stochastic rounding: a hash of seed, salt, step, tensor and element."""
 
 import hashlib
 
 from stepwell.formats.bits import Bits, V
+
+# The key under which a parameter's state holds its salt: a hash of the weights at its first step.
+SALT, SALT_BITS = "weight:salt", 20
 
 
 def _odd(constant: int) -> int:
@@ -10,7 +13,7 @@ def _odd(constant: int) -> int:
     return (constant | 1) % (1 << 32) - (constant & 1 << 31) * 2
 
 
-def _hash(b: Bits[V], i: V) -> V:
+def hashed(b: Bits[V], i: V) -> V:
     for factor in (0x21F0AAAD, 0x735A2D97):  # Found by Wellons's hash prospector.
         i = (i ^ b.shift(i, 16)) * factor
     return i ^ b.shift(i, 15)
@@ -22,13 +25,18 @@ def tensor_key(seed: int | None, position: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+def salt_of(b: Bits[V], weight_hash: V) -> V:
+    """Return the salt for weights whose elements' hashes have this sum."""
+    return b.shift(hashed(b, weight_hash), 32 - SALT_BITS)
+
+
 def step_key(b: Bits[V], key: V | int, step: V) -> V:
-    return _hash(b, _hash(b, step) + key)
+    return hashed(b, hashed(b, step) + key)
 
 
 def shared_draw(b: Bits[V], key: V, operand: int) -> V:
     """Draw one word for all of an operand, from the step's key."""
-    return _hash(b, key + (operand + 1))
+    return hashed(b, key + (operand + 1))
 
 
 def spread(index: V) -> V:

@@ -43,6 +43,7 @@ def run(
     *,
     step: float | None,
     new: int = 0,
+    salt: int = 0,
     lr: object = None,
 ) -> list[Any]:
     """Check a call and run it. Returns the result for each input.
@@ -55,6 +56,7 @@ def run(
         names: Each input's name, with that of its output.
         step: The rule's ``t``, and the key to the rounding noise, if the caller gave one.
         new: As :attr:`Job.new`.
+        salt: As :attr:`Job.salt`.
         lr: The rate as the user gave it. It may be an array, and so may overlap an output.
     """
     kept, counted = replays.KEPT.shortcuts, step is not None
@@ -62,7 +64,7 @@ def run(
     key = shortcuts.key_of(setting, grad, inputs, outs, counted) if plain else None
     if idle := kept.get(key):
         shortcut = idle.pop()  # A signal handler may make a like call in the middle of this one.
-        results = shortcut.run(setting, grad, inputs, outs, step or 1.0, new)
+        results = shortcut.run(setting, grad, inputs, outs, step or 1.0, new, salt)
         idle.append(shortcut)
         if results is not None:
             return results
@@ -70,7 +72,7 @@ def run(
     operands = [Argument(name, array, out_name, out) for (name, out_name), array, out in arrays]
     framework = framework_of(inputs[PARAM])
     job, results = _job(framework, setting, grad, operands, counted, lr)
-    job.step, job.new = step or 1.0, new
+    job.step, job.new, job.salt = step or 1.0, new, salt
     likeness = replays.likeness(framework, job)
     if likeness is None or not (bound := replays.replay(likeness, job)):
         bound = _launch(framework, job)

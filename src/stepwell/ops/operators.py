@@ -7,13 +7,17 @@ from typing import Any, Literal, SupportsFloat
 from stepwell.backends.jobs import about, describe, setting_for
 from stepwell.dialects import caffe2, paddle
 from stepwell.engine.rows import Rows
+from stepwell.engine.salts import has_values, hash_weights, new_salt, read_salt
 from stepwell.engine.state import check_complete, new_slot, read_count
+from stepwell.formats.dtypes import type_name
+from stepwell.formats.noise import SALT
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.graph.ops import Term
 from stepwell.ops import replays
 from stepwell.ops.calls import run
 from stepwell.ops.libraries import framework_of
 from stepwell.plan.settings import Setting
+from stepwell.plan.storage import may_round_randomly
 from stepwell.rules.hyperparams import FINITE, unknown_name
 from stepwell.rules.modifiers import Assign
 from stepwell.rules.recipe import Recipe, require_recipe
@@ -66,7 +70,8 @@ def rmsprop(
         decay: The decay of ``mean_squares``.
         momentum: The decay of ``mom``.
         epsilon: Added under the root.
-        step: The number of this step, from 1. Stochastic rounding needs it.
+        step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
+            restart the state, since the same number gives the same rounding noise.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
         out: Arrays for the three results, or ``None`` for a new one. The update may go over
             ``grad``.
@@ -117,7 +122,8 @@ def adagrad(
         moment: The sum of the squared gradients.
         lr: A number, or an array of one.
         epsilon: Added to the root.
-        step: The number of this step, from 1. Stochastic rounding needs it.
+        step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
+            restart the state, since the same number gives the same rounding noise.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
         out: Arrays for the two results, or ``None`` for a new one.
 
@@ -155,7 +161,8 @@ def apply(
         param: The weights.
         grad: An array, :class:`stepwell.Rows` or a COO tensor. The sparse ones need
             ``out=(param, state)``.
-        state: The slots by name. An empty dict stands for the recipe's starting state.
+        state: The slots by name. An empty dict stands for the recipe's starting state. For
+            16-bit weights, step 1 adds ``weight:salt``, which varies the rounding noise by run.
         step: The number of this step, from 1.
         out: An array for the weights and a dict of arrays for the slots, or ``None`` for new
             ones. The dict gains any slot that it lacks.
@@ -186,16 +193,28 @@ def apply(
         new |= (slot is None or count == 1) << k
         if slot is None:
             dtype = describe(framework := framework_of(param), param, "param").dtype
-            slot = new_slot(framework, setting, name, param, dtype)
+            slot = new_slot(framework, setting, name, param, dtype, state)
             slot_out = slot if slot_out is None else slot_out
         inputs.append(slot)
         outs.append(slot_out)
     names = _names(tuple(setting.plan.slots))
-    param, *slots = run(setting, grad, inputs, outs, names, step=count, new=new)
+    salt = _first_salt(setting, param) if count == 1 else state.get(SALT)
+    salt_value = 0 if salt is None else read_salt("state", salt)
+    param, *slots = run(setting, grad, inputs, outs, names, step=count, new=new, salt=salt_value)
+    if salt is not None:
+        state_out[SALT] = salt
     for name, slot in zip(setting.plan.slots, slots, strict=True):
         if state_out.get(name) is not slot:
             state_out[name] = slot
     return param, state_out
+
+
+def _first_salt(setting: Setting, param: Any) -> Any:
+    """Make the salt that an optimizer would make at its first step, if the weights need one."""
+    if not may_round_randomly(setting, type_name(param.dtype)):
+        return None
+    buffer = describe(framework := framework_of(param), param, "param")
+    return new_salt(param, hash_weights(framework, param, buffer)) if has_values(buffer) else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -231,7 +250,7 @@ def _setting_for(
     if (held := replays.KEPT.stored.get(key)) is None:
         declared = recipe.rule.state
         for name in (*state, *state_out):
-            if name not in declared:
+            if name not in declared and name != SALT:
                 raise ValueError(unknown_name(recipe.name, "slot", name, declared))
         check_complete(setting_for(setting, "param", param), "param", state, counted=False)
         held = tuple(k for k in declared if k in setting.plan.slots or k in given)

@@ -64,6 +64,7 @@ class Shortcut(NamedTuple):
         outs: Sequence[Any],
         step: float,
         new: int,
+        salt: int,
     ) -> list[Any] | None:
         """Return the results, or ``None`` with nothing done if the arrays may overlap."""
         addresses, results = list(map(address_of, inputs)), []
@@ -75,7 +76,7 @@ class Shortcut(NamedTuple):
         for first, second, low, high in self.clashes:
             if low < addresses[first] - addresses[second] < high:
                 return None
-        self.batch.point_at(setting, addresses, step, new)
+        self.batch.point_at(setting, addresses, step, new, salt)
         return results if self.bound.run() else None
 
 

@@ -24,6 +24,10 @@ def is_trainable(array: jax.Array) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
+def is_16_bit(array: Any) -> bool:
+    return getattr(array, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+
 def is_key(array: jax.Array) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 

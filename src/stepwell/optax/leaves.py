@@ -37,7 +37,7 @@ class Leaf:
     numbers: Sequence[Any]
     taken: jax.Array
     place: tuple[int, int]
-    key: int | None
+    key: jax.Array | int | None
     evaluation: type[Evaluation] = Evaluation
 
     @property

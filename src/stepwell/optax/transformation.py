@@ -13,17 +13,18 @@ from stepwell.engine.phases import BoundSchedule
 from stepwell.formats.noise import tensor_key
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
-from stepwell.optax import leaves, pairs, trees
+from stepwell.optax import leaves, pairs, salts, trees
 from stepwell.optax.change import reads_count, reads_weight
-from stepwell.optax.inputs import Given, as_model, read_leaf
+from stepwell.optax.inputs import Given, as_model, is_16_bit, read_leaf
 from stepwell.optax.schedules import Schedules
 from stepwell.optax.slots import new_slot, read_slot
 from stepwell.plan.options import clean_option
+from stepwell.plan.precision import amplified_slots
 from stepwell.plan.settings import look_up
 from stepwell.plan.storage import SCALAR, spec_of
 from stepwell.plan.trace import Plan
 from stepwell.rules.recipe import Recipe, require_recipe
-from stepwell.rules.slots import Derivable
+from stepwell.rules.slots import Derivable, StartingWeights
 
 
 class RecipeState(NamedTuple):
@@ -34,7 +35,8 @@ class RecipeState(NamedTuple):
         slots: For each slot's name, a pytree with the parameters' structure. A leaf whose rule does
             not use the slot has a single zero there.
         skipped: For each leaf, the steps that its own count missed for want of a gradient. If
-            there are no leaves it is one zero, since Orbax refuses an empty array.
+            there are no leaves it is one zero, since Orbax refuses an empty array. A 16-bit
+            leaf's number is negative, since it also holds the salt of the leaf's rounding noise.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -52,7 +54,7 @@ def transform(
     """Return a recipe as an optax transformation. Its updates already hold the rate and the sign.
 
     It emits ``jax.numpy`` and leaves the fusing to XLA. ``update`` needs ``params`` if the rule
-    reads the weights, as weight decay does, and to keep the small updates of 16-bit weights. It
+    reads the weights, as weight decay does, and to round 16-bit weights stochastically. It
     ignores other keywords, which are for other members of a chain.
 
     An update has the wider of its leaf's type and its gradient's. A complex leaf steps as two real
@@ -107,6 +109,7 @@ class _Transformation:
             start = self._schedules.at(jnp.zeros((), jnp.int32))[start]
         spec = spec_of(slot, like.ndim) if name in planned.slots else SCALAR
         wide = not self._nearest and name in self._schedules.unfading_slots(planned)
+        wide |= name in amplified_slots(planned)
         made = new_slot(like, spec, start, wide=wide)
         if slot.from_weight and name in planned.slots:
             made = made + like
@@ -146,19 +149,24 @@ class _Transformation:
         ]
         counts_own = self._policy.count == "tensor" and len(given) == size
         values, stepped = self._schedules.at(state.count), {}
+        skipped, leaf_salts = salts.unpack(state.skipped)
+        narrow = {} if self._nearest else self._narrow_weights(given, slots)
+        if narrow and len(given) == size:
+            leaf_salts = salts.with_new_salts(leaf_salts, state.count, narrow)
         for i, one in enumerate(given):
             if one.grad is not None and one.like.size:
                 planned = self._plan(one.label, one.like)
                 for name in planned.slots.keys() - slots.keys():
                     slots[name] = self._lacking(name, one, given)
-                taken = state.count - state.skipped[i] if counts_own else state.count
+                taken = state.count - skipped[i] if counts_own else state.count
+                salt = leaf_salts[i] if i in narrow and len(given) == size else 0
                 stepped[i] = leaves.Leaf(
                     planned,
                     self._operands(one, planned, [slots[name][i] for name in planned.slots]),
                     [look_up(values, source) for source in planned.sources],
                     jnp.asarray(taken, jnp.int32),
                     (i, len(given)),
-                    None if self._nearest else tensor_key(self._seed, i),
+                    None if self._nearest else tensor_key(self._seed, i) + salt,
                     pairs.ByModulus if self._by_modulus and one.is_complex else Evaluation,
                 )
         self._run([*stepped.values()])
@@ -175,12 +183,34 @@ class _Transformation:
             for k, _ in done.plan.program.shared_stores:
                 name = list(done.plan.slots)[k - FIRST_SLOT]
                 slots[name] = [done.arrays[k]] * len(slots[name])
-        missed = [one.grad is None for one in given]
+        if counts_own and any(missed := [one.grad is None for one in given]):
+            skipped += jnp.array(missed, jnp.int32)
         return trees.pruned_like(updates, structure.unflatten(changes)), RecipeState(
             optax.safe_increment(state.count),
             {name: structure.unflatten(held) for name, held in slots.items()},
-            state.skipped + (jnp.array(missed, jnp.int32) if counts_own and any(missed) else 0),
+            salts.pack(skipped, leaf_salts),
         )
+
+    def _narrow_weights(self, given: list[Given], slots: dict[str, Any]) -> dict[int, jax.Array]:
+        """Return the weights of the leaves that have 16-bit weights or state, by position.
+
+        Without ``params``, a 16-bit gradient or slot is the only sign of 16-bit weights.
+        """
+        narrow = {}
+        for i, one in enumerate(given):
+            arrays = [one.grad if one.weight is None else one.weight]
+            arrays += [held[i] for held in slots.values()]
+            if not any(map(is_16_bit, arrays)):
+                continue
+            if one.weight is not None:
+                narrow[i] = one.weight
+            elif one.grad is not None:
+                raise ValueError(
+                    f"{one.label} has a 16-bit gradient or state. Adding a small update to 16-bit "
+                    "weights rounds it away, so pass params to update. To accept that, or if the "
+                    'weights are wider, pass rounding="nearest" to transform'
+                )
+        return narrow
 
     def _run(self, stepped: list[leaves.Leaf]) -> None:
         try:
@@ -218,7 +248,9 @@ class _Transformation:
                 f"the state lacks slot {name!r}, which {self._name} needs. Give a hyperparameter "
                 "that changes during a run to transform(recipe, name=...), not to the recipe"
             )
-        return [self._start(name, one.label, one.like) for one in given]
+        made = [self._start(name, one.label, one.like) for one in given]
+        from_zero = isinstance(self._rule.state[name], StartingWeights)
+        return list(map(jnp.zeros_like, made)) if from_zero else made
 
     def _operands(self, one: Given, planned: Plan, slots: list[Any]) -> list[Any]:
         if one.weight is None and reads_weight(planned.program):

@@ -2,17 +2,44 @@
 
 import math
 
-from stepwell.graph.ops import Term, sqrt, where
+from stepwell.graph.ops import Term, clip, sqrt, where
 from stepwell.rules.hyperparams import FINITE, NON_NEGATIVE, POSITIVE
 from stepwell.rules.modifiers import Assign
 from stepwell.rules.parts import accumulate, ratio, shrink
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import rule, variant
-from stepwell.rules.slots import Slot
+from stepwell.rules.slots import Slot, StartingWeights
 
 _SUM = Slot(init="initial_accumulator_value")
+_START = {"initial_weight": StartingWeights()}
 _LIMITS = dict.fromkeys(("l1", "l2", "initial_accumulator_value"), NON_NEGATIVE)
+_START_LIMITS = {"initial_accumulator_value": NON_NEGATIVE}
 _LEAST_RATE = 2.0**-100  # Dividing by less could overflow float32, so it counts as 0.
+
+
+def _penalized(
+    start: Term, z: Term, stiffness: Term, l1: Term, l2: Term, divisor: Term, scale: Term = 1
+) -> Term:
+    """Return ``scale * shrink(stiffness * start - z, l1) / divisor``.
+
+    ``divisor / scale`` must be ``stiffness + l2``. The result is computed as ``start`` plus a
+    change, so a weight that nothing pulls on keeps its exact value.
+    """
+    unpenalized = stiffness * start - z
+    change = ratio(scale * (-z - clip(unpenalized, -l1, l1) - l2 * start), divisor)
+    return where(abs(unpenalized) < l1, 0.0, start + change)
+
+
+def _dual_average(g: Term, s: Term, t: Term, start: Term, *, lr: Term, l1: Term, l2: Term) -> Term:
+    """Return AdagradDA's weights, which move away from ``start``, or from zero for ``None``."""
+    s.grad_sum = z = s.grad_sum + g
+    root = sqrt(accumulate(s, g * g))
+    divisor = l2 * t * lr + root
+    if start is None:
+        return ratio(lr * shrink(-z, l1 * t), divisor)
+    moving = lr > _LEAST_RATE
+    stiffness = root / where(moving, lr, math.inf)
+    return where(moving, _penalized(start, z, stiffness, l1 * t, l2 * t, divisor, lr), start)
 
 
 @rule(state={"grad_sum": Slot(), "sum": _SUM}, limits=_LIMITS)
@@ -27,14 +54,48 @@ def adagrad_da_rule(
     l2: Term,
     initial_accumulator_value: Term,
 ) -> Term:
-    s.grad_sum = z = s.grad_sum + g
-    return Assign(ratio(lr * shrink(-z, l1 * t), l2 * t * lr + sqrt(accumulate(s, g * g))))
+    """As in TensorFlow, the weights start from zero, whatever they were."""
+    return Assign(_dual_average(g, s, t, None, lr=lr, l1=l1, l2=l2))
+
+
+@variant(adagrad_da_rule, state=_START, limits=_START_LIMITS)
+def adagrad_da_from_weights_rule(
+    p: Term, g: Term, s: Term, t: Term, *, initial_accumulator_value: Term, **rest: Term
+) -> Term:
+    return Assign(_dual_average(g, s, t, s.initial_weight, **rest))
 
 
 @variant(adagrad_da_rule, limits={"stride": POSITIVE})
 def adagrad_da_strided(p: Term, g: Term, s: Term, t: Term, *, stride: Term, **rest: Term) -> Term:
     """The count grows by ``stride`` at each step."""
     return adagrad_da_rule(p, g, s, stride * t, **rest)
+
+
+def _leader(
+    p: Term,
+    g: Term,
+    s: Term,
+    start: Term,
+    *,
+    lr: Term,
+    l1: Term,
+    l2: Term,
+    beta: Term,
+    lr_power: Term,
+    l2_shrinkage: Term,
+) -> Term:
+    """Return FTRL's weights, which move away from ``start``, or from zero for ``None``."""
+    power = 0.5 if lr_power is None else -lr_power  # A literal 0.5 is traced as a square root.
+    before, after = s.sum**power, accumulate(s, g * g) ** power
+    moving = lr > _LEAST_RATE
+    rate = where(moving, lr, math.inf)
+    pull = g if l2_shrinkage is None else g + 2 * l2_shrinkage * p
+    s.linear = z = s.linear + (pull - (after - before) / rate * (p if start is None else p - start))
+    stiffness = after / rate
+    divisor = stiffness + (2 * l2 + beta / rate)
+    if start is None:
+        return where(moving, ratio(shrink(-z, l1), divisor), p)
+    return where(moving, _penalized(start, z, stiffness + beta / rate, l1, 2 * l2, divisor), p)
 
 
 @rule(
@@ -61,13 +122,16 @@ def ftrl_rule(
     l2_shrinkage: Term,
     initial_accumulator_value: Term,
 ) -> Term:
-    power = 0.5 if lr_power is None else -lr_power  # A literal 0.5 is traced as a square root.
-    before, after = s.sum**power, accumulate(s, g * g) ** power
-    moving = lr > _LEAST_RATE
-    rate = where(moving, lr, math.inf)
-    pull = g if l2_shrinkage is None else g + 2 * l2_shrinkage * p
-    s.linear = z = s.linear + (pull - (after - before) / rate * p)
-    return Assign(where(moving, ratio(shrink(-z, l1), after / rate + (2 * l2 + beta / rate)), p))
+    """As in TensorFlow and Keras, the weights start from zero, whatever they were."""
+    penalties = {"l1": l1, "l2": l2, "l2_shrinkage": l2_shrinkage}
+    return Assign(_leader(p, g, s, None, lr=lr, beta=beta, lr_power=lr_power, **penalties))
+
+
+@variant(ftrl_rule, state=_START, limits=_START_LIMITS)
+def ftrl_from_weights_rule(
+    p: Term, g: Term, s: Term, t: Term, *, initial_accumulator_value: Term, **rest: Term
+) -> Term:
+    return Assign(_leader(p, g, s, s.initial_weight, **rest))
 
 
 @rule(
@@ -99,24 +163,29 @@ def adagrad_da(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad by dual averaging. **It discards the starting weights**: it never reads a weight.
+    """Adagrad by dual averaging, from the weights p0 that it starts with.
 
     ::
 
         z = z + g
         h = h + g**2
-        p = -lr * sign(z) * max(|z| - l1 * t, 0) / (l2 * t * lr + sqrt(h))
+        w = sqrt(h) / lr * p0 - z
+        p = lr * sign(w) * max(|w| - l1 * t, 0) / (l2 * t * lr + sqrt(h))
+
+    Each step computes the weights from the state, which holds p0 as ``initial_weight``. So after
+    you write to the weights, call the optimizer's ``reset``. The penalties pull toward zero.
 
     Args:
-        lr: The learning rate. It scales the weights, so at 0 they are 0.
-        l1: A weight is zero while its mean gradient, ``grad_sum`` (z) over t, is within this.
+        lr: The learning rate. It scales the whole distance from p0, so at 0 the weights are p0.
+        l1: The strength of the absolute penalty, for each step. A weight that starts at zero stays
+            there while its mean gradient, ``grad_sum`` (z) over t, is within this.
         l2: The strength of the squared penalty, for each step.
         initial_accumulator_value: Where ``sum`` (h) starts.
         maximize: Ascend.
 
     Example:
         >>> import numpy as np, stepwell as sw
-        >>> w = np.ones(2)
+        >>> w = np.zeros(2)
         >>> recipe = sw.adagrad_da(lr=0.1, l1=1.0, initial_accumulator_value=0.0)
         >>> sw.Optimizer([w], recipe).step([np.array([0.5, -4.0])])
         >>> w
@@ -125,7 +194,7 @@ def adagrad_da(
     Duchi, Hazan and Singer, "Adaptive subgradient methods for online learning and stochastic
     optimization", 2011.
     """
-    return Recipe(adagrad_da_rule, locals(), "adagrad_da")
+    return Recipe(adagrad_da_from_weights_rule, locals(), "adagrad_da")
 
 
 def ftrl(
@@ -139,18 +208,23 @@ def ftrl(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """FTRL-Proximal. **It discards the starting weights**: each is computed afresh from the state.
+    """FTRL-Proximal, from the weights p0 that it starts with.
 
     ::
 
         before = h**-lr_power
         h = h + g**2
-        z = z + g + 2 * l2_shrinkage * p - (h**-lr_power - before) / lr * p
-        p = -sign(z) * max(|z| - l1, 0) / ((h**-lr_power + beta) / lr + 2 * l2)
+        z = z + g + 2 * l2_shrinkage * p - (h**-lr_power - before) / lr * (p - p0)
+        a = (h**-lr_power + beta) / lr
+        p = sign(a * p0 - z) * max(|a * p0 - z| - l1, 0) / (a + 2 * l2)
+
+    Each step computes the weights from the state, which holds p0 as ``initial_weight``. So after
+    you write to the weights, call the optimizer's ``reset``. The penalties pull toward zero.
 
     Args:
         lr: The learning rate. At 0 the weights stand still, and z lacks the term over ``lr``.
-        l1: A weight is zero while ``linear`` (z) is within this.
+        l1: The strength of the absolute penalty, for the whole run. A weight that starts at zero
+            stays there while ``linear`` (z) is within this.
         l2: The strength of the squared penalty, for the whole run.
         beta: Slows the first steps of each weight.
         lr_power: How an element's rate falls with ``sum`` (h). At 0 it is constant.
@@ -168,7 +242,7 @@ def ftrl(
 
     McMahan et al., "Ad click prediction: a view from the trenches", 2013.
     """
-    return Recipe(ftrl_rule, locals(), "ftrl")
+    return Recipe(ftrl_from_weights_rule, locals(), "ftrl")
 
 
 def proximal_adagrad(

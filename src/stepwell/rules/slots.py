@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from stepwell.graph.levels import Level, Shaped, count_from_zero, read_axes
@@ -129,3 +129,13 @@ class Slot:
 
 class Derivable(Slot):
     """A slot that its rule can work out from the step, so that a given state may lack it."""
+
+
+@dataclass(frozen=True)
+class StartingWeights(Derivable):
+    """A copy of the weights that a run started from.
+
+    A state that has the rule's other slots and lacks this one is from a run that started at zero.
+    """
+
+    from_weight: bool = field(default=True, kw_only=True)

@@ -480,7 +480,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _make_template(self) -> Template:
         self._drop_template()
-        self._template = Template(self.state, self._starting_state())
+        made = manifests.without_lone_counts(
+            self.param_groups, self._starting_state(), counted=self._counted
+        )
+        self._template = Template(self.state, made)
         return self._template
 
     def _drop_template(self) -> None:
@@ -616,6 +619,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         vars(self).setdefault("_given", Given())
         loading.unwrap(state["state"])
         loading.shard_factors(state["state"])
+        loading.decode_averages(state["state"])
         super().__setstate__(state)
         for param in [key for key in self.state if isinstance(key, Tensor)]:
             encoded.mark(self.state, param)

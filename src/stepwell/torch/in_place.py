@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.formats.noise import SALT
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.torch import compat
 from stepwell.torch.addresses import address_of
@@ -60,6 +61,8 @@ def check_fits(name: str, live: Mapping[str, Any], loaded: Mapping[str, Any]) ->
         new: Any = loaded[key].tensor if isinstance(loaded.get(key), Vetted) else loaded.get(key)
         if new is None and key in VISITS and AVERAGE in loaded:
             continue  # Every row is then as far behind as the whole tensor.
+        if key == SALT:
+            continue  # A checkpoint without one has the salt 0.
         if TORCH.is_shared(old) and (new is None or (old.ndim and new.dtype != old.dtype)):
             raise ValueError(
                 f"{key!r} of {name} is in shared memory, but the checkpoint has no such array to "

@@ -14,14 +14,18 @@ from torch import Tensor
 from stepwell.backends.codec import Codec
 from stepwell.backends.framework import Identity
 from stepwell.backends.jobs import describe
-from stepwell.engine.state import StateBuilder, check_complete, read_count
+from stepwell.engine.salts import read_salt, salt_array
+from stepwell.engine.state import StateBuilder, check_complete, decode_average, read_count
+from stepwell.formats.dtypes import FLOAT32_STEPS
+from stepwell.formats.noise import SALT
 from stepwell.formats.registry import encoding_of
+from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, SCALAR, spec_of, specs_of
 from stepwell.rules.adafactor import adafactor_rule
-from stepwell.torch import shards
+from stepwell.torch import shards, update
 from stepwell.torch.size_checks import check_stranger, densified
-from stepwell.torch.tensors import TORCH
+from stepwell.torch.tensors import TORCH, keeps_scalars
 
 
 @dataclass
@@ -48,9 +52,9 @@ def vet(
     saved = {"step": torch.zeros((), device="cpu"), **saved} if saved and counted else saved
     specs, state = specs_of(setting.plan, len(_real_shape(param))), dict(saved)
     if "step" in saved:
-        if not isinstance(count := saved["step"], Tensor) or not count.is_meta:
-            read_count(name, count)
-        state["step"] = count.clone() if isinstance(count, Tensor) else count
+        state["step"] = _copy_of_count(name, saved["step"], param, saved_group)
+    if saved.get(SALT) is not None:
+        state[SALT] = Vetted(salt_array(param, read_salt(name, saved[SALT])))
     steppable = param.is_floating_point() or param.is_complex()
     keys = [key for key in saved if steppable and key in specs and saved[key] is not None]
     for key in saved.keys() - keys:
@@ -67,6 +71,17 @@ def vet(
         state[key] = builder.copy(builder.spec(setting, key), what, value)
     builder.convert(setting, state, saved_group)
     return {k: Vetted(x) if k in specs and x is not None else x for k, x in state.items()}
+
+
+def _copy_of_count(name: str, count: Any, param: Tensor, saved_group: Mapping[str, Any]) -> Any:
+    """Check a step count, and keep it from torch's cast to float32 where that would stall it."""
+    if not getattr(count, "is_meta", False):
+        value = read_count(name, count)
+        torch_casts = saved_group.get("capturable") or saved_group.get("fused")
+        if torch_casts and (on_gpu(param) or value >= FLOAT32_STEPS):
+            beside = param if keeps_scalars(param) else None
+            return Vetted(update.count_tensor(value, torch.float64, beside))
+    return count.clone() if isinstance(count, Tensor) else count
 
 
 def vet_shard(
@@ -98,7 +113,7 @@ def vet_shard(
     identity = Identity(0, _real_shape(param), split=split)
     state = vet(setting, name, shards.local(param), parts, saved_group, counted, identity)
     for key, value in state.items():
-        if isinstance(value, Vetted):
+        if isinstance(value, Vetted) and key in specs:
             value.tensor = shards.wrap(param, value.tensor, specs[key])
     return state
 
@@ -119,6 +134,13 @@ def shard_factors(states: Mapping[Any, Any]) -> None:
             if slot.reduced and type(factor := states[param].get(key)) is Tensor:
                 spec = spec_of(slot, param.ndim)
                 states[param][key] = shards.wrap(param, shards.take_part(param, factor, spec), spec)
+
+
+def decode_averages(states: Mapping[Any, Any]) -> None:
+    """Decode the 8-bit averages in a pickle from 0.1.0. A DTensor's is left to its next step."""
+    for param, state in states.items():
+        if isinstance(param, Tensor) and not shards.is_dtensor(param):
+            decode_average(TORCH, param, state)
 
 
 def unwrap(states: Mapping[Any, Any]) -> None:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from stepwell.engine.averaging import current_average
+from stepwell.engine.salts import read_salt
+from stepwell.formats.noise import SALT
 from stepwell.formats.registry import holds
 from stepwell.plan.average import AVERAGE, TIMES
 from stepwell.plan.options import OPTIONS, STORAGE
@@ -37,12 +39,37 @@ class WithManifest(float):
 torch.serialization.add_safe_globals([WithManifest])
 
 
+def _lists_counts(group: Group, *, counted: bool) -> bool:
+    """Tell whether a group's step counts are saved in its manifest, and not in its state.
+
+    torch's SGD and Muon have no count. Ours keep one as the key to their rounding noise.
+    """
+    return not counted and all(group.get(name) is None for name in STORAGE)
+
+
+def without_lone_counts(
+    groups: Sequence[Group], template: dict[Tensor, State], *, counted: bool
+) -> dict[Tensor, State]:
+    """Leave out of a template the states that hold only a count which the manifest will list.
+
+    From a flattened checkpoint, torch demands some state for each parameter that has any live.
+    """
+    listing = (group for group in groups if _lists_counts(group, counted=counted))
+    params = (param for group in listing for param in group["params"])
+    lone = {param for param in params if template.get(param, {}).keys() == {"step"}}
+    return {param: state for param, state in template.items() if param not in lone}
+
+
 def attach(
     groups: Sequence[Group], state_dict: dict[str, Any], unstepped: set[Tensor], *, counted: bool
 ) -> None:
     """Give a state dict only keys that a template would have, and list the rest in its groups."""
     states = state_dict["state"]
     for live, group in zip(groups, state_dict["param_groups"], strict=True):
+        for key, param in zip(group["params"], live["params"], strict=True):
+            if not counted and param.requires_grad and param.element_size() == 2:
+                # A nested checkpoint needs an entry, even if `without_lone_counts` left it out.
+                states.setdefault(key, {})
         members = {
             k: p for k, p in zip(group["params"], live["params"], strict=True) if k in states
         }
@@ -50,18 +77,19 @@ def attach(
         own = [states.get(key, {}) for key in group["params"]]
         options = {name: group[name] for name in OPTIONS if group.get(name) is not None}
         counts = []
-        # torch's SGD and Muon have no count. Ours keep one as the key to their rounding noise.
-        if not counted and not options.keys() & STORAGE:
+        if _lists_counts(group, counted=counted):
             counts = [int(state.pop("step", 0)) for state in own]
+        salts = [read_salt("a parameter", state.pop(SALT, None)) for state in own]
         keys = sorted({str(key) for state in own for key in state})
         # Under dampening, a momentum of zeros is not the same as none.
         unused = [
             i for i, p in enumerate(live["params"]) if group.get("dampening") and p in unstepped
         ]
         name = next((k for k in _CARRIERS if isinstance(group.get(k), int | float)), None)
-        if name and (options or any(counts) or unused or any(":" in key for key in keys)):
+        has_own_keys = any(":" in key for key in keys)
+        if name and (options or any(counts) or any(salts) or unused or has_own_keys):
             group[name] = carrier = WithManifest(group[name])
-            carrier.manifest = {"options": options, "keys": keys, "counts": counts}
+            carrier.manifest = {"options": options, "keys": keys, "counts": counts, "salts": salts}
             carrier.manifest |= {"unused": unused, "step": _latest_step(own)}
         # An empty dict is no key of the checkpoint's, so one of torch's loads without them.
         group |= {option: {} for option in OPTIONS if name and option in group}
@@ -96,6 +124,9 @@ def detach(number: int, group: Group, states: dict[Any, State], *, distributed: 
         return group | dict.fromkeys(listed)
     manifest, group = group[name].manifest, {**group, name: float(group[name])}
     group |= {option: manifest["options"].get(option) for option in listed}
+    for key, salt in zip(group["params"], manifest.get("salts", ()), strict=False):
+        if salt and (distributed or "step" in states.get(key, {})):
+            states[key] = {**states.get(key, {}), SALT: salt}
     own = [states.get(key, {}) for key in group["params"]]
     # One of torch's optimizers may have loaded it, and passed it on after more steps.
     if not distributed or _latest_step(own) > manifest["step"]:

@@ -86,6 +86,7 @@ class ShardOwner:
     def __init__(self, owner: Owner, step: Step) -> None:
         self._owner, self._params, self._settings = owner, step.params, step.settings
         self.label, self.capturable, self.new_count = owner.label, owner.capturable, owner.new_count
+        self.weight_hash = owner.weight_hash
 
     def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
         identity, param = self._owner.identity(index, shape), self._params[index]

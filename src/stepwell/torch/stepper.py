@@ -8,6 +8,7 @@ from stepwell.engine.phases import Step
 from stepwell.plan.options import BackendName
 from stepwell.torch import compat, shards
 from stepwell.torch.ranks import Partition
+from stepwell.torch.shard_salts import ShardHashes
 from stepwell.torch.sharded_steps import Sharding, ShardOwner
 from stepwell.torch.stand_ins import Given, refuse_flattened
 from stepwell.torch.tensors import TORCH
@@ -39,6 +40,7 @@ class Stepper:
         state_only: bool = False,
     ) -> None:
         self.engine = Engine(TORCH, backend, counted=counted, tolerant=True)
+        self.shard_hashes = ShardHashes()
         self.cache: dict[type, list[Tensor]] = {}
         self._sharding = Sharding(partition) if partition else None
         self._given, self._state_only = given, state_only
@@ -62,6 +64,8 @@ class Stepper:
                 return
             self._sharding = Sharding(None)
         try:
+            if not self._state_only:
+                self.shard_hashes.update(step)
             local, go_between = self._sharding.local_step(owner, step), ShardOwner(owner, step)
             if observed or not self.engine.repeat(go_between, local):
                 self._start(go_between, local)

@@ -1,5 +1,6 @@
 """One step of some of a torch optimizer's parameters, on its way to the engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter, is_
 from typing import Any
@@ -11,8 +12,10 @@ from stepwell.backends.framework import Identity
 from stepwell.engine.phases import Step
 from stepwell.engine.state import apply
 from stepwell.formats.dtypes import FLOAT32_STEPS
+from stepwell.formats.noise import SALT
+from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.settings import Setting
-from stepwell.torch import encoded
+from stepwell.torch import callers, compat, encoded, shards
 from stepwell.torch.deferring import Tables
 from stepwell.torch.groups import Group, GroupSettings, label
 from stepwell.torch.scaling import Scaling
@@ -81,11 +84,24 @@ class Update:
         wide = value >= FLOAT32_STEPS or (torch.get_default_dtype() == torch.float64 and not fused)
         param = self.params[index]
         beside = bool(beside or fused or group.get("capturable")) and keeps_scalars(param)
-        dtype = torch.float64 if wide else torch.float32
+        # The host cannot see a GPU's count reach the end of float32, so it starts as float64.
+        dtype = torch.float64 if wide or (beside and on_gpu(param)) else torch.float32
         return count_tensor(value, dtype, param if beside else None)
+
+    def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int | None:
+        param = self.params[index]
+        if callers.in_distributed_checkpoint():
+            return None  # The state is only a template, and the weights are yet to be loaded.
+        if compat.is_flattened(param) or compat.is_flat_parameter(param):
+            return 0  # FSDP1 saves a scalar only if it is equal on all ranks.
+        if shards.is_dtensor(param):
+            return self.stepper.shard_hashes.by_index.get(index)
+        return hash_local()
 
     def keep(self, index: int, made: dict[str, Any]) -> None:
         apply(self.optimizer.state[self.params[index]], made)
+        if SALT in made:
+            self.stepper.shard_hashes.by_index.pop(index, None)
         encoded.mark(self.optimizer.state, self.params[index])
 
 

@@ -14,7 +14,7 @@ from stepwell.backends.cpu.merge import write_merge
 from stepwell.backends.cpu.partials import LEAST_ROWS, Copies
 from stepwell.backends.cpu.pool import POOL_WORDS, write_pool
 from stepwell.backends.cpu.sparse import TILE
-from stepwell.backends.cpu.table import JobWord, Launch, Mode, stride_word
+from stepwell.backends.cpu.table import JobWord, Launch, Mode, key_word, stride_word
 from stepwell.backends.framework import Framework, Sparse
 from stepwell.backends.jobs import Job, keys_fit, many_and_small
 from stepwell.backends.llvm import cache, jit, permission
@@ -114,6 +114,9 @@ class CpuBatch(Compiled):
         longest = max(map(len, records))
         self._jobs = np.array([r + [0] * (longest - len(r)) for r in records], np.int64)
         self._first_record, self._first_floats = self._jobs[0].data, self._jobs[0].view(float).data
+        first_layout = arrangements[0].layout
+        self._first_key_word = key_word(first_layout) if first_layout.noisy else 0
+        self._first_unsalted_key = jobs[0].key - jobs[0].salt if first_layout.noisy else 0
         self._jobs[:, JobWord.SUMS] = _address(self._sums) + 8 * most_sums * np.arange(len(jobs))
         self._shares = [job.share for job in jobs]  # Their sums are written by address.
         for record, (_, sums, start) in zip(self._jobs, self._shares, strict=True):
@@ -220,15 +223,21 @@ class CpuBatch(Compiled):
         return True
 
     def reuse(self, job: Job) -> bool:
-        self.point_at(job.setting, [b.address or 0 for b in job.buffers], job.step, job.new)
+        self.point_at(
+            job.setting, [b.address or 0 for b in job.buffers], job.step, job.new, job.salt
+        )
         rows = job.sparse
         return rows is None or self.set_rows(job.index, rows, self._framework.locate(rows)[0])
 
-    def point_at(self, setting: Setting, addresses: Sequence[int], step: float, new: int) -> None:
+    def point_at(
+        self, setting: Setting, addresses: Sequence[int], step: float, new: int, salt: int
+    ) -> None:
         record, self._settings = self._first_record, [setting]
         for word, address in enumerate(addresses, _ADDRESSES):
             record[word] = address
         self._first_floats[_STEP] = step
+        if self._first_key_word:
+            record[self._first_key_word] = self._first_unsalted_key + salt
         record[_NUMBERS], record[_NEW] = setting.numbers.buffer_info()[0], new
         self._sources[0], self._launch[_SPAN_COUNT] = addresses[GRAD], 0
 

@@ -1,0 +1,57 @@
+"""The salts of 16-bit leaves, which keep a restarted run from repeating its rounding noise.
+
+Orbax and Flax restore a checkpoint only into a state with the same arrays, so a salt cannot have
+an array of its own. It shares an int32 with the leaf's count of skipped steps: a negative number
+is the bitwise complement of both, with the salt in the low bits. Any other is just the count.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from stepwell.backends.codec import Codec
+from stepwell.formats.noise import SALT_BITS, salt_of
+
+_MOST_SKIPS_BESIDE_SALT = 2 ** (31 - SALT_BITS) - 1
+
+
+def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return each leaf's count of skipped steps, and its salt."""
+    has_salt = packed < 0
+    skipped = jnp.where(has_salt, ~packed >> SALT_BITS, packed)
+    return skipped, jnp.where(has_salt, ~packed % 2**SALT_BITS, 0)
+
+
+def pack(skipped: jax.Array, salts: jax.Array) -> jax.Array:
+    """Undo :func:`unpack`. A count that no longer fits beside its salt takes the salt's place."""
+    has_salt = (salts != 0) & (skipped <= _MOST_SKIPS_BESIDE_SALT)
+    return jnp.where(has_salt, ~(skipped << SALT_BITS | salts), skipped)
+
+
+def with_new_salts(
+    salts: jax.Array, count: jax.Array, weights: Mapping[int, jax.Array]
+) -> jax.Array:
+    """At the first step, give the leaves at these positions salts that come from their weights."""
+    positions, arrays = jnp.array(list(weights)), jax.lax.stop_gradient(list(weights.values()))
+
+    def renewed() -> jax.Array:
+        hashes = jnp.stack(list(map(_hash_leaf, arrays)))
+        return salts.at[positions].set(salt_of(Codec(hashes), hashes))
+
+    # Hashing takes a pass over the weights, so it is in a branch that later steps skip.
+    if isinstance(is_first_step := count == 0, jax.core.Tracer):
+        chosen: jax.Array = jax.lax.cond(is_first_step, renewed, lambda: salts)
+        return chosen
+    return renewed() if is_first_step else salts
+
+
+def _hash_leaf(weight: jax.Array) -> jax.Array:
+    """Hash a whole leaf, even inside shard_map, where each device has only a part of it."""
+    total: jax.Array = Codec(weight).sum_of_hashes(weight)
+    kind: Any = jax.typeof(weight)
+    # JAX 0.8 calls these mesh axes `vma`.
+    if axes := kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma:
+        total = jax.lax.psum(total, tuple(axes))  # type: ignore[no-untyped-call]
+    return total

@@ -100,9 +100,9 @@ def test_prodigys_totals_share_a_collective_and_fail_together():
 
 
 @on_ranks(2)
-def test_a_frozen_parameter_gets_no_state_and_a_rank_without_gradients_keeps_up():
+def test_a_frozen_parameter_gets_no_state():
     twins = Twins(whole_model("pooled"), [((4, 2), [Shard(0)]), ((2, 3), [Shard(0)])])
-    twins.feed(absent=(0, 1) if dist.get_rank() else (0,))
+    twins.feed(absent=(0,))
     twins.ours.step()
     assert not twins.ours.state.get(twins.params[0])
     assert_same_everywhere(twins.ours.state[twins.params[1]]["scale"].item())

@@ -125,15 +125,15 @@ def test_ranks_may_use_different_back_ends(other):
 
 
 @on_ranks(2)
-def test_a_rank_without_gradients_joins_the_collectives():
+def test_a_rank_without_gradients_joins_the_collectives_and_all_raise():
     twins = Twins(recipe_optimizer("trusting", **GUARDED), [((1, 4), [Shard(0)])])
     for _ in range(2):
         twins.feed()
         if dist.get_rank() == 1:
             twins.params[0].grad = None
-        twins.ours.step()
-        twins.theirs.step()
-    assert_close(whole(twins.params[0]), twins.wholes[0])
+        with pytest.raises(RuntimeError, match="gradients for different parameters"):
+            twins.ours.step()
+    twins.step()
 
 
 @interpreted

@@ -2,7 +2,7 @@
 
 Which norms are exchanged, and when, follows from the parameters and their settings alone. It never
 depends on what one process has bound, replayed or skipped, so no process can wait for another
-that has gone on. Only work in the array library needs all to have the same gradients.
+that has gone on. Processes that communicate must have gradients for the same parameters.
 """
 
 from collections.abc import Mapping, Sequence, Set
@@ -20,6 +20,13 @@ class Report(Words):
     TOTAL = auto()  # The sum of the gradients' squares, as float64.
     FAULTS = auto()  # Any of these calls the step off.
     ERRORS = auto()  # Those of them that other ranks are to raise an error for.
+
+
+DIFFERENT_GRADIENTS = (
+    "the ranks have gradients for different parameters. Give each parameter a gradient on all of "
+    "its ranks or on none; or, if ranks hold different parameters, such as their own experts, set "
+    "model_parallel for those"
+)
 
 
 class FailedElsewhere(RuntimeError):

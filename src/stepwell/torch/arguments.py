@@ -12,7 +12,19 @@ from stepwell.plan.options import Options
 IMPLEMENTATIONS = ("foreach", "fused", "capturable")
 
 
-class TorchOptions(Options, total=False):
+class DropInOptions(Options, total=False):
+    """The options of every torch class.
+
+    Attributes:
+        model_parallel: A process group or a one-dimensional ``DeviceMesh`` whose ranks hold other
+            parts of the same model, such as pipeline stages. Norms, skipped steps and totals then
+            cover them all. ``False`` says that there are no other parts. It is not saved.
+    """
+
+    model_parallel: Any
+
+
+class TorchOptions(DropInOptions, total=False):
     """The options of a class that torch lacks. These three mean what they do in the others."""
 
     foreach: bool | None

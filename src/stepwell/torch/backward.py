@@ -19,7 +19,7 @@ from stepwell.engine.interrupts import uninterrupted
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, shards
-from stepwell.torch.ranks import has_other_ranks
+from stepwell.torch.model_parallel import has_other_ranks
 from stepwell.torch.stepper import Stepper
 from stepwell.torch.update import Update
 

@@ -36,6 +36,7 @@ from stepwell.torch import (
     in_place,
     loading,
     manifests,
+    model_parallel,
     shards,
     sharing,
     trainer,
@@ -47,6 +48,7 @@ from stepwell.torch.changes import Member
 from stepwell.torch.checkpoints import Stateless
 from stepwell.torch.deferring import Tables
 from stepwell.torch.groups import Group, GroupSettings, inherited, label, listed
+from stepwell.torch.model_parallel import ModelParallel
 from stepwell.torch.ranks import Partition
 from stepwell.torch.scaling import ScalingFlag, forget_scale, is_scaled, unscaled
 from stepwell.torch.sharded_steps import check_partitioned
@@ -55,6 +57,7 @@ from stepwell.torch.stepper import Stepper
 from stepwell.torch.tables import as_it_is
 from stepwell.torch.templates import Template, starting_state
 from stepwell.torch.tensors import TORCH
+from stepwell.torch.transient import TransientTuple
 from stepwell.torch.update import Update
 
 T = TypeVar("T")
@@ -90,6 +93,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _sharing: sharing.Sharing | None = None
     _access: Access
     _given: Given
+    _model_parallel: ModelParallel
     _given_out: Stateless | None = None  # The last state dict, if it had no state.
     _step_supports_amp_scaling = ScalingFlag()
     _partition: Partition | None = None  # Set if ZeroRedundancyOptimizer built this optimizer.
@@ -97,7 +101,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         optimizer = super().__new__(cls)
         # Here, since neither pickle nor copy calls __init__.
-        vars(optimizer).update(_access=Access(), _given=Given())
+        vars(optimizer).update(_access=Access(), _given=Given(), _model_parallel=ModelParallel())
         return optimizer
 
     def _recipe_of(self, group: Group) -> Recipe:
@@ -114,11 +118,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         if chosen.get("fused"):
             self._step_supports_amp_scaling = True
         rest = {name: value for name, value in options.items() if name not in chosen}
+        self._model_parallel.set_default(rest.pop(model_parallel.KEY, None))
         given, self._backend = split_options(type(self).__name__, rest, ())
         given |= chosen
         self.defaults.update(given)
         self._built = True
         self._partition = callers.zero_partition()
+        if self._partition:
+            callers.forget_keyword(self._partition, model_parallel.KEY)
         for group in self.param_groups:
             self._check_keys(group)
             for name, value in given.items():
@@ -133,7 +140,10 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"a parameter group cannot set {name!r}")
 
     def add_param_group(self, param_group: Group) -> None:
+        self._model_parallel.forget_from(len(self.param_groups))
         if isinstance(param_group, dict):
+            if model_parallel.KEY in param_group:  # It is taken out, but not of the caller's dict.
+                param_group = dict(param_group)
             if self._built:
                 self._check_keys(param_group)
                 for name, value in inherited(self.param_groups, param_group).items():
@@ -166,13 +176,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Read and check every group's hyperparameters."""
         groups, readers = self.param_groups, self._readers
         self._groups_read = None  # Reading changes the settings in place.
+        self._model_parallel.read(groups)
         recipes = list(map(self._recipe_of, groups))
         if [reader.recipe for reader in readers] != recipes:
             new = functools.partial(
                 SettingReader, differentiable=bool(self.defaults.get("differentiable"))
             )
             pairs = zip(chain(readers, repeat(None)), recipes, strict=False)
-            readers = self._readers = tuple(
+            readers = self._readers = TransientTuple(
                 old if old and old.recipe == recipe else new(recipe) for old, recipe in pairs
             )
         given = skipping_together(list(map(self._hyperparams_of, groups)))
@@ -233,7 +244,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._sharing.note_start()
             if self._stepper is None:
                 self._partition = callers.confirmed(self._partition, self)
-                self._stepper = self._new_stepper(self._partition)
+                self._stepper = self._new_stepper(self._partition, self._model_parallel)
             try:
                 update = self._whole_update(self._stepper)
             except Exception as error:
@@ -257,8 +268,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._groups_read = groups
         return Update(self, groups, stepper, list(chain.from_iterable(members)), groups.settings)
 
-    def _new_stepper(self, partition: Partition | None = None) -> Stepper:
-        return Stepper(self._backend, counted=self._counted, partition=partition, given=self._given)
+    def _new_stepper(
+        self, partition: Partition | None = None, parts: ModelParallel | None = None
+    ) -> Stepper:
+        return Stepper(
+            self._backend,
+            counted=self._counted,
+            partition=partition,
+            parts=parts,
+            given=self._given,
+        )
 
     def _step_on_gradients(self, update: Update) -> None:
         if self._stepped_in_backward:
@@ -294,7 +313,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         def run(update: Update) -> None:
             steppers = self._backward_steppers
             new = [self._new_stepper() for _ in update.params[len(steppers) :]]
-            self._backward_steppers = (*steppers[: len(update.params)], *new)
+            self._backward_steppers = TransientTuple([*steppers[: len(update.params)], *new])
             step_in_backward(loss, update, self._backward_steppers, self._run, self._access)
             self._stepped_in_backward = True
             compat.note_step(self)
@@ -538,6 +557,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._follow_unstarted()
             self.catch_up()
             self._drop_template()
+            self._model_parallel.read(self.param_groups)  # In case a group was given it just now.
             template = self._make_template() if callers.in_distributed_checkpoint() else None
 
             def settle(_: object, state_dict: dict[str, Any]) -> None:
@@ -609,7 +629,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._access.check_unswapped()
             self.catch_up()
             self._drop_template()
-            kept = {k: v for k, v in vars(self).items() if k in (compat.SCALING_FLAG, "_sharing")}
+            self._model_parallel.read(self.param_groups)
+            names = (compat.SCALING_FLAG, "_sharing", "_model_parallel")
+            kept = {name: value for name, value in vars(self).items() if name in names}
             state = self._whole_step(self.state)
             return {**super().__getstate__(), "state": state, "_backend": self._backend, **kept}
 
@@ -621,5 +643,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         loading.shard_factors(state["state"])
         loading.decode_averages(state["state"])
         super().__setstate__(state)
+        if "_model_parallel" in state or "_model_parallel" not in vars(self):
+            self._model_parallel = ModelParallel.restored(state.get("_model_parallel"))
         for param in [key for key in self.state if isinstance(key, Tensor)]:
             encoded.mark(self.state, param)

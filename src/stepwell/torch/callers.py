@@ -46,6 +46,13 @@ def zero_partition() -> Partition | None:
     return Partition(zero.process_group, compat.zero_device(zero), weakref.ref(zero))
 
 
+def forget_keyword(partition: Partition, name: str) -> None:
+    """Take a keyword that cannot be saved out of the wrapper's own defaults and groups."""
+    zero: Any = partition.wrapper()
+    for group in (zero.defaults, *zero.param_groups):
+        group.pop(name, None)
+
+
 def confirmed(partition: Partition | None, optimizer: Optimizer) -> Partition | None:
     """Keep a partition only if its wrapper, now that it is built, names this optimizer."""
     zero = partition and partition.wrapper()

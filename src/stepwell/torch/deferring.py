@@ -18,11 +18,12 @@ from stepwell.plan.options import BackendName
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, shards
 from stepwell.torch.groups import listed
-from stepwell.torch.ranks import has_other_ranks
+from stepwell.torch.model_parallel import has_other_ranks
 from stepwell.torch.table_aliases import unwatched_reader
 from stepwell.torch.table_gradients import TableGradient
 from stepwell.torch.tables import DeferredParameter, DeferredState, Table, as_it_is, table_of
 from stepwell.torch.tensors import TORCH
+from stepwell.torch.transient import Transient
 
 _WHY_DENSE = (
     "the weight is also used outside lookups, as a tied output head is; or other code has read its "
@@ -64,7 +65,7 @@ def _note_reader(table: Table, reader: str | None) -> None:
         )
 
 
-class Tables:
+class Tables(Transient):
     """An optimizer's deferred tables, by the ``id`` of each weight.
 
     Only the optimizer refers to this object, so the weights become plain when the optimizer goes.
@@ -80,9 +81,6 @@ class Tables:
         if not sys.is_finalizing():
             for table in self._tables.values():
                 table.release()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Tables, ()  # A copy's weights are plain ones.
 
     def add(
         self,

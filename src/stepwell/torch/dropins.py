@@ -16,7 +16,6 @@ from torch.optim.optimizer import ParamsT
 
 from stepwell.engine.state import new_slot
 from stepwell.formats.dtypes import FLOAT_TYPES, type_name
-from stepwell.plan.options import Options
 from stepwell.plan.storage import wanted_dtype
 from stepwell.rules.adadelta import adadelta
 from stepwell.rules.adafactor import adafactor
@@ -32,7 +31,7 @@ from stepwell.rules.rmsprop import rmsprop
 from stepwell.rules.rprop import rprop
 from stepwell.rules.sgd import sgd, sgd_first_replaces
 from stepwell.torch import foreign
-from stepwell.torch.arguments import plain_values
+from stepwell.torch.arguments import DropInOptions, plain_values
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.groups import Group
 from stepwell.torch.large_state import is_large
@@ -100,7 +99,7 @@ class SGD(DropIn, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -125,7 +124,7 @@ class Adam(DropIn, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -149,7 +148,7 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -177,7 +176,7 @@ class RMSprop(DropIn, torch.optim.RMSprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -200,7 +199,7 @@ class Adagrad(DropIn, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
         # torch has made the accumulators. Remake those that we would have made differently.
@@ -241,7 +240,7 @@ class Adadelta(DropIn, torch.optim.Adadelta):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -263,7 +262,7 @@ class Adamax(DropIn, torch.optim.Adamax):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -289,7 +288,7 @@ class NAdam(DropIn, WithScalars, torch.optim.NAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -318,7 +317,7 @@ class RAdam(DropIn, torch.optim.RAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -339,7 +338,7 @@ class Rprop(DropIn, torch.optim.Rprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -362,7 +361,7 @@ class ASGD(DropIn, WithScalars, torch.optim.ASGD):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -383,7 +382,7 @@ class Adafactor(DropIn, torch.optim.Adafactor):
         *,
         foreach: bool | None = None,
         maximize: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 
@@ -405,6 +404,6 @@ class Muon(DropIn, torch.optim.Muon):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())

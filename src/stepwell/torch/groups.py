@@ -7,6 +7,7 @@ from typing import Any
 
 from stepwell.plan.options import CLIPPING, SHARED, leading
 from stepwell.plan.settings import Setting, SettingReader
+from stepwell.torch.transient import Transient
 
 Group = dict[str, Any]
 
@@ -33,7 +34,7 @@ def inherited(groups: Sequence[Group], added: Group) -> Group:
     return {name: group[name] for group in groups[:1] for name in names if name in group}
 
 
-class GroupSettings:
+class GroupSettings(Transient):
     """The groups as last read, and each parameter's setting."""
 
     def __init__(

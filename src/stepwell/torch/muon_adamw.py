@@ -187,6 +187,7 @@ class MuonAdamW(FusedOptimizer):
                 if param is not before[index]:
                     self._note_replacement(index, param)
             if sources and sources != list(range(len(live))):
+                self._model_parallel.regroup(sources)
                 saved_groups.regroup_schedulers(self.param_groups, sources, len(live))
 
     def _restore_group(self, live: Group, saved: Group) -> Group:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
@@ -13,17 +14,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepwell.backends import namespace
-from stepwell.backends.ranks import FailedElsewhere, Report
+from stepwell.backends.ranks import DIFFERENT_GRADIENTS, FailedElsewhere, Report
 from stepwell.backends.sums import NORMS, Share, Sums
 from stepwell.graph.levels import Level
 from stepwell.plan.storage import ArraySpec
 from stepwell.plan.trace import Plan
 from stepwell.torch import compat
+from stepwell.torch.model_parallel import ModelParallel, ranks_of
 from stepwell.torch.shards import axis_of, is_dtensor, take_part, whole, wrap
 
-
-def has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+_CHECKSUM, _DIFFERENCES = len(Report), len(Report) + 1  # Words that follow a report's own.
 
 
 class Partition(NamedTuple):
@@ -90,36 +90,59 @@ class ShardSums(Sums):
 
 
 class TorchRanks:
-    """The processes that step together. Each must build this from like parameters and programs."""
+    """The processes that step together. Each must build this from like parameters and programs.
+
+    Args:
+        params: This rank's parameters.
+        plans: One for each parameter.
+        partition: Set if ``ZeroRedundancyOptimizer`` gives other parameters to other ranks.
+        parts: The ranks that hold other parts of the model, if the step sums over all of it.
+        measures: Whether the step needs the norm of all gradients.
+    """
 
     def __init__(
         self,
         params: Sequence[Any],
         plans: Sequence[Plan],
         partition: Partition | None,
+        parts: ModelParallel | None,
         *,
         measures: bool,
     ) -> None:
         meshes = list(dict.fromkeys(p.device_mesh for p in params if is_dtensor(p)))
         if partition and meshes:
             raise ValueError("ZeroRedundancyOptimizer cannot share out DTensor parameters")
-        self._device = partition.device if partition else torch.device(meshes[0].device_type)
         sharded = [plan.program for plan, p in zip(plans, params, strict=True) if _cutting(p)]
         joint = measures or any(plan.totals for plan in plans)  # Whether all ranks add to one sum.
-        self._groups = [partition.group] if partition else _spanning(meshes, related=joint)
+        own = [partition.group] if partition else _spanning(meshes, related=joint)
+        # The parts come last, since each may be spread over its own ranks in another way.
+        self._groups = list(dict.fromkeys([*own, *(parts.groups if parts else ())]))
+        if partition or meshes:
+            self._device = partition.device if partition else torch.device(meshes[0].device_type)
+        else:
+            self._device = device_for(self._groups[0], params)
         self.monitor = any(p.norms for p in sharded)
         self.agree = joint or self.monitor or any(len(p.passes) > 1 for p in sharded)
         self.call = self.agree and any(plan.calls for plan in plans)
-        self._agreed = self._called_off = False
+        # Each part has its own plans, so the ranks must have found out together whether any calls.
+        self._call_groups = self._groups if parts and parts.any_calls else own if self.call else []
+        self._agreed = False
         self._error: Exception | None = None
+        part_groups = parts.of_parameters if parts else [None] * len(params)
+        holders = [_Holders(p, g, partition) for p, g in zip(params, part_groups, strict=True)]
+        # For each group, the parameters that all of its ranks hold, whole or as shards.
+        self._common = [
+            [i for i, one in enumerate(holders) if one.include(group)] for group in self._groups
+        ]
+        self._checksums = [0] * len(self._groups)
         # Adding up over all those groups counts a number that every rank has this many times.
-        copies = 1 if partition else math.prod(group.size() for group in self._groups)
+        copies = math.prod(group.size() for group in self._groups)
         self.sums: Sums
         self.sums = sums = ShardSums(self._device, self._groups)
         shares = []
-        for param, plan in zip(params, plans, strict=True):
+        for param, plan, held_by in zip(params, plans, holders, strict=True):
             groups = _cutting(param)
-            share = Share(math.prod(group.size() for group in groups) / copies)
+            share = Share(held_by.count_pieces() / copies)
             if plan.totals or plan.program.norms or (groups and len(plan.program.passes) > 1):
                 share = sums.enter_shard(plan, share.weight, groups)
             shares.append(share)
@@ -155,37 +178,60 @@ class TorchRanks:
     def cut_out(self, index: int, whole: Any, level: Level) -> Any:
         return take_part(self._params[index], whole, ArraySpec(level))
 
-    def _add_up(self, report: Tensor) -> Tensor:
+    def note_gradients(self, grads: Sequence[Any]) -> None:
+        """Keep a checksum of which parameters have gradients, for the ranks to compare."""
+        if self.agree:
+            present = (bytes(grads[i] is not None for i in common) for common in self._common)
+            self._checksums = list(map(zlib.crc32, present))
+
+    def _agree(self, report: Tensor) -> Tensor:
+        """Add up the ranks' reports. Two more words find ranks whose gradients differ."""
         self._agreed = True
-        for group in self._groups:
+        for group, checksum in zip(self._groups, self._checksums, strict=True):
+            report[_CHECKSUM] = checksum
             dist.all_reduce(report, group=group)
+            report[_DIFFERENCES] += report[_CHECKSUM] != checksum * group.size()
         return report
 
     def _report(self, *words: float) -> list[float]:
-        return self._add_up(torch.tensor(words, dtype=torch.float64, device=self._device)).tolist()
+        report = torch.tensor([*words, 0, 0], dtype=torch.float64, device=self._device)
+        return self._agree(report).tolist()
 
     def total(self, squares: float) -> float | None:
-        total, faults, errors = self._report(squares, 0, 0)
+        total, faults, errors, _, differences = self._report(squares, 0, 0)
         self._error = FailedElsewhere() if errors else None
-        self._called_off = bool(faults)
-        return None if faults else total
+        if differences and not faults:
+            self._error = FailedElsewhere(f"{DIFFERENT_GRADIENTS}. No rank has taken this step")
+        return None if faults or differences else total
 
     def combine(self, reports: Sequence[Tensor]) -> Tensor:
-        joint = torch.zeros(len(Report), dtype=torch.float64, device=self._device)
+        joint = torch.zeros(_DIFFERENCES + 1, dtype=torch.float64, device=self._device)
+        counts = joint[Report.FAULTS : len(Report)]
         for report in reports:
             words = report[: len(Report)].to(self._device)
             joint[Report.TOTAL] += words.view(torch.float64)[Report.TOTAL]
-            joint[Report.FAULTS :] += words[Report.FAULTS]  # A failed check is an error too.
-        words = self._add_up(joint).view(torch.int64)
-        words[Report.FAULTS :] = joint[Report.FAULTS :].long()
+            counts += words[Report.FAULTS]  # A failed check is an error too.
+        self._agree(joint)
+        # A rank that has failed has no checksum, and may have no error to pass on.
+        counts += joint[_DIFFERENCES] * (joint[Report.FAULTS] == 0)
+        words = joint[: len(Report)].view(torch.int64)
+        words[Report.FAULTS :] = counts.long()
         return words
 
     def defer(self, error: Exception) -> None:
         self._error = self._error or error
 
+    def _any_call_failed(self, *, here: bool) -> bool:
+        if not self._call_groups:
+            return False
+        failures = torch.tensor([here], dtype=torch.float64, device=self._device)
+        for group in self._call_groups:
+            dist.all_reduce(failures, group=group)
+        return bool(failures)
+
     def conclude(self) -> None:
         error, self._error = self._error, None
-        if self.call and not self._called_off and any(self._report(0, error is not None, 0)):
+        if self._any_call_failed(here=error is not None):
             error = error or FailedElsewhere()
         if error:
             self.sums.exchange(NORMS)  # Ranks whose GPUs decide do not know, and go on to this.
@@ -196,12 +242,64 @@ class TorchRanks:
         if self.agree and not self._agreed:
             # News of an earlier failure is not passed round again.
             self._report(0, 1, not isinstance(error, FailedElsewhere))
-            for number in (*range(self.sums.rounds), NORMS):
+            for number in range(self.sums.rounds):
                 self.sums.exchange(number)
+            self._any_call_failed(here=False)
+            self.sums.exchange(NORMS)
         self.end_step()
 
     def end_step(self) -> None:
-        self._agreed = self._called_off = False
+        self._agreed = False
+
+
+class _Holders:
+    """The ranks that hold a parameter, as far as a step's sums are concerned."""
+
+    def __init__(self, param: Any, parts: Any, partition: Partition | None) -> None:
+        """``parts`` is the parameter's ``model_parallel`` group, if it has one."""
+        self._param, self._parts, self._partition = param, parts, partition
+
+    def _own_ranks(self) -> frozenset[int]:
+        """Return the ranks that are known to share this part of the model."""
+        if self._partition:
+            return ranks_of(self._partition.group)
+        return _mesh_ranks(self._param.device_mesh) if is_dtensor(self._param) else _this_rank()
+
+    def include(self, group: dist.ProcessGroup) -> bool:
+        """Tell whether every rank of a group holds the parameter, whole or as a shard."""
+        if self._partition:
+            return False
+        return self._parts is None or ranks_of(group) <= self._own_ranks()
+
+    def count_pieces(self) -> float:
+        """Count the different arrays that the ranks hold in this parameter's place."""
+        cutting = [self._partition.group] if self._partition else _cutting(self._param)
+        pieces: float = math.prod(group.size() for group in cutting)
+        if self._parts is not None:  # Ranks of the parameter's own mesh are counted already.
+            pieces *= self._parts.size() / max(len(ranks_of(self._parts) & self._own_ranks()), 1)
+        return pieces
+
+
+def _this_rank() -> frozenset[int]:
+    return frozenset([dist.get_rank()])
+
+
+def _mesh_ranks(mesh: Any) -> frozenset[int]:
+    return frozenset(mesh.mesh.flatten().tolist())
+
+
+def device_for(group: Any, params: Sequence[Any]) -> torch.device:
+    """Choose where a group communicates: beside the parameters, if its back end can."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return next((p.device for p in params if p.device.type in kinds), torch.device(kinds[0]))
+
+
+def any_part_calls(parts: ModelParallel, params: Sequence[Any], plans: Sequence[Plan]) -> bool:
+    """Ask all parts of a model whether any has a rule that makes a call. All ranks must ask."""
+    calls = torch.tensor([any(plan.calls for plan in plans)], dtype=torch.float64)
+    for group in parts.groups:
+        dist.all_reduce(calls := calls.to(device_for(group, params)), group=group)
+    return bool(calls)
 
 
 def _cutting(param: Any, axes: Set[int] = Level.ELEMENT.axes) -> list[dist.ProcessGroup]:
@@ -218,7 +316,7 @@ def _spanning(meshes: Sequence[Any], *, related: bool) -> list[dist.ProcessGroup
 
     A norm needs them to be ``related``, so that each rank counts equally often.
     """
-    roots = {frozenset(compat.root_mesh(mesh).mesh.flatten().tolist()) for mesh in meshes}
+    roots = {_mesh_ranks(compat.root_mesh(mesh)) for mesh in meshes}
     if related and len(roots) > 1:
         raise ValueError(
             "clip_norm, skip_nonfinite and sw.total need every DTensor parameter on the same "

@@ -1,6 +1,6 @@
 """A step of DTensors, or of one rank's share of a model, as a step of plain tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,26 +18,28 @@ from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, ArraySpec, specs_of
 from stepwell.plan.trace import Plan, per_plan
 from stepwell.torch import compat, shards
-from stepwell.torch.ranks import Partition, TorchRanks
+from stepwell.torch.model_parallel import ModelParallel
+from stepwell.torch.ranks import Partition, TorchRanks, any_part_calls
 
 
 class Sharding:
     """What the ranks exchange in a step. It is rebuilt when a placement or a plan changes."""
 
-    def __init__(self, partition: Partition | None) -> None:
-        self._partition = partition
-        self._known: tuple[list[Any], list[Setting]] | None = None
+    def __init__(self, partition: Partition | None, parts: ModelParallel | None) -> None:
+        self._partition, self._parts = partition, parts
+        self._known: tuple[Any, ...] | None = None
         self._ranks: TorchRanks | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Sharding, (self._partition,)  # A process group cannot be copied.
 
     def local_step(self, owner: Owner, step: Step) -> Step:
         """Return the step of this rank's shards."""
         specs = list(map(compat.spec_of, step.params))
-        if (specs, step.settings) != self._known or not specs:
+        declared = self._parts and (self._parts.groups, self._parts.of_parameters)
+        if (specs, step.settings, declared) != self._known or not specs:
             self._ranks = self._known = None  # Every rank refuses the same parameters.
-            self._ranks, self._known = self._meet(owner, step), (specs, step.settings.copy())
+            self._ranks = self._meet(owner, step)
+            self._known = specs, step.settings.copy(), declared
+        if self._ranks:
+            self._ranks.note_gradients(step.grads)
         parts, grads, states = step.params.copy(), step.grads.copy(), step.states.copy()
         wrappers: list[Any] = []
         for index in (index for index, spec in enumerate(specs) if spec is not None):
@@ -64,12 +66,18 @@ class Sharding:
             if shards.is_dtensor(param):
                 about(owner.label(index), _check, param, setting, id(param) in listed)
                 listed.add(id(param))
-        if not (self._partition or listed):
+        plans, parts = [setting.plan for setting in settings], self._parts
+        if parts and parts.groups:
+            for setting in set(settings):
+                _check_in_parts(setting)
+        if not (parts and parts.groups and sums_over_model(step, settings)):
+            parts = None
+        elif parts.any_calls is None:
+            parts.any_calls = any_part_calls(parts, step.params, plans)
+        if not (self._partition or listed or parts):
             return None
         measures = guards_of(step.leading_options).measures
-        return TorchRanks(
-            step.params, [s.plan for s in settings], self._partition, measures=measures
-        )
+        return TorchRanks(step.params, plans, self._partition, parts, measures=measures)
 
     def fail(self, error: Exception) -> None:
         if self._ranks:
@@ -102,6 +110,19 @@ class ShardOwner:
         arrays = {key: x for key, x in made.items() if key in specs and x is not None}
         self._owner.keep(
             index, made | {k: shards.wrap(param, x, specs[k]) for k, x in arrays.items()}
+        )
+
+
+def sums_over_model(step: Step, settings: Iterable[Setting]) -> bool:
+    """Tell whether a step needs a sum over all parameters: the gradients' norm, or a total."""
+    return guards_of(step.leading_options).measures or any(s.plan.totals for s in settings)
+
+
+def _check_in_parts(setting: Setting) -> None:
+    if setting.recipe.rule.policy.count == "shared":
+        raise ValueError(
+            f"{setting.recipe.name} counts the updates of all its parameters together, which it "
+            "cannot do over the ranks of model_parallel; choose another recipe"
         )
 
 

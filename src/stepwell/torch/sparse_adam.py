@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepwell.plan.options import Options
 from stepwell.rules.lazy_adam import lazy_adam
+from stepwell.torch.arguments import DropInOptions
 from stepwell.torch.dropins import DropIn
 from stepwell.torch.update import Update, count_tensor
 
@@ -27,7 +27,7 @@ class SparseAdam(DropIn, torch.optim.SparseAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
 

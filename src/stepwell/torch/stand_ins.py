@@ -15,7 +15,7 @@ from stepwell.engine.owner import Owner
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat
-from stepwell.torch.ranks import has_other_ranks
+from stepwell.torch.model_parallel import has_other_ranks
 
 _DEEPSPEED = "a wrapper such as DeepSpeed's ZeRO"
 

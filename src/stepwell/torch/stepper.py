@@ -7,14 +7,16 @@ from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.plan.options import BackendName
 from stepwell.torch import compat, shards
+from stepwell.torch.model_parallel import ModelParallel, has_other_ranks
 from stepwell.torch.ranks import Partition
 from stepwell.torch.shard_salts import ShardHashes
-from stepwell.torch.sharded_steps import Sharding, ShardOwner
+from stepwell.torch.sharded_steps import Sharding, ShardOwner, sums_over_model
 from stepwell.torch.stand_ins import Given, refuse_flattened
 from stepwell.torch.tensors import TORCH
+from stepwell.torch.transient import Transient
 
 
-class Stepper:
+class Stepper(Transient):
     """Steps the same parameters again and again.
 
     Plain ones cost nothing more than on the engine: a DTensor cannot repeat their step, and is
@@ -23,6 +25,7 @@ class Stepper:
     Args:
         counted: Whether each parameter keeps a step count.
         partition: Set if ``ZeroRedundancyOptimizer`` gives other parameters to other ranks.
+        parts: The optimizer's ``model_parallel``, if these are all of its parameters.
         given: What the optimizer was given, to tell whether a wrapper has flattened it since.
         state_only: Make the state that a step would start from, and take no step.
 
@@ -36,14 +39,15 @@ class Stepper:
         *,
         counted: bool,
         partition: Partition | None = None,
+        parts: ModelParallel | None = None,
         given: Given | None = None,
         state_only: bool = False,
     ) -> None:
         self.engine = Engine(TORCH, backend, counted=counted, tolerant=True)
         self.shard_hashes = ShardHashes()
         self.cache: dict[type, list[Tensor]] = {}
-        self._sharding = Sharding(partition) if partition else None
-        self._given, self._state_only = given, state_only
+        self._sharding = Sharding(partition, parts) if partition else None
+        self._parts, self._given, self._state_only = parts, given, state_only
 
     def step(self, owner: Owner, step: Step) -> None:
         observed = compat.is_observed()
@@ -54,15 +58,16 @@ class Stepper:
                 "which would be lost; step outside them, or use torch.compile"
             )
         if self._sharding is None:
-            if not observed and self.engine.repeat(owner, step):
+            in_parts = self._parts is not None and self._parts.groups
+            if not (observed or in_parts) and self.engine.repeat(owner, step):
                 return
             if wrapper := self._given and self._given.flattener(step.params):
                 refuse_flattened(wrapper, owner, step.settings)
                 self.engine.expect_replanning()  # It may step one group after another.
-            if not shards.any_dtensor(step.params):
+            if not (in_parts or shards.any_dtensor(step.params)):
                 self._start(owner, step)
                 return
-            self._sharding = Sharding(None)
+            self._sharding = Sharding(None, self._parts)
         try:
             if not self._state_only:
                 self.shard_hashes.update(step)
@@ -81,4 +86,8 @@ class Stepper:
             self._sharding.fail(error)
 
     def _start(self, owner: Owner, step: Step) -> None:
+        if self._parts and has_other_ranks():
+            pairs = zip(step.settings, step.params, strict=True)
+            if sums_over_model(step, {setting.for_ndim(p.ndim) for setting, p in pairs}):
+                self._parts.check_known()
         (self.engine.make_state if self._state_only else self.engine.start)(owner, step)

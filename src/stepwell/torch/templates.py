@@ -13,6 +13,7 @@ from torch import Tensor
 from stepwell.formats.registry import holds
 from stepwell.torch import shards
 from stepwell.torch.tensors import TORCH
+from stepwell.torch.transient import Transient
 from stepwell.torch.update import Update
 
 
@@ -51,7 +52,7 @@ def _version(value: Any) -> Hashable:
     return TORCH.version(shards.local(value)) if isinstance(value, Tensor) else None
 
 
-class Template:
+class Template(Transient):
     """What was added to an optimizer's state so that a checkpoint has places to go.
 
     Attributes:

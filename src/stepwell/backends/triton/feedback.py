@@ -8,7 +8,7 @@ import numpy as np
 
 from stepwell.backends.framework import Device
 from stepwell.backends.jobs import Job
-from stepwell.backends.ranks import FailedElsewhere
+from stepwell.backends.ranks import DIFFERENT_GRADIENTS, FailedElsewhere
 from stepwell.backends.skips import MOST_IN_A_ROW, Skips
 from stepwell.backends.triton.launcher import DeviceTable, Launcher
 from stepwell.backends.triton.table import Mail
@@ -96,7 +96,8 @@ class Feedback:
             mailbox[Mail.CODE] = mailbox[Mail.ELSEWHERE] = 0
         if not code:
             raise FailedElsewhere(
-                "an earlier step failed on another rank, so none took it, nor this one"
+                "no rank took an earlier step, nor this one. Either that step failed on another "
+                f"rank, or {DIFFERENT_GRADIENTS}"
             )
         try:
             self._complaints[code](np.int64(value))

@@ -5,6 +5,7 @@ weights even for a rule that never reads them.
 """
 
 import functools
+from collections.abc import Mapping
 
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import PARAM, Graph, Node, ancestors
@@ -33,16 +34,23 @@ def as_change(program: Program, ndim: int | None) -> Program:
 
 def _change(graph: Graph, position: int) -> int | None:
     """Return a node minus the weight, if the weight is a term of it that can be dropped."""
-    node = graph.nodes[position]
+    changes: dict[int, int] = {}
+    for i in ancestors(graph.nodes, [position]):
+        if (change := _change_of_node(graph, graph.nodes[i], changes)) is not None:
+            changes[i] = change
+    return changes.get(position)
+
+
+def _change_of_node(graph: Graph, node: Node, changes: Mapping[int, int]) -> int | None:
+    """Do the same for one node, given the ``changes`` of the nodes before it."""
     if node == _WEIGHT:
         return graph.constant(0)
     if node.op not in ("add", "subtract", "multiply"):
         return None
     for term, other in (node.args,) if node.op == "subtract" else (node.args, node.args[::-1]):
-        if node.op != "multiply":
-            if (rest := _change(graph, term)) is not None:
-                return graph.apply(node.op, rest, other)
-        elif graph.nodes[term] == _WEIGHT:
+        if node.op != "multiply" and term in changes:
+            return graph.apply(node.op, changes[term], other)
+        if node.op == "multiply" and graph.nodes[term] == _WEIGHT:
             return graph.apply("multiply", term, graph.apply("subtract", other, graph.constant(1)))
     return None
 

@@ -45,6 +45,8 @@ def one_pass_recipes() -> dict[str, sw.Recipe]:
         if signature.return_annotation in (sw.Recipe, "Recipe") and not is_wrapper:
             required = [p.name for p in signature.parameters.values() if p.default is p.empty]
             recipe = constructor(**dict.fromkeys(required, 0.1))
+            if "train_mode" in recipe.hyperparams:
+                recipe = recipe.using(train_mode=True)
             if _takes_one_pass(recipe):
                 found[name] = recipe
     return found

@@ -45,7 +45,7 @@ def check_dense(recipe, backend, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("make", catalogue.BUILT_IN, ids=lambda f: f.__name__)
 def test_every_recipe_gives_its_norms_and_its_usual_result(make):
-    check_dense(make(), "cpu")
+    check_dense(catalogue.make(make), "cpu")
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)

@@ -45,6 +45,7 @@ def draw(seed, shape, dtype="float32"):
 def trained(recipe, shape=(6, WIDTH), dtype="float32", **options):
     table = draw(0, shape, dtype)
     opt = sw.Optimizer([table], recipe, **options)
+    opt.train()
     for step in (1, 2):
         opt.step([draw(step, shape, dtype)])
     return table, opt
@@ -222,7 +223,7 @@ def test_a_deferred_table_agrees_with_a_dense_one():
 
 
 def test_schedule_free_weights_can_be_evaluated_straight_afterwards():
-    table, opt = trained(sw.schedule_free_adamw(lr=0.1))
+    table, opt = trained(sw.schedule_free_adamw(lr=0.1).using(train_mode=True))
     table[0] = 3
     opt.reset(0, [0])
     opt.replace(0, table := np.concatenate([table, table[:1]]))

@@ -11,7 +11,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from stepwell import ops
 from tests.helpers import BACKENDS, assert_ran_on, assert_same
-from tests.pytorch.common import ADDITIONS, BY_AXES, NAMES, assert_equal, random
+from tests.pytorch.common import ADDITIONS, BY_AXES, NAMES, assert_equal, random, ready
 
 BF16 = ml_dtypes.bfloat16
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -40,7 +40,7 @@ def test_every_class_moves_bf16_weights_as_far_as_float32_ones(name):
     moved = []
     for dtype in (torch.float32, torch.bfloat16):
         param = torch.ones(64, 64, dtype=dtype)
-        run(getattr(optim, name)([param], lr=rate, **more), param, 1, 100)
+        run(ready(getattr(optim, name)([param], lr=rate, **more)), param, 1, 100)
         moved.append(1 - param.float().mean().item())
     assert moved[1] == pytest.approx(moved[0], rel=0.05)
 

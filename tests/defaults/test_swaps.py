@@ -14,14 +14,14 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.core.test_interrupts import interrupted
 from tests.helpers import assert_same, posix
-from tests.pytorch.common import assert_close, assert_equal, random
+from tests.pytorch.common import assert_close, assert_equal, random, ready
 from tests.reliability.children import assert_passes
 
 
 def trained(kind=optim.SGD, steps=3, **options):
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 3)
-    optimizer = kind(model.parameters(), lr=0.1, **options)
+    optimizer = ready(kind(model.parameters(), lr=0.1, **options))
     train(model, optimizer, steps)
     return model, optimizer
 
@@ -175,6 +175,7 @@ def test_the_best_weights_of_a_schedule_free_run_are_not_shifted(through_data):
 
 def test_the_best_arrays_are_not_shifted_and_others_are_refused():
     optimizer = sw.Optimizer([param := np.ones(4)], sw.schedule_free_adamw(lr=0.1))
+    optimizer.train()
     for step in range(6):
         optimizer.step([np.ones(4)])
         if step == 2:
@@ -230,6 +231,7 @@ def test_a_resume_follows_the_mode_that_the_weights_were_saved_in(weights_in_eva
 
 def test_a_step_from_arrays_that_were_saved_in_eval_mode_is_refused(tmp_path):
     optimizer = sw.Optimizer([param := np.ones(4)], sw.schedule_free_adamw(lr=0.1))
+    optimizer.train()
     for _ in range(3):
         optimizer.step([np.ones(4)])
     optimizer.save(tmp_path / "file")
@@ -269,6 +271,7 @@ def test_a_switch_passes_over_parameters_that_never_train():
     model = torch.nn.Linear(4, 3)
     others = [torch.zeros(3, dtype=torch.uint8), torch.nn.LazyLinear(2).weight]
     optimizer = optim.ScheduleFreeAdamW([*model.parameters(), *others], lr=0.1)
+    optimizer.train()
     train(model, optimizer, 3)
     expected = model.weight - 0.1 * optimizer.state[model.weight]["z_minus_x"]
     optimizer.eval()

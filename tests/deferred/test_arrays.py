@@ -211,7 +211,10 @@ def test_edits_dense_steps_and_missing_gradients_in_the_middle():
 
 
 def test_schedule_free_evaluates_the_dense_average():
-    runs = [Run(sw.schedule_free_adamw(), np.float64, deferred) for deferred in (True, False)]
+    runs = [
+        Run(sw.schedule_free_adamw().using(train_mode=True), np.float64, deferred)
+        for deferred in (True, False)
+    ]
     for run in runs:
         for count, batch in enumerate(batches(30)):
             run.step(count, *batch)

@@ -24,6 +24,10 @@ def name_of(constructor):
 
 
 def make(constructor, **arguments):
-    """Call a constructor, with 0.1 for each other argument that it requires."""
+    """Call a constructor, with 0.1 for each other argument that it requires.
+
+    A schedule-free recipe starts in train mode, so that it steps as any other does.
+    """
     parameters = inspect.signature(constructor).parameters.values()
-    return constructor(**{p.name: 0.1 for p in parameters if p.default is p.empty} | arguments)
+    recipe = constructor(**{p.name: 0.1 for p in parameters if p.default is p.empty} | arguments)
+    return recipe.using(train_mode=True) if "train_mode" in recipe.hyperparams else recipe

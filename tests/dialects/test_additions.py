@@ -48,7 +48,7 @@ def problem(dtype):
 
 def on_arrays(backend):
     def run(name, arguments, params, steps):
-        opt = sw.Optimizer(params, getattr(sw, name)(**arguments), backend=backend)
+        opt = common.ready(sw.Optimizer(params, getattr(sw, name)(**arguments), backend=backend))
         for lr, grads in zip(RATES, steps, strict=True):
             opt.hyperparams["lr"] = lr
             opt.step(grads)
@@ -59,7 +59,7 @@ def on_arrays(backend):
 
 
 def run_torch(opt, steps):
-    (group,) = opt.param_groups
+    (group,) = common.ready(opt).param_groups
     for lr, grads in zip(RATES, steps, strict=True):
         group["lr"] = lr
         for param, grad in zip(group["params"], grads, strict=True):

@@ -221,7 +221,9 @@ def test_bad_values():
         optim.AdamW([{"params": [param], "model_parallel": mesh["dp"]}], model_parallel=mesh["tp"])
     param.grad = torch.ones(3)
     with pytest.raises(ValueError, match="cannot do over the ranks of model_parallel"):
-        optim.RecipeOptimizer([param], arrayfire.AdamOptimizer(), model_parallel=mesh["tp"]).step()
+        optim.RecipeOptimizer(
+            [param], arrayfire.AdamOptimizer(0.1), model_parallel=mesh["tp"]
+        ).step()
 
 
 DIFFERING = {

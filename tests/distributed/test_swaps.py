@@ -9,7 +9,7 @@ import stepwell.torch as optim
 from tests.distributed.common import whole
 from tests.distributed.ranks import on_ranks
 from tests.distributed.test_wrappers import my_part, network, sharded, train, zero
-from tests.pytorch.common import assert_close, assert_equal, random
+from tests.pytorch.common import assert_close, assert_equal, random, ready
 
 BATCH = random(4, 3, dtype=torch.float64)
 
@@ -44,7 +44,8 @@ def test_a_swap_gives_one_processs_outputs_and_training_goes_on(wrapper, name, o
         model, part, views = network(), None, {"parameters_as_bucket_view": wrapper != "zero"}
         optimizer = zero(model.parameters(), kind, lr=0.1, **views, **options)
         inner = optimizer.optim
-    reference = kind(alone.parameters(), lr=0.1, **options)
+    reference = ready(kind(alone.parameters(), lr=0.1, **options))
+    ready(inner)
     train(model, optimizer, range(3), part)
     train(alone, reference, range(3))
     expected = outputs_around_a_swap(alone, reference, reference, None)

@@ -330,6 +330,8 @@ def test_a_schedule_free_switch_under_zero_reaches_every_weight():
     model, alone = network(), network()
     optimizer = zero(model.parameters(), optim.ScheduleFreeAdamW, lr=0.1)
     reference = optim.ScheduleFreeAdamW(alone.parameters(), lr=0.1)
+    optimizer.optim.train()
+    reference.train()
     train(model, optimizer, range(3))
     train(alone, reference, range(3))
     optimizer.optim.eval()

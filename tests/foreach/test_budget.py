@@ -86,4 +86,4 @@ def test_a_large_model_steps_in_parts_that_share_their_temporaries(monkeypatch):
     monkeypatch.setattr(parts, "_NEGLIGIBLE_BYTES", 0)
     in_parts, _ = account_of(optim, "AdamW", {}, dtype=torch.bfloat16)
     assert in_parts.peak_bytes <= 2 * size < whole.peak_bytes
-    Twins(of_class("ScheduleFreeAdamW", monitor=True), LAYER).step(2)
+    Twins(of_class("ScheduleFreeAdamW", monitor=True, train_mode=True), LAYER).step(2)

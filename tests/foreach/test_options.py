@@ -161,7 +161,7 @@ def test_the_average_catches_up_with_idle_parameters():
 
 
 def test_schedule_free_modes():
-    twins = Twins(of_class("ScheduleFreeAdamW", lr=0.1), FEW)
+    twins = Twins(of_class("ScheduleFreeAdamW", lr=0.1, train_mode=True), FEW)
     twins.step(3)
     trained = twins.here[0].cpu()
     for optimizer in (twins.ours, twins.kernels):
@@ -181,7 +181,8 @@ def test_schedule_free_modes():
     [
         ("AdamW", {"fused": True, "ema_decay": 0.5}),
         ("AdamW", {"state_dtype": "int8"}),
-        *((name, {}) for name in ("NAdam", "ASGD", "Adafactor", "Prodigy", "ScheduleFreeAdamW")),
+        *((name, {}) for name in ("NAdam", "ASGD", "Adafactor", "Prodigy")),
+        ("ScheduleFreeAdamW", {"train_mode": True}),
     ],
     ids=str,
 )
@@ -201,7 +202,7 @@ def test_a_resumed_run_equals_an_unbroken_one(name, options):
         i: {k: copy.copy(on_host(x)) for k, x in s.items()} for i, s in saved["state"].items()
     }
     (second := make(copies)).load_state_dict(saved)
-    unbroken, resumed = run(first, params, [3, 4]), run(second, copies, [3, 4])
+    unbroken, resumed = run(first, params, [3, 4, 5]), run(second, copies, [3, 4, 5])
     assert_equal(*([x.cpu() for x in tensors] for tensors in (params, copies)))
     assert (resumed.operations, resumed.waits) == (unbroken.operations, unbroken.waits)
 

@@ -24,7 +24,7 @@ CONFIGURED = {
     "Muon": {"momentum": 0.75},  # Its products are exact; see unfuse_lerp.
     "LAMB": {"eps": 1e-3},
     "AdEMAMix": {"betas": (0.8, 0.9, 0.95), "alpha_warmup": 4, "beta3_warmup": 4},
-    "ScheduleFreeAdamW": {"warmup_steps": 2, "r": 0.5},
+    "ScheduleFreeAdamW": {"warmup_steps": 2, "r": 0.5, "train_mode": True},
     **{name: {} for name in ("Lion", "LARS", "AdaBelief")},
 }
 CONFIGURED = {
@@ -32,6 +32,13 @@ CONFIGURED = {
 }
 CONFIGURED["Rprop"] = {"lr": 0.05, "step_sizes": (0.02, 0.07)}
 STATEFUL = {name: CONFIGURED[name] for name in NAMES}
+
+
+def ready(optimizer):
+    """Return an optimizer, after putting a schedule-free one in train mode."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
 
 
 def random(*shape, dtype=torch.float32, seed=0):

@@ -15,7 +15,7 @@ RECIPES = {
     "muon": sw.matched_muon(ns_dtype="float32"),
     "adafactor": sw.adafactor(),
     "prodigy": sw.prodigy(),
-    "schedule_free": sw.schedule_free_adamw(),
+    "schedule_free": sw.schedule_free_adamw().using(train_mode=True),
 }
 
 

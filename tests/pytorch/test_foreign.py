@@ -11,7 +11,15 @@ from torch.distributed.checkpoint import state_dict as distributed
 
 import stepwell as sw
 import stepwell.torch as optim
-from tests.pytorch.common import ADDITIONS, BY_AXES, NAMES, assert_close, assert_equal, random
+from tests.pytorch.common import (
+    ADDITIONS,
+    BY_AXES,
+    NAMES,
+    assert_close,
+    assert_equal,
+    random,
+    ready,
+)
 
 # The keys that timm 1.0's AdaBelief saves, with its defaults.
 TIMM = {
@@ -31,7 +39,7 @@ TIMM = {
 
 def stepped(make, steps=2):
     param = random(4, 6)
-    optimizer = make([param])
+    optimizer = ready(make([param]))
     for step in range(steps):
         param.grad = random(4, 6, seed=step + 1)
         optimizer.step()

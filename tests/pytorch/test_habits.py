@@ -18,14 +18,22 @@ from omegaconf import OmegaConf
 import stepwell as sw
 import stepwell.torch as optim
 from tests.helpers import assert_ran_on, run_python
-from tests.pytorch.common import ADDITIONS, BY_AXES, NAMES, assert_close, assert_equal, random
+from tests.pytorch.common import (
+    ADDITIONS,
+    BY_AXES,
+    NAMES,
+    assert_close,
+    assert_equal,
+    random,
+    ready,
+)
 
 EVERY = [*NAMES, *BY_AXES, *ADDITIONS, "SparseAdam", "RecipeOptimizer"]
 
 
 def build(name, params=None, **kwargs):
     recipe = {"recipe": sw.adamw()} if name == "RecipeOptimizer" else {}
-    return getattr(optim, name)(params or [with_grad()], **recipe, **kwargs)
+    return ready(getattr(optim, name)(params or [with_grad()], **recipe, **kwargs))
 
 
 def with_grad(*shape):
@@ -43,7 +51,7 @@ def through_a_file(state_dict):
 def test_an_optimizer_is_rebuilt_from_its_defaults(name):
     params = [with_grad(), with_grad()]
     first = build(name, params[:1], lr=0.125, clip_norm=0.5)
-    second = type(first)(params[1:], **first.defaults)
+    second = ready(type(first)(params[1:], **first.defaults))
     assert second.defaults == first.defaults
     first.step()
     second.step()

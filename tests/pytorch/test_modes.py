@@ -10,7 +10,7 @@ import torch
 import stepwell as sw
 import stepwell.torch as optim
 from tests.helpers import assert_ran_on
-from tests.pytorch.common import assert_close, assert_equal, random
+from tests.pytorch.common import assert_close, assert_equal, random, ready
 
 ARGUMENTS = {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.1}
 RECIPE = sw.schedule_free_adamw(**ARGUMENTS)
@@ -55,7 +55,7 @@ def test_the_switch_matches_the_authors(build):
 @each_kind
 def test_a_step_in_eval_mode_is_refused_also_after_a_checkpoint(build):
     params = make()
-    first = build(params)
+    first = ready(build(params))
     train(first, params, range(3))
     first.eval()
     loaded = [param.clone() for param in params]
@@ -76,7 +76,7 @@ def test_a_step_in_eval_mode_is_refused_also_after_a_checkpoint(build):
 
 def test_the_mode_survives_a_file_and_a_copy(tmp_path):
     params = make()
-    first, second = KINDS["arrays"](params), KINDS["arrays"](make())
+    first, second = ready(KINDS["arrays"](params)), KINDS["arrays"](make())
     train(first, params, range(2))
     first.eval()
     first.save(tmp_path / "opt.safetensors")
@@ -90,7 +90,7 @@ def test_the_mode_survives_a_file_and_a_copy(tmp_path):
 def test_each_schedule_free_weight_moves_once_and_no_other_moves():
     free, other = make()
     groups = [{"params": [free, free], "recipe": RECIPE}, {"params": [other]}]
-    optimizer = optim.RecipeOptimizer(groups, sw.adamw())
+    optimizer = ready(optim.RecipeOptimizer(groups, sw.adamw()))
     train(optimizer, [free, other], range(3))
     expected = free - 0.2 * optimizer.state[free]["z_minus_x"], other.clone()
     optimizer.eval()
@@ -103,7 +103,7 @@ def test_each_schedule_free_weight_moves_once_and_no_other_moves():
 
 def test_a_switch_that_fails_moves_nothing():
     params = make()
-    optimizer = KINDS["class"](params)
+    optimizer = ready(KINDS["class"](params))
     train(optimizer, params, range(3))
     before = [param.clone() for param in params]
     optimizer.state[params[1]]["z_minus_x"] = torch.ones(9)
@@ -115,7 +115,7 @@ def test_a_switch_that_fails_moves_nothing():
 
 def test_rows_that_a_lazy_run_never_met_keep_their_values_in_both_modes():
     table = np.ones((3, 2))
-    optimizer = sw.Optimizer([table], RECIPE, lazy=True)
+    optimizer = ready(sw.Optimizer([table], RECIPE, lazy=True))
     for row in (0, 0, 1):
         optimizer.step([sw.Rows([row], [[1.0, -1.0]])])
     optimizer.eval()
@@ -125,7 +125,7 @@ def test_rows_that_a_lazy_run_never_met_keep_their_values_in_both_modes():
 
 def test_a_switch_is_refused_while_the_running_average_is_swapped_in():
     params = make()
-    optimizer = optim.ScheduleFreeAdamW(params, **ARGUMENTS, ema_decay=0.5)
+    optimizer = ready(optim.ScheduleFreeAdamW(params, **ARGUMENTS, ema_decay=0.5))
     train(optimizer, params, range(3))
     with optimizer.averaged(), pytest.raises(RuntimeError, match="swapped in"):
         optimizer.eval()
@@ -136,7 +136,7 @@ def test_a_switch_is_refused_while_the_running_average_is_swapped_in():
 def test_a_compiled_caller_may_switch():
     def evaluate(wrap):
         params = make()
-        optimizer = KINDS["class"](params)
+        optimizer = ready(KINDS["class"](params))
         train(optimizer, params, range(3))
 
         @wrap
@@ -154,7 +154,7 @@ def test_a_compiled_caller_may_switch():
 def test_meta_tensors_step_and_switch():
     param = torch.ones(3, 2, device="meta")
     param.grad = torch.ones_like(param)
-    optimizer = KINDS["class"]([param])
+    optimizer = ready(KINDS["class"]([param]))
     for call in (optimizer.step, optimizer.eval, optimizer.train, optimizer.step):
         call()
     assert_ran_on(optimizer, "interpret")

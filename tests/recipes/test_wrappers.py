@@ -97,7 +97,7 @@ def test_caution_does_not_hold_back_decoupled_decay(make):
 
 @pytest.mark.parametrize("wrap", [sw.lookahead, sw.cautious, amplified])
 def test_a_wrapped_schedule_free_recipe_keeps_its_eval(wrap):
-    recipe = wrap(sw.schedule_free_adamw(lr=0.1))
+    recipe = wrap(sw.schedule_free_adamw(lr=0.1).using(train_mode=True))
     weight, optimizer = run(recipe, steps=7)
     average = weight - 0.1 * optimizer.state[0]["z_minus_x"]
     optimizer.eval()

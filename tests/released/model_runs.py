@@ -38,6 +38,7 @@ TORCH_RUNS = {
     "muon_model": ("MuonAdamW", torch.float32, {}),
 }
 DISTRIBUTED_RUNS = ["manifest", "bf16", "sgd_bf16", "int8", "muon_named", "muon_model"]
+DISTRIBUTED_RUNS += ["ftrl", "adagrad_da", "soap_int8"]
 ARRAY_RUNS = {
     "array_deferred": sw.adamw(lr=0.1),
     "array_ftrl": sw.ftrl(lr=0.1),

@@ -19,7 +19,7 @@ NOT_ELEMENTWISE = {
     "adafactor": (optim.Adafactor, "adafactor cannot see"),
     "rowwise": (lambda p: optim.RecipeOptimizer(p, sw.rowwise_adagrad()), "rowwise_adagrad"),
     "average": (lambda p: optim.AdamW(p, ema_decay=0.9), "an average"),
-    "schedule_free": (optim.ScheduleFreeAdamW, "an average"),
+    "schedule_free": (lambda p: optim.ScheduleFreeAdamW(p, train_mode=True), "an average"),
 }
 
 
@@ -108,6 +108,7 @@ def test_fsdp1_refuses_the_same():
 def test_a_swap_is_refused_if_the_optimizer_steps_master_copies(name):
     model = network()
     optimizer = optim.ScheduleFreeAdamW(model.parameters(), ema_decay=0.9, clip_norm=1.0)
+    optimizer.train()
     optimizer.param_groups[0]["params"] = copies = [p.detach().clone() for p in model.parameters()]
     for copy in copies:
         copy.grad = torch.ones_like(copy)

@@ -43,6 +43,24 @@ def test_the_export_and_the_checkpoints_hold_the_average(saves, tmp_path):
         assert_close({key: weights[key] for key in averages[0]}, averages[step - 1])
 
 
+def test_a_save_that_a_callback_makes_in_mid_run_holds_the_average(tmp_path):
+    from transformers import TrainerCallback
+
+    trainer, expected = trainer_for(tmp_path, save_strategy="no"), {}
+
+    class SaveNow(TrainerCallback):
+        def on_step_end(self, args, state, control, *, model, optimizer, **_):
+            if state.global_step == 3:
+                for name, param in model.named_parameters():
+                    expected[name] = param.detach() - 0.1 * optimizer.state[param]["z_minus_x"]
+                trainer.save_model(tmp_path / "export")
+
+    trainer.add_callback(SaveNow())
+    trainer.train()
+    weights = exported(tmp_path / "export")
+    assert_close({key: weights[key] for key in expected}, expected)
+
+
 def test_the_best_model_is_loaded_as_it_was_saved(tmp_path):
     every = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3}
     worst = {"metric_for_best_model": "loss", "greater_is_better": True}

@@ -210,7 +210,9 @@ def test_there_is_no_average_without_its_option():
 
 
 def test_nothing_that_leaving_the_block_would_undo_is_allowed_in_it():
-    optimizer = sw.Optimizer([param := np.ones(3)], sw.schedule_free_adamw(), ema_decay=0.5)
+    optimizer = sw.Optimizer(
+        [param := np.ones(3)], sw.schedule_free_adamw().using(train_mode=True), ema_decay=0.5
+    )
     for _ in range(3):
         optimizer.step([param.copy()])
     saved = optimizer.state_dict()

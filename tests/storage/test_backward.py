@@ -179,7 +179,7 @@ def test_reentrant_checkpointing_cannot_step_a_shared_parameter_twice():
     optimizer = optim.Adam(layer.parameters())
     for _ in range(2):
         x = checkpoint(layer, x, use_reentrant=True)
-    with pytest.raises(RuntimeError, match="got a second gradient"):
+    with pytest.raises(RuntimeError, match="pass use_reentrant=False"):
         optimizer.step_in_backward(x.sum())
     assert [state["step"] for state in optimizer.state.values()] == [1, 1]
 

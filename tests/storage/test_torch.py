@@ -87,6 +87,7 @@ def test_every_class_follows_float32_and_resumes_in_8_bits(name):
 
 def test_a_schedule_free_switch_loses_nothing_of_compensated_weights():
     optimizer = optim.ScheduleFreeAdamW(params := make(), lr=0.1, rounding="compensated")
+    optimizer.train()
     train(optimizer, range(5))
     before = copy.deepcopy(params)
     optimizer.eval()

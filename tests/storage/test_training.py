@@ -141,7 +141,11 @@ def centered(p, g, s, t, *, lr):
         (sw.adam(amsgrad=True), {"exp_avg"}, "feeds a slot that never forgets"),
         (sw.adam(betas=(0.9, 0.9999)), {"exp_avg"}, "its decay is above 0.9995"),
         (sw.rmsprop(centered=True), set(), "could cancel"),
-        (sw.schedule_free_adamw(), {"exp_avg_sq"}, "its decay changes during the run"),
+        (
+            sw.schedule_free_adamw().using(train_mode=True),
+            {"exp_avg_sq"},
+            "its decay changes during the run",
+        ),
         (sw.lars(weight_decay=0.1), {"momentum_buffer"}, None),
         (lookahead.using(lr=0.1), set(), "it holds weights"),
         (tethered.using(lr=0.1), set(), "it holds weights"),

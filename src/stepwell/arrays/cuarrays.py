@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.arrays.ndarrays import NUMPY, Host, NumPy, as_array, check_rows, to_host
-from stepwell.backends.framework import Buffer, Device, Sparse
+from stepwell.backends.framework import Buffer, Device, Sample, Samples, Sparse, sample_stride
 from stepwell.engine.rows import Rows
 from stepwell.graph.levels import Level
 from stepwell.plan.storage import SCALAR, ArraySpec
@@ -183,6 +183,14 @@ class CuPy(NumPy):
                 self._zeros[key] = self._cupy.zeros((), like.dtype)
                 self.device(like).wait()  # Any stream may read it from now on.
         return self._cupy.broadcast_to(self._zeros[key], like.shape)
+
+    def sample(self, arrays: Sequence[Any]) -> Samples:
+        def copy(array: Any) -> Any:
+            with array.device:
+                return self._cupy.ravel(array, "K")[:: sample_stride(array.size)].copy()
+
+        copies = [(x.shape, copy(x)) if self._owns(x) else None for x in arrays]
+        return lambda: [pair and Sample(pair[0], pair[1].tolist()) for pair in copies]
 
     def scalar(self, array: Any) -> Any:
         return array.reshape(()).copy() if self._owns(array) else super().scalar(array)

@@ -33,7 +33,7 @@ def set_mode(
     framework = framework_of(params)
     engine = Engine(framework, backend, counted=False, tolerant=True)
     switch(engine.step, framework, access.overwrites, _members(entries), training=training)
-    access.overwrites.note_own_write(framework, params)
+    access.overwrites.note_switch(framework, params)
     for entry in entries:
         _note_mode(entry, training)
 

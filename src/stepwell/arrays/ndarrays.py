@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.framework import Buffer, Device, Sparse
+from stepwell.backends.framework import Buffer, Device, Samples, Sparse
 from stepwell.backends.jobs import check_row
 from stepwell.engine.rows import Rows
 from stepwell.formats.dtypes import type_name
@@ -177,6 +177,9 @@ class NumPy:
         # NumPy counts no writes, so a sample of the values stands in.
         on_host = isinstance(array, np.ndarray)
         return array.flat[:: array.size // _SAMPLES | 1].tobytes() if on_host else None
+
+    def sample(self, arrays: Sequence[Any]) -> Samples:
+        return list  # The version is a sample already.
 
     def foreach(self) -> None:
         return None

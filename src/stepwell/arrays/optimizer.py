@@ -22,6 +22,7 @@ from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.modes import NOT_TRAINING, has_modes, is_evaluating
 from stepwell.engine.norms import NOT_MONITORED, Norms
 from stepwell.engine.phases import Step
+from stepwell.engine.restarted import Restarted, fresh_rows
 from stepwell.engine.restarts import Restart, check_replacement, height_of, read_rows
 from stepwell.engine.rows import Rows
 from stepwell.engine.state import apply, without
@@ -99,6 +100,7 @@ class Optimizer:
         self._owner, self._access = EntryOwner(entries, self._framework), Access()
         self._with_modes = [entry.param for entry in entries if has_modes(entry.recipe)]
         self._deferrals: dict[int, DeferredEntry] = {}  # By the parameter's position.
+        self._restarted = Restarted(self._framework)
         self._readers: dict[Any, SettingReader] = {}
         self._settings: list[Setting] = []  # Emptied by every edit.
         pairs = zip(self._read_settings(), entries, strict=True)
@@ -132,6 +134,9 @@ class Optimizer:
         with access.lock:
             access.begin_step()
             self._follow_weights()
+            if self._restarted:
+                self._follow_restarts()
+                self._restarted.clear()
             settings = self._read_settings()
             if self._evaluating:
                 raise RuntimeError(NOT_TRAINING)
@@ -211,6 +216,7 @@ class Optimizer:
             if deferred := self._deferrals.get(position):
                 deferred.catch_up(None if rows is None else self._framework.rows(rows, entry.param))
             apply(entry.state, Restart(entry.builder, setting, entry.state).reset(rows))
+            self._restarted.add(key, entry.param, setting, rows)
             self._access.overwrites.accept(self._framework, entry.param, entry.param)
 
     def replace(self, key: Any, new: Any, rows: Any = None) -> None:
@@ -238,15 +244,24 @@ class Optimizer:
             self._with_modes = [new if param is old else param for param in self._with_modes]
             self._access.overwrites.accept(self._framework, old, new)
             self._engine.forget(position)
+            self._restarted.replace(key, new, setting, fresh_rows(new, to_host(rows), height))
 
     def _member(self, key: Any) -> tuple[int, Entry, Setting]:
         position = self._position(key)
         self._access.check_unswapped()
         self._follow_weights()
+        self._follow_restarts()
         return position, self._entries[key], self._read_settings()[position]
 
+    def _follow_restarts(self) -> None:
+        """Restart again from any weights that were written after their ``reset``."""
+        if self._restarted and not self._access.swapped:
+            for key, rows in self._restarted.written(lambda key: self._entries[key].param):
+                entry = self._entries[key]
+                Restart(entry.builder, entry.setting(), entry.state).follow_weights(rows)
+
     def train(self) -> None:
-        """Undo :meth:`eval`. An optimizer starts in this mode, and steps in no other."""
+        """Let a schedule-free recipe step. Call this at the start, and after :meth:`eval`."""
         self._switch(training=True)
 
     def eval(self) -> None:
@@ -279,6 +294,7 @@ class Optimizer:
 
         def read() -> list[Setting]:
             self.catch_up()
+            self._follow_restarts()
             return self._read_settings()
 
         return AveragedArrays(self._access, self._entries.values(), read)
@@ -347,6 +363,7 @@ class Optimizer:
         self._access.check_unswapped()  # The weights saved beside it would not be the trained ones.
         self.catch_up()
         self._follow_weights()
+        self._follow_restarts()
         return checkpoint.export(list(self._entries.values()), self._engine.unused_slots())
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
@@ -363,6 +380,7 @@ class Optimizer:
                     vars(live).update(vars(loaded))
                 self._engine.forget_unused_slots()
                 self._states = [entry.state for entry in entries]
+                self._restarted.clear()
                 self._readers.clear()
                 self._settings.clear()
                 self._access.overwrites.note_load(projections)
@@ -400,12 +418,14 @@ class Optimizer:
             # A copy of the array may have been made before this one, while its rows were behind.
             behind = [one.entry for one in self._deferrals.values() if one.deferral.behind]
             self.catch_up()
+            self._follow_restarts()
             unused = self._engine.unused_slots()
             entries = [replace(e, state=without(e.state, unused)) for e in self._entries.values()]
             deferred = [self._keys[position] for position in self._deferrals]
             return {
                 "backend": self._backend,
                 "deferred": deferred,
+                "overwrites": self._access.overwrites.export(self._framework, self._params),
                 "current": {entry.key: entry.param.copy() for entry in behind},
                 "tree": self._nesting.tree,
                 "entries": copy.deepcopy(entries, memo),
@@ -423,6 +443,7 @@ class Optimizer:
         self._nesting = trees.Nesting(tree, self._framework.array_type)
         for key, values in state.get("current", {}).items():
             self._entries[key].param[...] = values
+        self._access.overwrites.restore(self._params, state.get("overwrites"))
         for key in state.get("deferred", ()):
             self.defer(key)
 

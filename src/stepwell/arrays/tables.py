@@ -43,6 +43,8 @@ class DeferredEntry:
                 else:
                     self.deferral.catch_up_rows(ids.reshape(-1))
                 overlook()
+                if ids is None:
+                    self.access.overwrites.resample(self.entry.framework, self.entry.param)
 
     def new_view(self) -> Any:
         """Return a view of the whole array. It stays alive for as long as any view of it does."""

@@ -115,6 +115,22 @@ class Identity(NamedTuple):
         return sum(map(operator.mul, self.offsets, self.strides))
 
 
+class Sample(NamedTuple):
+    """Some evenly spaced elements of an array. Only samples of equal form are compared."""
+
+    form: Hashable
+    values: list[Any]
+
+
+SAMPLE_SIZE = 16  # An array that has enough elements gives at least this many.
+Samples = Callable[[], list[Sample | None]]  # Waits for the device, and gives one for each array.
+
+
+def sample_stride(size: int) -> int:
+    """Return the distance between sampled elements. An odd one does not stay in one column."""
+    return max(size // SAMPLE_SIZE - 1, 0) | 1
+
+
 class Device(Hashable, Protocol):
     """A GPU, or the host standing in for one. Each device is one object.
 
@@ -226,6 +242,9 @@ class Framework(Hashable, Protocol):
 
     def version(self, array: Any) -> Hashable:
         """Return, cheaply and without waiting, something that most writes to an array change."""
+
+    def sample(self, arrays: Sequence[Any]) -> Samples:
+        """Copy a few elements of each array whose :meth:`version` misses writes. Does not wait."""
 
     def is_shared(self, value: Any) -> bool:
         """Tell whether a value is an array in host memory that other processes can write."""

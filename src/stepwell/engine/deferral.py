@@ -56,7 +56,7 @@ class Deferral:
     def __init__(
         self, framework: Framework, backend: BackendName | None, label: str, position: int
     ) -> None:
-        self._framework, self.label, self._owner = framework, label, _Owner(label, position)
+        self.framework, self.label, self._owner = framework, label, _Owner(label, position)
         self._engines = [Engine(framework, backend, counted=False, tolerant=True) for _ in range(2)]
         self.behind = self.dense = False
         self._steps = 0  # In the history, or more: a GPU skips a step without telling the host.
@@ -85,7 +85,7 @@ class Deferral:
         if not self._settings:
             return state, setting
         if not self._steps:  # So a resumed run draws the noise that an unbroken one does.
-            with computing(self._framework, weight, self._framework.describe(weight)):
+            with computing(self.framework, weight, self.framework.describe(weight)):
                 self._count[...] = state.get("step", 0)
         self._settings[0].scheduled = setting.scheduled
         self._weight, self._steps = weight, self._steps + bool(sparse)
@@ -99,7 +99,7 @@ class Deferral:
         self._weight = self._weight if self.behind else None
 
     def is_capturing(self, weight: Any) -> bool:
-        return self._framework.device(weight).capturing()
+        return self.framework.device(weight).capturing()
 
     def refuse_capture(self, weight: Any) -> None:
         """Raise an error if a CUDA graph is being captured, whose replays would go unnoticed."""
@@ -118,14 +118,14 @@ class Deferral:
         dense = (
             dense.with_idle_rows() if by_row and dense.values["ema_decay"] is not None else dense
         )
-        plans, allocate = deferred(dense.plan), self._framework.allocate
-        described = describe(self._framework, weight, self.label)
+        plans, allocate = deferred(dense.plan), self.framework.allocate
+        described = describe(self.framework, weight, self.label)
         specs = specs_of(plans.step, len(described.shape))
         dtypes = {HISTORY: "float64", LENGTH: "float64", REACHED: compute_type(described.dtype)}
         self._own = {key: allocate(weight, specs[key], dtype, 0) for key, dtype in dtypes.items()}
         self._count = allocate(weight, SCALAR, "float64", 0)
-        with computing(self._framework, weight, described):
-            self._no_row = self._framework.zeros(weight[:1])
+        with computing(self.framework, weight, described):
+            self._no_row = self.framework.zeros(weight[:1])
         quiet = {
             "numbers": array("d"),
             "on_device": {},
@@ -145,8 +145,8 @@ class Deferral:
     def catch_up_rows(self, ids: Any) -> None:
         """Bring some rows up to date. Their numbers are a contiguous int64 vector."""
         if self.behind:
-            with computing(self._framework, self._weight, self._framework.describe(self._weight)):
-                sources = self._framework.zeros(ids)
+            with computing(self.framework, self._weight, self.framework.describe(self._weight)):
+                sources = self.framework.zeros(ids)
             self._run(0, Sparse(ids, self._no_row, tuple(self._weight.shape[:1]), sources))
 
     def _run(self, which: int, gradient: Any) -> None:

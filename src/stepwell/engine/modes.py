@@ -18,7 +18,12 @@ from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import EvaluationPoint, Rule, rule
 
 MODE = "train_mode"
-NOT_TRAINING = "the optimizer is in eval mode; call its train() before the next step"
+NOT_TRAINING = (
+    "this schedule-free optimizer is in eval mode, as it is at the start and after eval(). Call "
+    "the optimizer's train() before you compute gradients and step, which puts the point to train "
+    "at in the weights. Call its eval() before you validate or save the model, which puts their "
+    "average there"
+)
 
 
 class Switched(NamedTuple):

@@ -145,11 +145,12 @@ class Restart:
         changes |= dict.fromkeys(dropped)
         return changes
 
-    def follow_weights(self) -> None:
-        """Have the slots that start as the weights take their present values."""
+    def follow_weights(self, rows: np.ndarray | None = None) -> None:
+        """Have the slots that start as the weights take their present values, in some rows."""
         names = [name for name, slot in self._slots.items() if slot.from_weight]
         with self._computing():
-            write_all(self._framework, lambda: [w for n in names for w in self._starts(n, ...)])
+            index = ... if rows is None else self._beside(rows)
+            write_all(self._framework, lambda: [w for n in names for w in self._starts(n, index)])
 
     def _starts(self, name: str, rows: Any) -> list[Write]:
         builder, setting, state = self._builder, self._setting, self._state

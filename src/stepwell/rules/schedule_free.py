@@ -38,7 +38,7 @@ def schedule_free_adamw_rule(
     warmup_steps: Term,
     r: Term,
     weight_lr_power: Term,
-    train_mode: bool = True,  # The front ends read it. As a hyperparameter, it is saved.
+    train_mode: bool = False,  # The front ends read it. As a hyperparameter, it is saved.
 ) -> Term:
     b1, b2 = betas
     lr = warmed(lr, t, warmup_steps)
@@ -78,8 +78,8 @@ def schedule_free_adamw(
         x = the mean of all z so far, each weighted by t**r * max(lr so far)**weight_lr_power
         p = b1 * x + (1 - b1) * z
 
-    The model to evaluate and to keep is x. ``opt.eval()`` puts it in the weights, and
-    ``opt.train()`` goes back. A step between the two is an error.
+    The model to evaluate and to keep is x, and ``opt.eval()`` puts it in the weights. Call
+    ``opt.train()`` before the first step and after each ``eval()``: a step without it is an error.
 
     Args:
         lr: The learning rate, which needs no schedule.
@@ -95,6 +95,7 @@ def schedule_free_adamw(
         >>> import numpy as np, stepwell as sw
         >>> w = np.ones(2)
         >>> opt = sw.Optimizer([w], sw.schedule_free_adamw(lr=0.1))
+        >>> opt.train()
         >>> for _ in range(2):
         ...     opt.step([np.array([5.0, -20.0])])
         >>> opt.eval()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, Unpack
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from stepwell.rules.adabelief import adabelief
 from stepwell.rules.ademamix import ademamix
+from stepwell.rules.hyperparams import POSITIVE, number
 from stepwell.rules.layerwise import lamb, lars
 from stepwell.rules.lion import lion
 from stepwell.rules.prodigy import prodigy
@@ -18,6 +20,7 @@ from stepwell.torch.arguments import TorchOptions, plain_values
 from stepwell.torch.dropins import DropIn
 from stepwell.torch.groups import Group
 from stepwell.torch.modes import WithModes
+from stepwell.torch.tensors import TORCH
 from stepwell.torch.update import Update
 
 
@@ -184,14 +187,19 @@ class SOAP(Addition):
         self._start(locals())
 
 
+def _was_written(shown: object) -> bool:
+    return isinstance(shown, Tensor) and bool(TORCH.version(shown))
+
+
 class Prodigy(Addition):
     """Runs :func:`stepwell.prodigy`, which describes the arguments.
 
-    Each group's ``"d"`` is a copy of the estimate, for logging; the state holds the real one.
+    Each group's ``"d"`` shows the estimate. To cap or to set it, give every group the same value.
     ``fsdp_in_use`` changes nothing, since shards are noticed.
     """
 
     _recipe = prodigy()
+    _shown: Any = None  # The estimate as the groups were last given it. None before the first step.
 
     def __init__(
         self,
@@ -220,10 +228,38 @@ class Prodigy(Addition):
         live = next((state["d"] for state in self.state.values() if "d" in state), None)
         # Reading one on a GPU would wait for it, and so would comparing the groups with before.
         shown = live if live is None else float(live) if live.is_cpu else live.clone()
+        self._shown = shown
         for group in self.param_groups:
             group["d"], self._groups_read = group["d0"] if shown is None else shown, None
 
+    def _take_edited_estimate(self) -> None:
+        """Give the state a ``"d"`` that the user has written in the groups, as prodigyopt would."""
+        groups = [group for group in self.param_groups if "d" in group]
+        for name in ("d_max", "d_numerator"):
+            if any(name in group for group in self.param_groups):
+                raise ValueError(
+                    f"a group has {name!r}, which Prodigy does not read there. Delete it, and "
+                    f"change opt.state[param][{name!r}] in place, which all parameters share"
+                )
+        if self._shown is None:
+            if any(group["d"] != group["d0"] for group in groups):
+                raise ValueError('before the first step, "d" is d0; pass d0 to the constructor')
+            return
+        edits = [group["d"] for group in groups]
+        # A tensor on a GPU is not compared, since that would wait for it. It may have been written.
+        if all(edit is self._shown for edit in edits) and not _was_written(self._shown):
+            return
+        if len(values := {number("prodigy: d", edit, POSITIVE) for edit in edits}) > 1:
+            raise ValueError(
+                f'all parameters share one estimate, so every group must have the same "d"; got '
+                f"{min(values)} and {max(values)}"
+            )
+        shared = {id(state["d"]): state["d"] for state in self.state.values() if "d" in state}
+        for estimate, value in product(shared.values(), values):
+            estimate.fill_(value)
+
     def _run(self, update: Update) -> None:
+        self._take_edited_estimate()
         super()._run(update)
         self._show_estimate()
 
@@ -232,8 +268,13 @@ class Prodigy(Addition):
             for group in state_dict["param_groups"]:
                 group["d"] = float(group.get("d", group["d0"]))
 
+        self._take_edited_estimate()
         with self.register_state_dict_post_hook(as_number, prepend=True):
             return super().state_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._take_edited_estimate()
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -6,12 +6,12 @@ the gradients gone, and the hooks last only as long as that call.
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stepwell.engine.access import Access
@@ -19,9 +19,11 @@ from stepwell.engine.interrupts import uninterrupted
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, shards
+from stepwell.torch.loss_scales import is_scaled
 from stepwell.torch.model_parallel import has_other_ranks
 from stepwell.torch.stepper import Stepper
 from stepwell.torch.update import Update
+from stepwell.torch.updated_weights import refusing_recomputation
 
 _REFUSAL = "step_in_backward() updates a parameter before the other gradients exist"
 ALREADY_STEPPED = (
@@ -76,6 +78,8 @@ def step_in_backward(
             run(alone)
         param.grad = None
         done.add(index)
+        if compat.is_in_backward():
+            hooks.enter_context(refusing_recomputation(param, partial(whole.label, index)))
 
     with uninterrupted(), ExitStack() as hooks:
         hooks.callback(setattr, access, "lock", access.lock)
@@ -109,10 +113,10 @@ def _check(loss: Tensor, update: Update) -> None:
         raise RuntimeError(f"{_REFUSAL}, so a step pre-hook would see none of them")
     if inspect.unwrap(type(optimizer).step).__module__ != f"{__package__}.base":
         raise RuntimeError(f"{_REFUSAL}, so it would pass by {type(optimizer).__name__}.step")
-    if any(map(_is_loss_scale, _factors(loss))):
+    if is_scaled(loss):
         raise RuntimeError(
-            f"{_REFUSAL}, so it cannot work with a GradScaler, which must check them all. If the "
-            "loss was multiplied by a float32 tensor that is no loss scale, use a Python number"
+            f"{_REFUSAL}, so it cannot work with a GradScaler, which must check them all. If "
+            "there is no scaler, multiply the loss by a Python number in place of a tensor"
         )
     for setting in {
         s.for_ndim(p.ndim) for s, p in zip(update.settings, update.params, strict=True)
@@ -148,33 +152,3 @@ def _check_setting(setting: Setting) -> None:
             f"{_REFUSAL}, so it cannot work with {setting.recipe.name}, which has to know the "
             "parameters that have none"
         )
-
-
-def _factors(loss: Tensor) -> Iterator[object]:
-    """Yield what a loss was multiplied by in the scalar arithmetic at the end of its graph."""
-    nodes, seen = [loss.grad_fn], set()
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen and node.name().startswith(_SCALAR_STEPS):
-            seen.add(node)
-            inputs = [function for function, _ in node.next_functions]
-            if node.name() == "MulBackward0" and inputs[1] is None:
-                yield compat.saved_factor(node)
-            nodes += inputs
-
-
-_SCALAR_STEPS = tuple(
-    f"{op}Backward"
-    for ops in (
-        "Mul Div Add Sub Neg Mean Sum",
-        "ToCopy Clone Stack Cat View Select Squeeze Unsqueeze",
-    )
-    for op in ops.split()
-)
-
-
-def _is_loss_scale(factor: object) -> bool:
-    """Tell whether a factor is what ``GradScaler`` multiplies by. That names itself nowhere."""
-    if not isinstance(factor, Tensor) or factor.dtype is not torch.float32 or factor.ndim:
-        return False
-    return factor.grad_fn is None and float(factor) > 1

@@ -1,6 +1,7 @@
 """What every stepwell optimizer adds to ``torch.optim.Optimizer``."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, repeat
@@ -17,6 +18,7 @@ from stepwell.engine.explain import Explanation, explanation
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.norms import NOT_MONITORED, Norms
 from stepwell.engine.projections import PROJECTION
+from stepwell.engine.restarted import Restarted
 from stepwell.plan.options import (
     OPTIONS,
     BackendName,
@@ -32,6 +34,7 @@ from stepwell.torch import (
     callers,
     checkpoints,
     compat,
+    earlier_layouts,
     encoded,
     in_place,
     loading,
@@ -44,8 +47,8 @@ from stepwell.torch import (
 from stepwell.torch.arguments import IMPLEMENTATIONS, plain_values
 from stepwell.torch.averaging import AveragedTensors
 from stepwell.torch.backward import ALREADY_STEPPED, step_in_backward
-from stepwell.torch.changes import Member
-from stepwell.torch.checkpoints import Stateless
+from stepwell.torch.changes import Member, raw_values
+from stepwell.torch.checkpoints import GivenOut
 from stepwell.torch.deferring import Tables
 from stepwell.torch.groups import Group, GroupSettings, inherited, label, listed
 from stepwell.torch.model_parallel import ModelParallel
@@ -94,7 +97,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     _access: Access
     _given: Given
     _model_parallel: ModelParallel
-    _given_out: Stateless | None = None  # The last state dict, if it had no state.
+    _restarted: Restarted | None = None
+    _state_has_twin = False  # Whether copy.copy has given another optimizer the same tensors.
+    _warned_of_frozen = False
+    _given_out: GivenOut | None = None  # Recognises the last state dict, if it comes back.
     _step_supports_amp_scaling = ScalingFlag()
     _partition: Partition | None = None  # Set if ZeroRedundancyOptimizer built this optimizer.
 
@@ -242,6 +248,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._sharing.check_covers(self.param_groups, self.state)
                 self._follow_unstarted()
                 self._sharing.note_start()
+            if self._restarted:
+                self._follow_unstarted()
+                self._restarted.clear()
             if self._stepper is None:
                 self._partition = callers.confirmed(self._partition, self)
                 self._stepper = self._new_stepper(self._partition, self._model_parallel)
@@ -289,6 +298,22 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._run(update)
         else:
             self._run(update)
+        if not (update.stepper.engine.ran or self._warned_of_frozen):
+            self._warn_if_frozen(update.params)
+
+    def _warn_if_frozen(self, params: Sequence[Tensor]) -> None:
+        """Warn of a step that could train nothing, as after a model has been given adapters."""
+        has_all = not (self._partition or self._model_parallel.groups)
+        frozen = all(isinstance(p, torch.nn.Parameter) and not p.requires_grad for p in params)
+        if params and has_all and frozen and all(param.grad is None for param in params):
+            self._warned_of_frozen = True
+            warnings.warn(
+                "stepwell: this step trained nothing, because all of the optimizer's parameters "
+                "are frozen. If the model was given adapters such as LoRA's after the optimizer "
+                "was built, build the optimizer again. Under Trainer, pass "
+                "optimizer_cls_and_kwargs in place of optimizers",
+                stacklevel=1,
+            )
 
     def _run(self, update: Update) -> None:
         """Run an update. A class adds here what its state needs beside the engine's."""
@@ -376,6 +401,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             inner.replace(old, new, rows)
             return
         with self._access.lock, uninterrupted():
+            self._follow_unstarted()
             member = self._member(old)
             if self._partition:
                 raise ValueError("ZeroRedundancyOptimizer would not know of the replacement")
@@ -399,6 +425,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("the tensor is not a parameter of this optimizer")
         self._follow_weights()
         self._drop_template()
+        if self._restarted is None:
+            self._restarted = Restarted(TORCH)
         wrapper = self._given.flattener(params)
         pieces = (
             "it is a DTensor"
@@ -406,7 +434,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             else wrapper and f"{wrapper} has flattened it"
         )
         setting, tables = self._settings_by_parameter()[places[0]], self._tables or Tables()
-        return Member(self, tables, param, places, labels[places[0]], setting, pieces)
+        return Member(
+            self, tables, param, places, labels[places[0]], setting, pieces, self._restarted
+        )
 
     def _follow_weights(self) -> None:
         """Compare the weights with what was loaded for them, in a class that needs to."""
@@ -441,9 +471,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
 
     def _follow_unstarted(self) -> None:
-        if self._sharing and self._sharing.early and not self._access.swapped:
-            params = [param for _, param in listed(self.param_groups)]
+        """Give new weights to the slots that start as a copy of them, and have not yet stepped."""
+        is_early = self._sharing and self._sharing.early
+        if self._access.swapped or not (is_early or self._restarted):
+            return
+        params = [param for _, param in listed(self.param_groups)]
+        if self._sharing:
             self._sharing.follow_weights(lambda i: self._member(params[i]).follow_weights())
+        if self._restarted:
+            for i, rows in self._restarted.written(lambda i: raw_values(params[i])):
+                self._member(params[i]).follow_weights(rows)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Give the parameters their ``ema_decay`` averages until the ``with`` block ends."""
@@ -569,10 +606,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                     manifests.attach(
                         self.param_groups, state_dict, unstepped, counted=self._counted
                     )
+                    earlier_layouts.adapt_on_load(state_dict, self._read_settings())
                 for live, group in zip(self.param_groups, state_dict["param_groups"], strict=True):
                     names = self._recipe_of(live).hyperparams  # A scheduler may have set them.
                     group |= plain_values(group, [*names, *OPTIONS, "initial_lr"])
-                self._given_out = None if states or template else Stateless.of(state_dict)
+                self._given_out = None if template else GivenOut(state_dict)
 
             with self.register_state_dict_post_hook(settle, prepend=True):
                 return super().state_dict()
@@ -588,11 +626,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         with self._access.lock, uninterrupted():
             self._access.check_unswapped()
             self.catch_up()
-            held = in_place.held_arrays(self.state)
+            held = in_place.held_arrays(self.state, only_shared=self._state_has_twin)
 
             def finish(_: object) -> None:
                 loading.unwrap(self.state)  # For a subclass whose __setstate__ does not call ours.
                 in_place.put_back(self.state, held)
+                self._restarted, self._state_has_twin = None, False
                 for engine in self._engines:
                     engine.forget_unused_slots()
                 projections = {
@@ -624,14 +663,25 @@ class FusedOptimizer(torch.optim.Optimizer):
                     if self._template:  # If the load failed, it holds a part of the checkpoint.
                         self._template.drop(if_unused=False)
 
+    def __copy__(self) -> Self:
+        """Return an optimizer with the same groups and state, until either of the two loads."""
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        self._state_has_twin = twin._state_has_twin = True  # noqa: SLF001
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         with self._access.lock:
             self._access.check_unswapped()
             self.catch_up()
             self._drop_template()
+            self._follow_unstarted()
             self._model_parallel.read(self.param_groups)
             names = (compat.SCALING_FLAG, "_sharing", "_model_parallel")
             kept = {name: value for name, value in vars(self).items() if name in names}
+            params = [param for _, param in listed(self.param_groups)]
+            if overwrites := self._access.overwrites.export(TORCH, params):
+                kept["_overwrites"] = overwrites
             state = self._whole_step(self.state)
             return {**super().__getstate__(), "state": state, "_backend": self._backend, **kept}
 
@@ -643,6 +693,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         loading.shard_factors(state["state"])
         loading.decode_averages(state["state"])
         super().__setstate__(state)
+        if overwrites := vars(self).pop("_overwrites", None):
+            self._access.overwrites.restore([p for _, p in listed(self.param_groups)], overwrites)
         if "_model_parallel" in state or "_model_parallel" not in vars(self):
             self._model_parallel = ModelParallel.restored(state.get("_model_parallel"))
         for param in [key for key in self.state if isinstance(key, Tensor)]:

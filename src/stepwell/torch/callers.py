@@ -113,6 +113,25 @@ def is_priming(groups: Sequence[Group]) -> bool:
     return (isinstance(rate, Tensor) or not rate) and in_distributed_checkpoint()
 
 
+def is_recomputing() -> bool:
+    """Tell whether a checkpoint, or a custom autograd function, is running in a backward pass."""
+    packages = ("torch.utils.checkpoint", "torch.autograd.function")
+    return compat.is_in_backward() and any(any(_frames(package)) for package in packages)
+
+
+def stored_entries(part: object) -> dict[str, Any]:
+    """Describe by key what a checkpoint holds for a dict that its ``load`` is walking through."""
+    kind = getattr(sys.modules.get(_CHECKPOINT), "Metadata", ())
+    metadata: Any = next((x for x in checkpoint_variables() if isinstance(x, kind)), None)
+    walks = (frame.f_locals for frame in _frames(_CHECKPOINT))
+    path = next((x["path"] for x in walks if x.get("value") is part and "path" in x), None)
+    if metadata is None or path is None:
+        return {}
+    prefix = ".".join(map(str, path)) + "."
+    entries = metadata.state_dict_metadata.items()
+    return {key.removeprefix(prefix): entry for key, entry in entries if key.startswith(prefix)}
+
+
 def calling_trainer() -> Any:
     """Return the Hugging Face ``Trainer`` that is calling, if one is."""
     owners = (frame.f_locals.get("self") for frame in _frames(_TRAINER))

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stepwell.backends.jobs import describe
+from stepwell.engine.restarted import Restarted, fresh_rows
 from stepwell.engine.restarts import Restart, check_replacement, height_of, read_rows
 from stepwell.engine.state import StateBuilder, apply
 from stepwell.plan.settings import Setting
@@ -15,6 +17,11 @@ from stepwell.torch.deferring import Tables
 from stepwell.torch.groups import listed
 from stepwell.torch.tables import as_it_is, unwatched
 from stepwell.torch.tensors import TORCH
+
+
+def raw_values(weight: Tensor) -> Any:
+    """Return this rank's part of a weight, without catching a deferred table up."""
+    return shards.local(unwatched(weight))
 
 
 def _on_host(rows: Any) -> Any:
@@ -27,6 +34,7 @@ class Member:
 
     Attributes:
         places: Its positions among all the parameters.
+        restarted: The optimizer's restarts since its last step, by each parameter's position.
         pieces: Names what has cut it into pieces, if anything has.
     """
 
@@ -37,9 +45,10 @@ class Member:
     label: str
     setting: Setting
     pieces: str | None
+    restarted: Restarted
 
     def _restart(self, weight: Tensor) -> Restart:
-        part, held = shards.local(unwatched(weight)), as_it_is(self.optimizer.state.get(self.param))
+        part, held = raw_values(weight), as_it_is(self.optimizer.state.get(self.param))
         builder = StateBuilder(TORCH, self.label, part, describe(TORCH, part, self.label))
         return Restart(builder, self.setting, {key: shards.local(x) for key, x in held.items()})
 
@@ -55,9 +64,10 @@ class Member:
         self.tables.catch_up_one(self.param, ids)
         if changes := self._restart(self.param).reset(rows):
             apply(self.optimizer.state[self.param], changes)
+        self.restarted.add(self.places[0], raw_values(self.param), self.setting, rows)
 
-    def follow_weights(self) -> None:
-        self._restart(self.param).follow_weights()
+    def follow_weights(self, rows: np.ndarray | None = None) -> None:
+        self._restart(self.param).follow_weights(rows)
 
     def replace(self, new: Tensor, rows: Any) -> None:
         self._check_whole("replace")
@@ -75,6 +85,8 @@ class Member:
         items = [(new, state) if key is old else (key, held) for key, held in states.items()]
         states.clear()  # A step is quickest while the states are in the parameters' order.
         states.update(items)
+        fresh = fresh_rows(new, _on_host(rows), height)
+        self.restarted.replace(self.places[0], raw_values(new), self.setting, fresh)
         if new in states:
             encoded.mark(states, new)
             self.tables.watch(states)

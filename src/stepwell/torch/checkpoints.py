@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from stepwell.backends.codec import Codec
 from stepwell.engine.state import without
@@ -19,26 +21,39 @@ from stepwell.torch import callers, conversions, foreign, in_place, manifests, s
 from stepwell.torch.encoded import EncodedState
 from stepwell.torch.groups import Group, label
 from stepwell.torch.tensors import TORCH
+from stepwell.torch.transient import Transient
 
 State = dict[str, Any]
 _MOMENTUM = "momentum_buffer"
 
 
-class Stateless(NamedTuple):
-    """Parts of a state dict that was given out before the first step."""
+class GivenOut(Transient):
+    """Recognises a plain state dict that torch.distributed.checkpoint has loaded into.
 
-    states: dict[Any, Any]
-    params: list[list[int]]
+    That loads only the keys which the dict has already, and replaces each group's list of
+    parameters with an equal one. This object keeps no tensor alive.
+    """
 
-    @classmethod
-    def of(cls, state_dict: dict[str, Any]) -> Stateless:
-        return cls(state_dict["state"], [group["params"] for group in state_dict["param_groups"]])
+    def __init__(self, state_dict: dict[str, Any]) -> None:
+        states = state_dict["state"]
+        tensor = next(_tensors_in(states), None)
+        self._params = [group["params"] for group in state_dict["param_groups"]]
+        self._states = states if tensor is None else None
+        self._id, self._tensor = id(states), None if tensor is None else weakref.ref(tensor)
 
     def was_filled(self, state_dict: dict[str, Any]) -> bool:
-        """Tell whether it has come back with new values in its groups, and still with no state."""
-        groups = zip(state_dict["param_groups"], self.params, strict=False)
-        replaced = all(group["params"] is not ours for group, ours in groups)
-        return state_dict["state"] is self.states and not self.states and replaced
+        states, groups = state_dict["state"], state_dict["param_groups"]
+        # A new dict may have been given a freed one's id, but not its tensors too.
+        same = id(states) == self._id
+        if same and self._tensor:
+            same = any(tensor is self._tensor() for tensor in _tensors_in(states))
+        pairs = zip(groups, self._params, strict=False)
+        return same and all(group["params"] is not ours for group, ours in pairs)
+
+
+def _tensors_in(states: Mapping[Any, Any]) -> Iterator[Tensor]:
+    values = (x for state in states.values() if isinstance(state, dict) for x in state.values())
+    return (value for value in values if isinstance(value, Tensor))
 
 
 def whole_step(states: dict[Any, Any], unused: Sequence[Any], *, snapshot: bool) -> dict[Any, Any]:
@@ -97,7 +112,7 @@ class Loader(NamedTuple):
     restore_state: Callable[[Setting, str, Tensor, Mapping[str, Any], Group], State]
     recipe_of: Callable[[Group], Recipe]
     setting_of: Callable[[Group], Setting]
-    given_out: Stateless | None
+    given_out: GivenOut | None
 
     def vetted(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Return a checked copy of a state dict, for torch to install."""
@@ -110,6 +125,7 @@ class Loader(NamedTuple):
             return state_dict  # torch has its own errors for this.
         groups, arrived, states = [], dict(state_dict["state"]), {}
         distributed = callers.in_distributed_checkpoint()
+        filled = self.given_out is not None and self.given_out.was_filled(state_dict)
         limits: list[float | None] = []
         for number, (live, given) in enumerate(zip(live_groups, saved_groups, strict=True)):
             saved = manifests.detach(number, given, arrived, distributed=distributed)
@@ -119,15 +135,11 @@ class Loader(NamedTuple):
             setting = self.setting_of(group)
             ndims = {param.ndim for param in live["params"]} if setting.plan.by_ndim else {0}
             slots = {slot for ndim in ndims for slot in setting.for_ndim(ndim).plan.slots}
-            if slots and self.given_out and self.given_out.was_filled(state_dict):
-                raise ValueError(
-                    "this is the optimizer's own state_dict() from before its first step, and "
-                    "torch.distributed.checkpoint found no place in it for the saved state; pass "
-                    "the optimizer itself to its load(), or use get_state_dict"
-                )
+            if slots and filled:
+                _check_had_places(number, live, [bool(arrived.get(key)) for key in saved["params"]])
             own = [arrived[key] for key in saved["params"] if key in arrived]
             foreign.check_rule(setting.recipe, saved, own)
-            if distributed and any(param.requires_grad for param in live["params"]):
+            if (distributed or filled) and any(param.requires_grad for param in live["params"]):
                 had = (self.setting_of(live).for_ndim(ndim).plan.slots for ndim in ndims)
                 manifests.check_arrived(number, slots.difference(*had), own)
             for position, (key, param) in enumerate(
@@ -144,6 +156,18 @@ class Loader(NamedTuple):
             if any(limits) and "clip_norm" in group:  # The saved norm covers just its own groups.
                 group["clip_norm"] = limit
         return {**state_dict, "state": arrived | states, "param_groups": groups}
+
+
+def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> None:
+    """Refuse a plain state dict that had no place for the saved state of a trainable parameter."""
+    for position, param in enumerate(group["params"]):
+        if not has_state[position] and (param.requires_grad or not isinstance(param, Parameter)):
+            raise ValueError(
+                "this is the optimizer's own state_dict() from before its first step of "
+                f"{label(number, group, position)}, so torch.distributed.checkpoint found no place "
+                "in it for any saved state of that parameter; pass the optimizer itself to its "
+                "load(), or use get_state_dict"
+            )
 
 
 def _without_leftovers(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:

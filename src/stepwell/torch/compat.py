@@ -49,6 +49,11 @@ def unscale(tensors: list[Tensor], factor: Tensor) -> None:
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
 
 
+def scale_of(scaler: object) -> Tensor | None:
+    """Return a ``GradScaler``'s scale, unless it is disabled or has not yet scaled anything."""
+    return getattr(scaler, "_scale", None)
+
+
 def foreach(name: str) -> Callable[..., Any]:
     """Return one of torch's ops on lists of tensors."""
     function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")

@@ -39,6 +39,19 @@ from stepwell.torch.scalars import WithScalars, scalar_type
 from stepwell.torch.tensors import TORCH
 
 
+def _hide_from_registries(kind: type) -> None:
+    """Give a class a private path, so that a name such as "AdamW" still means torch's class.
+
+    LightningCLI and class-resolver, which PyKEEN uses, list all subclasses of ``Optimizer`` by
+    name, and fail on a repeated one. The first passes over private classes, and the second over
+    private modules. Pickle looks a class up by its path, so that path is made to work too.
+    """
+    module, (package, _, name) = sys.modules[kind.__module__], kind.__module__.rpartition(".")
+    kind.__module__, kind.__qualname__ = f"{package}._{name}", f"_{kind.__name__}"
+    sys.modules[kind.__module__] = module
+    setattr(module, kind.__qualname__, kind)
+
+
 class DropIn(FusedOptimizer):
     _recipe: ClassVar[Recipe]
     _torch_class: ClassVar[Any]  # Not looked up by name, which a program may have rebound to ours.
@@ -49,10 +62,8 @@ class DropIn(FusedOptimizer):
             keys = inspect.signature(cls.__init__).parameters.keys() - {"self", "params", "options"}
             foreign.SIGNATURES.append(foreign.Signature(cls._recipe, frozenset(keys)))
             if hasattr(torch.optim, cls.__name__):
-                # LightningCLI finds classes by name, and passes over private ones. So "AdamW"
-                # still means torch's. Pickle looks a class up by this name.
-                cls._torch_class, cls.__qualname__ = cls.__bases__[-1], f"_{cls.__name__}"
-                setattr(sys.modules[cls.__module__], cls.__qualname__, cls)
+                cls._torch_class = cls.__bases__[-1]
+                _hide_from_registries(cls)
 
     def _construct(self, arguments: Mapping[str, Any]) -> None:
         """Pass a constructor's ``locals()`` on to torch's."""

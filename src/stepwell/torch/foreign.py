@@ -11,11 +11,12 @@ from stepwell.torch.arguments import IMPLEMENTATIONS
 from stepwell.torch.groups import Group
 
 _DECOUPLED = "decoupled_weight_decay"
-# Other libraries' settings that change the maths, and the value at which each does not.
+# Other libraries' settings that change the maths, and the value at which each does not. A limit
+# such as max_grad_norm is not listed, because training loops keep keys like it in groups too.
 _NEUTRAL = {
     **dict.fromkeys(("amsgrad", "ams_bound", "rectify", "caution", "cautious"), False),
     **dict.fromkeys(("corrected_weight_decay", "fixed_decay", "lr_in_momentum"), False),
-    **dict.fromkeys(("trust_clip", "clipping_threshold", "max_grad_norm", "adam_debias"), False),
+    **dict.fromkeys(("trust_clip", "adam_debias"), False),
     **dict.fromkeys(("bias_correction", "correct_bias", "grad_averaging"), True),
 }
 _RENAMED = dict.fromkeys(
@@ -49,8 +50,9 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
             and not isinstance(recipe.declared(name).default, bool)
         ):
             raise ValueError(f"a saved group lacks {name!r}, so it is not from {recipe.name}")
-    for name in saved.keys() & _RENAMED.keys() - live.keys():
-        group[_RENAMED[name]] = bool(group.pop(name))
+    if _DECOUPLED not in saved:
+        for name in saved.keys() & _RENAMED.keys() - live.keys():
+            group[_RENAMED[name]] = bool(group.pop(name))
     # A group with all of our keys is ours or torch's, so its other keys are likely the user's.
     foreign = any(name in live and name not in saved for name in (*own, "differentiable"))
     for name in sorted(group.keys() - {*own, *live, *_HARMLESS}, key=str):

@@ -45,13 +45,14 @@ def lend(states: dict[Any, Any]) -> None:
     _LENT.update({id(alias): alias for alias in aliases.values()})
 
 
-def held_arrays(states: Mapping[Any, Any]) -> Held:
+def held_arrays(states: Mapping[Any, Any], *, only_shared: bool) -> Held:
+    """List the tensors that a load may write into: all, or only those in shared memory."""
     return [
         (param, key, value)
         for param, state in states.items()
         if isinstance(param, Tensor)
         for key, value in state.items()
-        if _is_reusable(value)
+        if _is_reusable(value) and (not only_shared or TORCH.is_shared(value))
     ]
 
 

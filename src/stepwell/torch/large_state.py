@@ -1,4 +1,4 @@
-"""Memory for large state on the host: untouched until it is used, and in huge pages.
+"""Memory for large state on a Linux host: untouched until it is used, and in huge pages.
 
 A sparse step touches each row's page once, so on a large table it waits mostly for page walks.
 NumPy asks for huge pages by itself, and torch does not.
@@ -7,18 +7,13 @@ NumPy asks for huge pages by itself, and torch does not.
 import ctypes
 import mmap
 import sys
-import weakref
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from stepwell.torch import compat
 
 _LARGE_BYTES = 1 << 24
 _HUGE_BYTES = 1 << 26  # Allocations this large are mappings of their own.
-_ALIGNMENT = 64
-_MADE: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -26,22 +21,33 @@ def is_large(tensor: Tensor) -> bool:
 
 
 def is_placed_by_user(tensor: Tensor) -> bool:
-    """Tell whether a tensor's memory is neither torch's nor ours, as a mapped file's is."""
-    storage = tensor.untyped_storage()
-    return not storage.resizable() and storage not in _MADE
+    """Tell whether a tensor's memory is not torch's own, as a mapped file's is not."""
+    return not tensor.untyped_storage().resizable()
+
+
+def _advise(start: int, end: int, advice: int) -> bool:
+    size = ctypes.c_size_t(end - start)
+    return not ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, advice)
+
+
+def _zero_lazily(start: int, end: int) -> bool:
+    """Give whole pages back to the system, which supplies zeros as they are next touched."""
+    first, last = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, end & -mmap.PAGESIZE
+    witness = ctypes.c_uint8.from_address(first)
+    witness.value = 1  # An emulator may ignore the advice, and shared memory keeps its content.
+    if not _advise(first, last, mmap.MADV_DONTNEED) or witness.value:
+        return False
+    ctypes.memset(start, 0, first - start)
+    ctypes.memset(last, 0, end - last)
+    return True
 
 
 def filled(slot: Tensor, value: complex) -> Tensor:
-    """Return a tensor like a new, empty one, that holds a value."""
-    if not is_large(slot) or compat.is_observed():
+    """Fill a new, empty tensor with a value."""
+    if sys.platform != "linux" or not is_large(slot) or compat.is_observed():
         return slot.fill_(value)
-    if value == 0:  # The system supplies pages of zeros as they are first written.
-        memory = np.zeros(slot.nbytes + _ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % _ALIGNMENT :][: slot.nbytes]
-        _MADE.add(storage := torch.from_numpy(memory).untyped_storage())
-        slot.set_(storage, 0, slot.shape, slot.stride())
-    if sys.platform == "linux" and slot.nbytes >= _HUGE_BYTES:  # It is free to decline.
-        start = slot.data_ptr() & -mmap.PAGESIZE
-        size = ctypes.c_size_t(slot.data_ptr() + slot.nbytes - start)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
-    return slot if value == 0 else slot.fill_(value)
+    start, end = slot.data_ptr(), slot.data_ptr() + slot.nbytes
+    is_filled = value == 0 and _zero_lazily(start, end)
+    if slot.nbytes >= _HUGE_BYTES:
+        _advise(start & -mmap.PAGESIZE, end, mmap.MADV_HUGEPAGE)  # The system is free to decline.
+    return slot if is_filled else slot.fill_(value)

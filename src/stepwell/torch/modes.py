@@ -19,13 +19,20 @@ from stepwell.torch.update import Update
 
 class WithModes(FusedOptimizer):
     def train(self) -> None:
-        """Undo :meth:`eval`. An optimizer starts in this mode, and steps in no other."""
+        """Let a schedule-free recipe step. Call this at the start, and after :meth:`eval`."""
         if self._switch(training=True):
-            mode_callbacks.evaluate_before_saves()
+            mode_callbacks.watch_calling_trainer()
 
     def eval(self) -> None:
         """Put the average of a schedule-free recipe in its weights. Others are left alone."""
         self._switch(training=False)
+
+    def add_param_group(self, param_group: Group) -> None:
+        has_own_mode = isinstance(param_group, dict) and MODE in param_group
+        training = self._built and any(group[MODE] for group in self._with_modes().values())
+        super().add_param_group(param_group)
+        if training and not has_own_mode and has_modes(self._recipe_of(self.param_groups[-1])):
+            self.param_groups[-1][MODE] = True
 
     def _with_modes(self) -> dict[int, Group]:
         groups = enumerate(self.param_groups)
@@ -33,6 +40,8 @@ class WithModes(FusedOptimizer):
 
     def _switch(self, *, training: bool) -> bool:
         """Return whether any group has modes."""
+        if isinstance(inner := self._wrapped(), WithModes):
+            return inner._switch(training=training)  # noqa: SLF001
         self._follow_weights()
         groups = self._with_modes()
         # Training loops call train() before every step.
@@ -57,7 +66,7 @@ class WithModes(FusedOptimizer):
             if self._partition:
                 callers.publish_weights(self._partition)
                 callers.publish_groups(self._partition)
-            access.overwrites.note_own_write(TORCH, params)
+            access.overwrites.note_switch(TORCH, params)
 
     def _members(self, groups: dict[int, Group]) -> list[Switched]:
         settings = self._read_settings()

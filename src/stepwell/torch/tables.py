@@ -30,7 +30,7 @@ _METHODS = (
     *("is_floating_point", "is_complex", "is_contiguous", "is_shared", "requires_grad_"),
     *("__hash__", "register_hook", "register_post_accumulate_grad_hook"),
 )
-_BLIND = {
+BLIND = {
     *(
         getattr(getattr(Tensor, name), access)
         for name in _PROPERTIES
@@ -53,6 +53,7 @@ class Table:
         layers: The modules that are known to hold the weight.
         reader: What made the last step dense by being able to read the weight unseen, if anything.
         steps_with_reader: How many steps in a row have been dense for that reason.
+        check_read: If set, it is called before each read of the weight, and may refuse that.
     """
 
     def __init__(self, deferral: Deferral, access: Access) -> None:
@@ -61,6 +62,7 @@ class Table:
         self.layers = weakref.WeakSet[Module]()
         self.reader: str | None = None
         self.steps_with_reader = 0
+        self.check_read: Callable[[Tensor], None] | None = None
         self.busy = self._orphaned = self._was_looked_up = False
 
     def attach(self, weight: Any) -> None:
@@ -103,6 +105,14 @@ class Table:
                 self.add_layer(layer)
         self._was_looked_up = True
 
+    def before_read(self, ids: Tensor | None = None) -> None:
+        """Get some rows, or by default all, ready for a function of torch's to read."""
+        if (weight := self.weight) is not None:
+            self.deferral.refuse_capture(weight)
+            if self.check_read:
+                self.check_read(weight)
+            self.catch_up(ids)
+
     def catch_up(self, ids: Tensor | None = None) -> None:
         """Bring some rows up to date, or by default all."""
         if self.deferral.behind:
@@ -111,7 +121,11 @@ class Table:
                     return
                 try:
                     self.busy = True
-                    self.deferral.catch_up() if ids is None else self.deferral.catch_up_rows(ids)
+                    if ids is None:
+                        self.deferral.catch_up()
+                        self._access.overwrites.resample(self.deferral.framework, self.weight)
+                    else:
+                        self.deferral.catch_up_rows(ids)
                 finally:
                     self.finish_work()
         if self._orphaned:
@@ -186,8 +200,7 @@ def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
                     return func(*args, **kwargs)
         tables = list(filter(None, map(table_of, _deferred_in([*args, *kwargs.values()]))))
         for table in tables:
-            table.deferral.refuse_capture(table.weight)
-            table.catch_up()
+            table.before_read()
         if not compat.is_observed():
             return func(*args, **kwargs)
         with ExitStack() as stack:
@@ -199,10 +212,9 @@ def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 def _catch_up_rows(weight: Tensor, ids: Tensor) -> bool:
     """Return False if a row is out of range, so that torch can raise its own error for that."""
     if table := table_of(weight):
-        table.deferral.refuse_capture(weight)
         table.note_lookup()
         try:
-            table.catch_up(ids)
+            table.before_read(ids)
         except IndexError:
             return False
     return True
@@ -235,7 +247,7 @@ class DeferredParameter(Parameter):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if torch.compiler.is_compiling() or func not in _BLIND:
+        if torch.compiler.is_compiling() or func not in BLIND:
             return _run(func, args, kwargs or {})
         with compat.without_subclasses():
             return func(*args, **kwargs or {})

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepwell.backends import namespace
-from stepwell.backends.framework import Buffer, Device, Sparse
+from stepwell.backends.framework import Buffer, Device, Samples, Sparse
 from stepwell.backends.jobs import check_row
 from stepwell.backends.protocol import Backend
 from stepwell.backends.words import signed
@@ -25,6 +25,7 @@ from stepwell.torch.addresses import address_of
 from stepwell.torch.autocast import without_autocast
 from stepwell.torch.devices import device_of, why_no_kernels
 from stepwell.torch.large_state import filled
+from stepwell.torch.samples import sample
 from stepwell.torch.table_gradients import TableGradient
 from stepwell.torch.tables import table_of
 
@@ -218,6 +219,9 @@ class Torch:
 
     def version(self, array: Any) -> Hashable:
         return compat.version(array)
+
+    def sample(self, arrays: Sequence[Any]) -> Samples:
+        return sample(arrays, _is_plain)
 
     def is_shared(self, value: Any) -> bool:
         plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided

@@ -119,7 +119,7 @@ class Deferral:
             dense.with_idle_rows() if by_row and dense.values["ema_decay"] is not None else dense
         )
         plans, allocate = deferred(dense.plan), self.framework.allocate
-        described = describe(self.framework, weight, self.label)
+        described = self._described = describe(self.framework, weight, self.label)
         specs = specs_of(plans.step, len(described.shape))
         dtypes = {HISTORY: "float64", LENGTH: "float64", REACHED: compute_type(described.dtype)}
         self._own = {key: allocate(weight, specs[key], dtype, 0) for key, dtype in dtypes.items()}
@@ -145,7 +145,7 @@ class Deferral:
     def catch_up_rows(self, ids: Any) -> None:
         """Bring some rows up to date. Their numbers are a contiguous int64 vector."""
         if self.behind:
-            with computing(self.framework, self._weight, self.framework.describe(self._weight)):
+            with computing(self.framework, self._weight, self._described):
                 sources = self.framework.zeros(ids)
             self._run(0, Sparse(ids, self._no_row, tuple(self._weight.shape[:1]), sources))
 

@@ -5,12 +5,12 @@ import pkgutil
 import pytest
 
 from stepwell import dialects
-from tests.conformance.replay import REPRODUCED
-from tests.conformance.test_recordings import BUILT_IN, FOR_BUILT_IN
 from tests.dialects import catalogue
+from tests.dialects.conformance.replay import REPRODUCED
+from tests.dialects.conformance.test_recordings import BUILT_IN, FOR_BUILT_IN
 from tests.dialects.live_cases import ADDITIONS, KERAS, OPTAX, SCHEDULE_FREE, TORCH
-from tests.pytorch.common import BY_AXES
-from tests.recipes.cases import PRODIGY, SOAP, TIMM
+from tests.rules.recipes.cases import PRODIGY, SOAP, TIMM
+from tests.torch.common import BY_AXES
 
 # These are the very lists that parametrize the comparisons.
 CHECKED = {

@@ -13,11 +13,11 @@ from triton.backends.compiler import GPUTarget
 
 import stepwell as sw
 from stepwell.backends.triton import jit, keys, launcher
-from tests.axes.rules import random_rule as with_axes
-from tests.conformance import replay
-from tests.core.strategies import BUILT_IN, random_rule
 from tests.cuda import assembly
 from tests.cuda.test_kernels import aligned
+from tests.dialects.conformance import replay
+from tests.engine.strategies import BUILT_IN, random_rule
+from tests.rules.axes.rules import random_rule as with_axes
 
 
 @sw.rule(state={"m": sw.Slot(), "r": sw.Slot(per="row")})

@@ -11,9 +11,9 @@ import itertools
 import torch
 
 from stepwell.backends.triton import jit, keys, launcher, self_test
-from stepwell.torch import update
-from stepwell.torch.devices import TorchDevice
-from stepwell.torch.tensors import TORCH
+from stepwell.torch.stepping import update
+from stepwell.torch.tensors.devices import TorchDevice
+from stepwell.torch.tensors.framework import TORCH
 
 
 class Machine:

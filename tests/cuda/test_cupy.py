@@ -6,8 +6,8 @@ import pytest
 import stepwell as sw
 from stepwell import dialects, ops
 from stepwell.backends.triton import keys
-from tests.core.strategies import BUILT_IN
 from tests.cuda.rigs import SimulatedCuPy, interpreted
+from tests.engine.strategies import BUILT_IN
 from tests.helpers import assert_ran_on, skips_steps
 
 pytestmark = pytest.mark.slow

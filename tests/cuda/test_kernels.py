@@ -6,10 +6,10 @@ import pytest
 
 import stepwell as sw
 from stepwell.backends.triton.table import DENSE_TILE, SPARSE_TILE
-from tests.conformance import replay
-from tests.core.strategies import BUILT_IN, random_rule, scattered
-from tests.core.test_kernels import assert_identical, guarded, random_shapes, seeds
 from tests.cuda.rigs import interpreted
+from tests.dialects.conformance import replay
+from tests.engine.strategies import BUILT_IN, random_rule, scattered
+from tests.engine.test_kernels import assert_identical, guarded, random_shapes, seeds
 from tests.helpers import DTYPES, assert_ran_on, assert_same
 
 pytestmark = interpreted

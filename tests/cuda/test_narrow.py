@@ -9,7 +9,7 @@ import stepwell.torch as optim
 from tests.cuda import test_cupy
 from tests.cuda.test_torch import Twins
 from tests.helpers import assert_ran_on, skips_steps
-from tests.pytorch.common import assert_equal
+from tests.torch.common import assert_equal
 
 pytestmark = pytest.mark.slow
 NARROW = {"rounding": "compensated", "state_dtype": "int8", "ema_decay": 0.5}

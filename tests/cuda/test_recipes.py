@@ -9,7 +9,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.cuda.test_torch import Twins
 from tests.helpers import skips_steps
-from tests.pytorch.common import ADDITIONS, BY_AXES, CONFIGURED
+from tests.torch.common import ADDITIONS, BY_AXES, CONFIGURED
 
 pytestmark = pytest.mark.slow
 MATRICES = [(5, 8), (70, 30)]

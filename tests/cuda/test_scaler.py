@@ -5,7 +5,7 @@ import torch
 
 import stepwell.torch as optim
 from tests.helpers import assert_ran_on
-from tests.pytorch.common import STATEFUL, assert_close, random
+from tests.torch.common import STATEFUL, assert_close, random
 
 pytestmark = pytest.mark.slow
 

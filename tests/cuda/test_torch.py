@@ -10,11 +10,11 @@ import torch
 import stepwell as sw
 import stepwell.torch as optim
 from stepwell import ops
-from stepwell.torch.tensors import TORCH
-from tests.core.strategies import random_rule
+from stepwell.torch.tensors.framework import TORCH
 from tests.cuda.rigs import ON_GPU, SimulatedTorch, interpreted
+from tests.engine.strategies import random_rule
 from tests.helpers import assert_ran_on, assert_same, skips_steps
-from tests.pytorch.common import NAMES, STATEFUL, assert_close, assert_equal, random
+from tests.torch.common import NAMES, STATEFUL, assert_close, assert_equal, random
 
 pytestmark = pytest.mark.slow
 SHAPES = [(5, 8), (2100,), (3,)]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import stepwell.torch as optim
-from stepwell.backends.framework import Buffer
-from stepwell.torch import devices
-from stepwell.torch.tensors import TORCH
+from stepwell.jobs.arrays import Buffer
+from stepwell.torch.tensors import devices
+from stepwell.torch.tensors.framework import TORCH
 from tests.cuda.rigs import SimulatedTorch, interpreted
 from tests.cuda.test_torch import Twins
 

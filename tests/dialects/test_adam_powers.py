@@ -7,7 +7,7 @@ import pytest
 
 import stepwell as sw
 from stepwell.dialects import paddle, tensorflow
-from tests.conformance import replay
+from tests.dialects.conformance import replay
 from tests.helpers import BACKENDS, assert_same
 
 FOLDER = Path(replay.__file__).with_name("recordings") / "adam"

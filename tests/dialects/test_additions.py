@@ -14,10 +14,10 @@ import torch
 import stepwell as sw
 import stepwell.optax
 import stepwell.torch
-from tests.conformance import replay
+from tests.dialects.conformance import replay
 from tests.dialects.live_cases import ADDITIONS, SCHEDULE_FREE
 from tests.helpers import BACKENDS, assert_ran_on
-from tests.pytorch import common
+from tests.torch import common
 
 pytestmark = pytest.mark.slow
 CLASSES = {name.lower(): getattr(stepwell.torch, name) for name in common.ADDITIONS}

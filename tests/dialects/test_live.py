@@ -15,9 +15,9 @@ import torch
 
 import stepwell as sw
 from stepwell import dialects
-from tests.conformance import replay
-from tests.conformance.replay import OnArrays
-from tests.conformance.test_front_ends import OnJax, OnTorch
+from tests.dialects.conformance import replay
+from tests.dialects.conformance.replay import OnArrays
+from tests.dialects.conformance.test_front_ends import OnJax, OnTorch
 from tests.dialects.live_cases import KERAS, OPTAX, TORCH
 
 pytestmark = pytest.mark.slow

@@ -12,9 +12,9 @@ from stepwell.backends.cpu.batch import CpuBatch
 from stepwell.backends.interpreter.batch import InterpretedBatch
 from stepwell.dialects import paddle
 from stepwell.ops import calls
-from tests.conformance import replay
-from tests.conformance.replay import RECORDED, assert_close
 from tests.dialects import catalogue
+from tests.dialects.conformance import replay
+from tests.dialects.conformance.replay import RECORDED, assert_close
 from tests.helpers import DTYPES, assert_ran_on, assert_same, run_python
 
 

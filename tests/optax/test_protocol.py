@@ -10,7 +10,7 @@ from optax import contrib
 import stepwell as sw
 from stepwell import dialects
 from stepwell.optax import transform
-from tests.conformance.replay import assert_close
+from tests.dialects.conformance.replay import assert_close
 from tests.helpers import assert_same
 
 pytestmark = pytest.mark.slow

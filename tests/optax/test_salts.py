@@ -8,8 +8,8 @@ import pytest
 
 import stepwell as sw
 from stepwell.optax import salts, transform
+from tests.formats.test_restarts import RATE, ROUND, SIZE, STEPS, assert_noise_was_independent
 from tests.helpers import assert_same, run_python
-from tests.storage.test_restarts import RATE, ROUND, SIZE, STEPS, assert_noise_was_independent
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from flax.training.train_state import TrainState
 
 import stepwell as sw
 from stepwell.optax import transform
-from tests.conformance.replay import assert_close
+from tests.dialects.conformance.replay import assert_close
 from tests.helpers import ROOT, assert_same
 from tests.optax import released
 

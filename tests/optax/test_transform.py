@@ -1,4 +1,4 @@
-"""Recipes as optax transformations. The recordings run through them in tests/conformance."""
+"""Recipes as optax transformations. tests/dialects/conformance replays recordings on them."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import pytest
 import stepwell as sw
 from stepwell.dialects import arrayfire, chainer
 from stepwell.optax import transform
-from tests.conformance.replay import assert_close
+from tests.dialects.conformance.replay import assert_close
 from tests.helpers import assert_ran_on, assert_same, run_python
 
 pytestmark = pytest.mark.slow

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from tests.helpers import assert_ran_on
-from tests.pytorch.common import assert_equal
 from tests.released import runs
+from tests.torch.common import assert_equal
 
 FOLDER = Path(__file__).with_name("fd85392")
 SAVED = pickle.loads((FOLDER / "pickles-and-ends.pickle").read_bytes())

@@ -24,7 +24,7 @@ ERRORS = {
     # Rounding decides a part of SOAP's first basis, so only the steps' size is the same.
     **dict.fromkeys(("SOAP", "soap_int8"), 2 * len(runs.AFTER) * 3e-3),
 }
-# tests/recipes/test_muon_checkpoints.py resumes these, whose groups are no longer the default.
+# test_muon_checkpoints.py resumes these, whose groups are no longer the default.
 REGROUPED = ("muon_named", "muon_model")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 

@@ -11,8 +11,8 @@ import stepwell.torch as optim
 from stepwell.dialects import keras, tensorflow
 from tests.dialects import catalogue
 from tests.helpers import BACKENDS, assert_ran_on, assert_same
-from tests.pytorch.common import NAMES, STATEFUL, assert_equal, random
-from tests.pytorch.test_checkpoints import through_a_file, train
+from tests.torch.common import NAMES, STATEFUL, assert_equal, random
+from tests.torch.test_checkpoints import through_a_file, train
 
 EVERY = catalogue.BUILT_IN + catalogue.DIALECTS
 CENTERED = [f for f in EVERY if "centered" in inspect.signature(f).parameters]

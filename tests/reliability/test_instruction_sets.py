@@ -8,7 +8,7 @@ import pytest
 import stepwell as sw
 from stepwell.backends.cpu.batch import CHUNK
 from stepwell.backends.llvm import jit
-from tests.core.strategies import random_rule
+from tests.engine.strategies import random_rule
 from tests.helpers import assert_ran_on
 from tests.reliability.cases import WALKERS, assert_agree, assert_states_agree, draw, every_case
 from tests.reliability.cpus import Wide, compiling_for

@@ -1,4 +1,4 @@
-"""Ctrl-C leaves a step whole or undone. tests/core does the same at each line for arrays."""
+"""Ctrl-C leaves a step whole or undone. tests/engine does the same at each line for arrays."""
 
 import copy
 import signal
@@ -83,8 +83,8 @@ def test_an_interrupt_at_every_line_of_a_drop_in(name, earlier_steps):
     import torch
 
     import stepwell.torch
-    from tests.core.test_interrupts import every_line, interrupted
-    from tests.pytorch.common import CONFIGURED, assert_equal
+    from tests.engine.test_interrupts import every_line, interrupted
+    from tests.torch.common import CONFIGURED, assert_equal
 
     def start(steps):
         params = [torch.ones(2, 3), torch.ones(2, 3)]

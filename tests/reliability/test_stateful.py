@@ -13,8 +13,8 @@ import torch
 
 import stepwell as sw
 import stepwell.torch as optim
-from tests.core.strategies import scattered
 from tests.dialects import catalogue
+from tests.engine.strategies import scattered
 from tests.helpers import assert_ran_on, skips_steps
 from tests.reliability.cases import (
     CASES,

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from stepwell.arrays.entries import Entry
-from stepwell.backends.framework import computing
-from stepwell.engine.projections import PROJECTION, with_projection
 from stepwell.engine.state import check_complete, without
+from stepwell.jobs.arrays import computing
+from stepwell.lifecycle.projections import PROJECTION, with_projection
 from stepwell.plan.options import OPTIONS, STORAGE, clean_option
 from stepwell.rules.matched_muon import saved_layout
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from stepwell.arrays.ndarrays import NUMPY, Host, NumPy, as_array, check_rows, to_host
-from stepwell.backends.framework import Buffer, Device, Sample, Samples, Sparse, sample_stride
 from stepwell.engine.rows import Rows
 from stepwell.graph.levels import Level
+from stepwell.jobs.arrays import Buffer, Device, Sample, Samples, Sparse, sample_stride
 from stepwell.plan.storage import SCALAR, ArraySpec
 
 _get_address = attrgetter("data.ptr")

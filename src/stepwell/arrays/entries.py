@@ -9,13 +9,13 @@ import numpy as np
 
 from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.ndarrays import NumPy
-from stepwell.backends.jobs import about, describe
-from stepwell.engine.averaging import current_average
 from stepwell.engine.owner import ReadOnlyOwner
 from stepwell.engine.salts import read_salt, salt_array
 from stepwell.engine.state import StateBuilder, apply, decode_average, read_count
 from stepwell.formats.noise import SALT
 from stepwell.formats.registry import ENCODINGS, encoding_of, keys_of
+from stepwell.jobs.job import about, describe
+from stepwell.lifecycle.averaging import current_average
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE, TIMES
 from stepwell.plan.device_numbers import hide_device_numbers, on_gpu

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 
 from stepwell.arrays.cuarrays import framework_of
 from stepwell.arrays.entries import Entry
-from stepwell.engine.access import Access
-from stepwell.engine.averaging import Averaged, Weight
 from stepwell.engine.engine import Engine
-from stepwell.engine.modes import MODE, Switched, is_evaluating, switch
-from stepwell.engine.projections import in_other_mode
+from stepwell.lifecycle.access import Access
+from stepwell.lifecycle.averaging import Averaged, Weight
+from stepwell.lifecycle.modes import MODE, Switched, is_evaluating, switch
+from stepwell.lifecycle.projections import in_other_mode
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.options import BackendName
 from stepwell.plan.settings import Setting

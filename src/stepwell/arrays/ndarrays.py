@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.framework import Buffer, Device, Samples, Sparse
-from stepwell.backends.jobs import check_row
 from stepwell.engine.rows import Rows
 from stepwell.formats.dtypes import type_name
 from stepwell.graph.levels import Level
+from stepwell.jobs.arrays import Buffer, Device, Samples, Sparse
+from stepwell.jobs.job import check_row
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.storage import ArraySpec
 

@@ -13,19 +13,19 @@ from stepwell.arrays.entries import Entry, EntryOwner, Hyperparams, Overrides, P
 from stepwell.arrays.modes import AveragedArrays, follow_weights, set_mode
 from stepwell.arrays.ndarrays import to_host
 from stepwell.arrays.tables import DeferredArray, DeferredEntry
-from stepwell.backends.jobs import about, describe, setting_for
-from stepwell.engine.access import Access
-from stepwell.engine.deferral import Deferral, check_deferrable
 from stepwell.engine.engine import Engine
 from stepwell.engine.explain import Explanation, explanation
 from stepwell.engine.interrupts import uninterrupted
-from stepwell.engine.modes import NOT_TRAINING, has_modes, is_evaluating
 from stepwell.engine.norms import NOT_MONITORED, Norms
 from stepwell.engine.phases import Step
-from stepwell.engine.restarted import Restarted, fresh_rows
-from stepwell.engine.restarts import Restart, check_replacement, height_of, read_rows
 from stepwell.engine.rows import Rows
 from stepwell.engine.state import apply, without
+from stepwell.jobs.job import about, describe, setting_for
+from stepwell.lifecycle.access import Access
+from stepwell.lifecycle.deferral import Deferral, check_deferrable
+from stepwell.lifecycle.modes import NOT_TRAINING, has_modes, is_evaluating
+from stepwell.lifecycle.restarted import Restarted, fresh_rows
+from stepwell.lifecycle.restarts import Restart, check_replacement, height_of, read_rows
 from stepwell.plan.options import (
     OPTIONS,
     Options,

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from stepwell.arrays.entries import Entry
-from stepwell.engine.access import Access
-from stepwell.engine.deferral import Deferral
-from stepwell.engine.references import other_references
+from stepwell.lifecycle.access import Access
+from stepwell.lifecycle.deferral import Deferral
+from stepwell.lifecycle.references import other_references
 
 # The attributes of an array that say nothing of its values.
 _METADATA = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "device")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from stepwell.backends.framework import Framework
 from stepwell.backends.interpreter.batch import Interpreter
-from stepwell.backends.jobs import Job
-from stepwell.backends.protocol import Backend
-from stepwell.backends.skips import Skips
 from stepwell.graph.nodes import PARAM
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Backend
+from stepwell.jobs.job import Job
+from stepwell.jobs.skips import Skips
 from stepwell.plan.options import BackendName
 
 _FALLBACK: BackendName = "interpret"

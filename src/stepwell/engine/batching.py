@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from stepwell.backends.choice import Backends
-from stepwell.backends.framework import Framework
-from stepwell.backends.jobs import Job, check_row_range
-from stepwell.backends.library import LibraryBatch
-from stepwell.backends.protocol import Batch, Refused
-from stepwell.backends.ranks import Ranks
-from stepwell.backends.shared import SharedSlots
-from stepwell.backends.sums import Sums
+from stepwell.backends.library.batch import LibraryBatch
+from stepwell.backends.library.shared_slots import SharedSlots
 from stepwell.engine import overlap
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Batch, Refused
+from stepwell.jobs.job import Job, check_row_range
+from stepwell.jobs.ranks import Ranks
+from stepwell.jobs.sums import Sums
 from stepwell.plan.settings import fetch_device_numbers
 
 # Decides whether two arrays may share memory. If their jobs differ, these then run in turn.

@@ -5,16 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from stepwell.backends.framework import Buffer, Framework, Sparse, computing
-from stepwell.backends.jobs import (
-    Job,
-    check,
-    describe,
-    describe_arrays,
-    may_skip,
-    operand_specs,
-    setting_for,
-)
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.residuals import with_residual
@@ -24,6 +14,16 @@ from stepwell.engine.state import Changes, StateBuilder, can_advance, check_comp
 from stepwell.formats.noise import SALT
 from stepwell.formats.registry import holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
+from stepwell.jobs.arrays import Buffer, Framework, Sparse, computing
+from stepwell.jobs.job import (
+    Job,
+    check,
+    describe,
+    describe_arrays,
+    may_skip,
+    operand_specs,
+    setting_for,
+)
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.plan.settings import Setting

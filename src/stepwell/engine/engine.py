@@ -7,9 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from stepwell.backends.choice import Backends
-from stepwell.backends.framework import Framework, Sparse
-from stepwell.backends.jobs import Job, about
-from stepwell.backends.ranks import Ranks
 from stepwell.engine.batching import make_batches, share_sums
 from stepwell.engine.binding import Binding
 from stepwell.engine.explain import Summary, summarize
@@ -21,6 +18,9 @@ from stepwell.engine.owner import Owner
 from stepwell.engine.phases import BoundSchedule, Step
 from stepwell.engine.replay import Replay
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.job import Job, about
+from stepwell.jobs.ranks import Ranks
 from stepwell.plan.options import BackendName, check_agreement
 from stepwell.plan.settings import Setting
 from stepwell.plan.totals import check_alike

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from stepwell.backends.jobs import Job
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.formats.format import Format
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
+from stepwell.jobs.job import Job
 from stepwell.plan.listing import listing
 from stepwell.plan.settings import Setting
 

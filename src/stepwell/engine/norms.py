@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwell.backends.jobs import Job
-from stepwell.backends.sums import Sums
+from stepwell.jobs.job import Job
+from stepwell.jobs.sums import Sums
 
 NOT_MONITORED = "there are no norms; set the option monitor=True"
 

@@ -2,10 +2,10 @@
 
 import warnings
 
-from stepwell.backends.jobs import Job
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import PARAM
-from stepwell.plan.deferred import why_not_deferred
+from stepwell.jobs.job import Job
+from stepwell.plan.deferred.plans import why_not_deferred
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import form_of, plan
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwell.backends.framework import Buffer
-from stepwell.backends.jobs import Job
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD
+from stepwell.jobs.arrays import Buffer
+from stepwell.jobs.job import Job
 
 _FEW = 8  # So many regions are simply compared in pairs.
 _MOST_WORK = 100_000  # The exact test can take exponential time; past this, assume the worst.

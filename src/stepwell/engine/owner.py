@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from stepwell.backends.framework import Identity
+from stepwell.jobs.arrays import Identity
 
 
 class Owner(Protocol):

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.backends.library import LibraryBatch
-from stepwell.backends.protocol import Batch, Queued
-from stepwell.backends.ranks import Ranks
-from stepwell.backends.shared import SharedSlots
-from stepwell.backends.skips import Skips
-from stepwell.backends.sums import NORMS, Sums
+from stepwell.backends.library.batch import LibraryBatch
+from stepwell.backends.library.shared_slots import SharedSlots
 from stepwell.engine.interrupts import uninterrupted
+from stepwell.jobs.batch import Batch, Queued
+from stepwell.jobs.ranks import Ranks
+from stepwell.jobs.skips import Skips
+from stepwell.jobs.sums import NORMS, Sums
 from stepwell.plan.options import GUARDS, NORM_EPS, guards_of, leading
 from stepwell.plan.schedule import (
     Call,

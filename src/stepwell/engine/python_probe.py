@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.framework import Framework
 from stepwell.backends.llvm.probe import Finding, Role
-from stepwell.backends.words import ABSENT
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.words import ABSENT
 
 Watched = tuple[Role, int, str, Any]  # With the parameter's index, the slot's name and the array.
 

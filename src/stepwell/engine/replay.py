@@ -4,14 +4,14 @@ from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from stepwell.backends.framework import Buffer, Framework, Sparse
-from stepwell.backends.jobs import Job, check_row_range
-from stepwell.backends.protocol import Compiled
 from stepwell.engine import overlap
 from stepwell.engine.phases import BoundSchedule
 from stepwell.engine.state import can_advance
 from stepwell.formats.noise import SALT
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
+from stepwell.jobs.arrays import Buffer, Framework, Sparse
+from stepwell.jobs.batch import Compiled
+from stepwell.jobs.job import Job, check_row_range
 from stepwell.plan.settings import fetch_device_numbers
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepwell.backends.codec import Codec
-from stepwell.backends.framework import Buffer, Framework, computing
+from stepwell.backends.library.codec import Codec
 from stepwell.formats import compensated
 from stepwell.formats.bits import HIGH_HALF
+from stepwell.jobs.arrays import Buffer, Framework, computing
 from stepwell.plan.storage import OF_FLOAT16, RESIDUAL
 
 

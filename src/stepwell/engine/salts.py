@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_torch_array
 
-from stepwell.backends import namespace
-from stepwell.backends.codec import Codec
-from stepwell.backends.framework import Buffer, Framework, computing
-from stepwell.engine.overwrites import chunks
+from stepwell.backends.library.codec import Codec
 from stepwell.formats import noise
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Buffer, Framework, computing
+from stepwell.jobs.chunks import chunks
 
 
 def hash_weights(framework: Framework, param: Any, buffer: Buffer) -> int:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-from stepwell.backends.framework import Framework
-from stepwell.backends.jobs import describe
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.state import Changes
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.job import describe
 from stepwell.plan.settings import Setting
 from stepwell.plan.totals import shared_slots
 

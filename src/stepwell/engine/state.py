@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepwell.backends.codec import Codec
-from stepwell.backends.framework import Buffer, Framework, Identity, computing
-from stepwell.backends.jobs import describe
+from stepwell.backends.library.codec import Codec
 from stepwell.formats.dtypes import FLOAT32_STEPS, FLOAT_TYPES, ITEM_BYTES, MOST_STEPS, compute_type
 from stepwell.formats.registry import ENCODINGS, encoding_of, every_key, holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT
+from stepwell.jobs.arrays import Buffer, Framework, Identity, computing
+from stepwell.jobs.job import describe
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.options import clean_option

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.framework import Framework, Sparse
-from stepwell.backends.jobs import Job, many_and_small
 from stepwell.backends.llvm.probe import (
     AHEAD,
     HINT_WORDS,
@@ -17,10 +15,12 @@ from stepwell.backends.llvm.probe import (
     Watch,
     load_probe,
 )
-from stepwell.backends.protocol import Compiled
-from stepwell.backends.words import ABSENT
 from stepwell.engine.python_probe import PythonProbe, Watched
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.batch import Compiled
+from stepwell.jobs.job import Job, many_and_small
+from stepwell.jobs.words import ABSENT
 
 
 class Watcher:

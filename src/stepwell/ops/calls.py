@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepwell.backends.choice import Backends
-from stepwell.backends.framework import Buffer, Framework, Identity, Sparse
-from stepwell.backends.jobs import Job, about, check, describe, describe_arrays, operand_specs
-from stepwell.backends.protocol import Compiled
 from stepwell.engine import overlap
 from stepwell.engine.batching import make_batches, share_sums
 from stepwell.engine.notices import Notices
@@ -17,6 +14,9 @@ from stepwell.engine.rows import Rows
 from stepwell.formats.dtypes import FLOAT_TYPES
 from stepwell.formats.format import Format
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
+from stepwell.jobs.arrays import Buffer, Framework, Identity, Sparse
+from stepwell.jobs.batch import Compiled
+from stepwell.jobs.job import Job, about, check, describe, describe_arrays, operand_specs
 from stepwell.ops import replays, shortcuts
 from stepwell.ops.libraries import empty_like, framework_of, gradient
 from stepwell.plan.settings import Setting

@@ -7,10 +7,10 @@ import numpy as np
 
 from stepwell.arrays import cuarrays
 from stepwell.arrays.ndarrays import NumPy, check_rows
-from stepwell.backends.framework import Framework, Sparse
-from stepwell.backends.jobs import check_row
 from stepwell.engine.rows import Rows
 from stepwell.formats.dtypes import type_name
+from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.job import check_row
 from stepwell.plan.device_numbers import on_gpu
 
 
@@ -19,7 +19,7 @@ def framework_of(array: Any) -> Framework:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(array, torch.Tensor):
         return cuarrays.framework_of([array])
-    from stepwell.torch.tensors import TORCH  # noqa: PLC0415
+    from stepwell.torch.tensors.framework import TORCH  # noqa: PLC0415
 
     return TORCH
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, Literal, SupportsFloat
 
-from stepwell.backends.jobs import about, describe, setting_for
 from stepwell.dialects import caffe2, paddle
 from stepwell.engine.rows import Rows
 from stepwell.engine.salts import has_values, hash_weights, new_salt, read_salt
@@ -13,6 +12,7 @@ from stepwell.formats.dtypes import type_name
 from stepwell.formats.noise import SALT
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.graph.ops import Term
+from stepwell.jobs.job import about, describe, setting_for
 from stepwell.ops import replays
 from stepwell.ops.calls import run
 from stepwell.ops.libraries import framework_of

@@ -5,13 +5,13 @@ from collections.abc import Hashable
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
-from stepwell.backends.framework import Framework
-from stepwell.backends.jobs import Job
-from stepwell.backends.protocol import Compiled
 from stepwell.engine.notices import Notices
 from stepwell.engine.overlap import same_view
 from stepwell.engine.phases import BoundSchedule
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Compiled
+from stepwell.jobs.job import Job
 from stepwell.ops.shortcuts import Shortcut
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import Recipe

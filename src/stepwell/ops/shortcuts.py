@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepwell.arrays.ndarrays import address_of
-from stepwell.backends.jobs import Job
-from stepwell.backends.protocol import Compiled
 from stepwell.engine.phases import BoundSchedule
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.batch import Compiled
+from stepwell.jobs.job import Job
 from stepwell.plan.settings import Setting
 
 _get_form = attrgetter("__class__", "dtype", "shape", "strides", "flags.writeable")

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from stepwell.backends.calls import Operands, run_cut
-from stepwell.backends.codec import Codec
-from stepwell.backends.evaluation import Evaluation
-from stepwell.backends.framework import Identity
-from stepwell.backends.protocol import Batch
+from stepwell.backends.library.calls import Operands, run_cut
+from stepwell.backends.library.codec import Codec
+from stepwell.backends.library.evaluation import Evaluation
 from stepwell.formats import stochastic
 from stepwell.formats.dtypes import EPSILON, compute_type
 from stepwell.graph.nodes import GRAD, PARAM, Node, TotalKey
+from stepwell.jobs.arrays import Identity
+from stepwell.jobs.batch import Batch
 from stepwell.plan.trace import Plan
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from stepwell.backends.evaluation import Evaluation
+from stepwell.backends.library.evaluation import Evaluation
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import Node
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from stepwell.backends.codec import Codec
+from stepwell.backends.library.codec import Codec
 from stepwell.formats.noise import SALT_BITS, salt_of
 
 _MOST_SKIPS_BESIDE_SALT = 2 ** (31 - SALT_BITS) - 1

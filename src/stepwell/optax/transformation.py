@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from stepwell.backends.evaluation import Evaluation
-from stepwell.backends.jobs import about
+from stepwell.backends.library.evaluation import Evaluation
 from stepwell.dialects.table import Dialect
 from stepwell.engine.phases import BoundSchedule
 from stepwell.formats.noise import tensor_key
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
+from stepwell.jobs.job import about
 from stepwell.optax import leaves, pairs, salts, trees
 from stepwell.optax.change import reads_count, reads_weight
 from stepwell.optax.inputs import Given, as_model, is_16_bit, read_leaf

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, PARAM, REDUCTIONS, Node, ancestors
-from stepwell.plan.catch_up import CatchUp
 from stepwell.plan.cuts import Cut, Division, Scratch, Stores
+from stepwell.plan.deferred.catch_up import CatchUp
 from stepwell.plan.zero import ignores_zero_gradient
 
 

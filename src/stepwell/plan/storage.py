@@ -9,7 +9,7 @@ from stepwell.formats.registry import ENCODINGS, encoding_of, keys_of
 from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.plan import average
-from stepwell.plan.deferred import HISTORY, MOST_STEPS
+from stepwell.plan.deferred.plans import HISTORY, MOST_STEPS
 from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.precision import amplified_slots, steering_slots, unfading_slots
 from stepwell.plan.settings import Setting

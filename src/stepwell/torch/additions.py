@@ -18,10 +18,10 @@ from stepwell.rules.schedule_free import schedule_free_adamw
 from stepwell.rules.soap import soap
 from stepwell.torch.arguments import TorchOptions, plain_values
 from stepwell.torch.dropins import DropIn
-from stepwell.torch.groups import Group
 from stepwell.torch.modes import WithModes
-from stepwell.torch.tensors import TORCH
-from stepwell.torch.update import Update
+from stepwell.torch.stepping.update import Update
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.types import Group
 
 
 class Addition(DropIn):

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from stepwell.engine.access import Access
-from stepwell.engine.averaging import Averaged, Weight
+from stepwell.lifecycle.access import Access
+from stepwell.lifecycle.averaging import Averaged, Weight
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
-from stepwell.torch import callers, shards
+from stepwell.torch.distributed import shards
+from stepwell.torch.distributed.ranks import Partition
 from stepwell.torch.groups import listed
-from stepwell.torch.ranks import Partition
-from stepwell.torch.tensors import TORCH
+from stepwell.torch.interop import callers
+from stepwell.torch.tensors.framework import TORCH
 
 
 class AveragedTensors(Averaged):

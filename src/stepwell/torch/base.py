@@ -11,14 +11,14 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
-from stepwell.backends.jobs import about
-from stepwell.engine.access import Access
 from stepwell.engine.engine import Engine
 from stepwell.engine.explain import Explanation, explanation
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.norms import NOT_MONITORED, Norms
-from stepwell.engine.projections import PROJECTION
-from stepwell.engine.restarted import Restarted
+from stepwell.jobs.job import about
+from stepwell.lifecycle.access import Access
+from stepwell.lifecycle.projections import PROJECTION
+from stepwell.lifecycle.restarted import Restarted
 from stepwell.plan.options import (
     OPTIONS,
     BackendName,
@@ -30,38 +30,29 @@ from stepwell.plan.options import (
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.plan.totals import check_alike
 from stepwell.rules.recipe import RESERVED, Recipe
-from stepwell.torch import (
-    callers,
-    checkpoints,
-    compat,
-    earlier_layouts,
-    encoded,
-    in_place,
-    loading,
-    manifests,
-    model_parallel,
-    shards,
-    sharing,
-    trainer,
-)
+from stepwell.torch import compat, encoded, sharing
 from stepwell.torch.arguments import IMPLEMENTATIONS, plain_values
 from stepwell.torch.averaging import AveragedTensors
-from stepwell.torch.backward import ALREADY_STEPPED, step_in_backward
 from stepwell.torch.changes import Member, raw_values
-from stepwell.torch.checkpoints import GivenOut
-from stepwell.torch.deferring import Tables
-from stepwell.torch.groups import Group, GroupSettings, inherited, label, listed
-from stepwell.torch.model_parallel import ModelParallel
-from stepwell.torch.ranks import Partition
-from stepwell.torch.scaling import ScalingFlag, forget_scale, is_scaled, unscaled
-from stepwell.torch.sharded_steps import check_partitioned
-from stepwell.torch.stand_ins import Given
-from stepwell.torch.stepper import Stepper
-from stepwell.torch.tables import as_it_is
-from stepwell.torch.templates import Template, starting_state
-from stepwell.torch.tensors import TORCH
+from stepwell.torch.checkpoint import earlier_layouts, in_place, loading, manifests, state_dicts
+from stepwell.torch.checkpoint.state_dicts import GivenOut
+from stepwell.torch.checkpoint.templates import Template, starting_state
+from stepwell.torch.distributed import model_parallel, shards
+from stepwell.torch.distributed.flattened import Given
+from stepwell.torch.distributed.model_parallel import ModelParallel
+from stepwell.torch.distributed.ranks import Partition
+from stepwell.torch.distributed.sharded_steps import check_partitioned
+from stepwell.torch.groups import GroupSettings, inherited, label, listed
+from stepwell.torch.interop import callers, trainer
+from stepwell.torch.interop.grad_scaler import ScalingFlag, forget_scale, is_scaled, unscaled
+from stepwell.torch.stepping.backward import ALREADY_STEPPED, step_in_backward
+from stepwell.torch.stepping.stepper import Stepper
+from stepwell.torch.stepping.update import Update
+from stepwell.torch.tables.deferring import Tables
+from stepwell.torch.tables.parameter import as_it_is
+from stepwell.torch.tensors.framework import TORCH
 from stepwell.torch.transient import TransientTuple
-from stepwell.torch.update import Update
+from stepwell.types import Group
 
 T = TypeVar("T")
 _get_params = itemgetter("params")
@@ -581,7 +572,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _whole_step(self, states: dict[Any, Any]) -> dict[Any, Any]:
         unused = [slot for engine in self._engines for slot in engine.unused_slots()]
-        return checkpoints.whole_step(states, unused, snapshot=self._access.stepped_elsewhere)
+        return state_dicts.whole_step(states, unused, snapshot=self._access.stepped_elsewhere)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does, less any that only skipped steps have had.
@@ -599,7 +590,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
             def settle(_: object, state_dict: dict[str, Any]) -> None:
                 states = state_dict["state"] = self._whole_step(state_dict["state"])
-                checkpoints.settle(states, self._saved, distributed=template is not None)
+                state_dicts.settle(states, self._saved, distributed=template is not None)
                 in_place.lend(states)
                 if template:
                     unstepped = template.unstepped
@@ -644,7 +635,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     if self._sharing:
                         self._sharing.note_start()
 
-            loader = checkpoints.Loader(
+            loader = state_dicts.Loader(
                 self,
                 self._restore_group,
                 self._restore_state,

@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.backends.jobs import describe
-from stepwell.engine.restarted import Restarted, fresh_rows
-from stepwell.engine.restarts import Restart, check_replacement, height_of, read_rows
 from stepwell.engine.state import StateBuilder, apply
+from stepwell.jobs.job import describe
+from stepwell.lifecycle.restarted import Restarted, fresh_rows
+from stepwell.lifecycle.restarts import Restart, check_replacement, height_of, read_rows
 from stepwell.plan.settings import Setting
-from stepwell.torch import encoded, shards
-from stepwell.torch.deferring import Tables
+from stepwell.torch import encoded
+from stepwell.torch.distributed import shards
 from stepwell.torch.groups import listed
-from stepwell.torch.tables import as_it_is, unwatched
-from stepwell.torch.tensors import TORCH
+from stepwell.torch.tables.deferring import Tables
+from stepwell.torch.tables.parameter import as_it_is, unwatched
+from stepwell.torch.tensors.framework import TORCH
 
 
 def raw_values(weight: Tensor) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
-from stepwell.backends.words import METADATA_WORDS, STORAGE_WORDS
+from stepwell.jobs.words import METADATA_WORDS, STORAGE_WORDS
 
 SCALING_FLAG = "_step_supports_amp_scaling"  # By it an optimizer offers to unscale for GradScaler.
 PARAMETER_MARK = "_is_param"  # nn.Parameter sets this attribute on an instance of a subclass.

@@ -30,13 +30,13 @@ from stepwell.rules.recipe import Recipe
 from stepwell.rules.rmsprop import rmsprop
 from stepwell.rules.rprop import rprop
 from stepwell.rules.sgd import sgd, sgd_first_replaces
-from stepwell.torch import foreign
 from stepwell.torch.arguments import DropInOptions, plain_values
 from stepwell.torch.base import FusedOptimizer
-from stepwell.torch.groups import Group
-from stepwell.torch.large_state import is_large
+from stepwell.torch.checkpoint import foreign
 from stepwell.torch.scalars import WithScalars, scalar_type
-from stepwell.torch.tensors import TORCH
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.torch.tensors.large_state import is_large
+from stepwell.types import Group
 
 
 def _hide_from_registries(kind: type) -> None:

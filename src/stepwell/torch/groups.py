@@ -8,8 +8,7 @@ from typing import Any
 from stepwell.plan.options import CLIPPING, SHARED, leading
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.torch.transient import Transient
-
-Group = dict[str, Any]
+from stepwell.types import Group
 
 
 def label(number: int, group: Group, position: int) -> str:

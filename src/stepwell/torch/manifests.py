@@ -1,159 +1,17 @@
-"""Checkpoints that go through torch.distributed.checkpoint, which must load whole or not at all.
+"""The class that carries a manifest. Distributed checkpoints name it, so it cannot move.
 
-It drops, without a word, whatever the loading optimizer has no key for, and fails on any key that
-the checkpoint lacks. So what a checkpoint holds cannot be listed under a key of its own. The list
-travels inside a number that every group has, and only in a group that has more than torch's would.
+``checkpoint/manifests.py`` writes and reads the manifests.
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from stepwell.engine.averaging import current_average
-from stepwell.engine.salts import read_salt
-from stepwell.formats.noise import SALT
-from stepwell.formats.registry import holds
-from stepwell.plan.average import AVERAGE, TIMES
-from stepwell.plan.options import OPTIONS, STORAGE
-from stepwell.plan.storage import OF_FLOAT16
-from stepwell.torch import shards
-from stepwell.torch.groups import Group
-from stepwell.torch.tensors import TORCH
-
-State = dict[str, Any]
-_CARRIERS = ("weight_decay", "eps", "lr")
-# Whether a state has these depends on its past, so no template could be sure to match.
-_UNLISTED = (*TIMES, OF_FLOAT16)
 
 
 class WithManifest(float):
-    """A hyperparameter's value. Checkpoints name this class, so it keeps its name and module."""
+    """A hyperparameter's value, with a list of the state and options that its group saved."""
 
     manifest: dict[str, Any]
 
 
 torch.serialization.add_safe_globals([WithManifest])
-
-
-def _lists_counts(group: Group, *, counted: bool) -> bool:
-    """Tell whether a group's step counts are saved in its manifest, and not in its state.
-
-    torch's SGD and Muon have no count. Ours keep one as the key to their rounding noise.
-    """
-    return not counted and all(group.get(name) is None for name in STORAGE)
-
-
-def without_lone_counts(
-    groups: Sequence[Group], template: dict[Tensor, State], *, counted: bool
-) -> dict[Tensor, State]:
-    """Leave out of a template the states that hold only a count which the manifest will list.
-
-    From a flattened checkpoint, torch demands some state for each parameter that has any live.
-    """
-    listing = (group for group in groups if _lists_counts(group, counted=counted))
-    params = (param for group in listing for param in group["params"])
-    lone = {param for param in params if template.get(param, {}).keys() == {"step"}}
-    return {param: state for param, state in template.items() if param not in lone}
-
-
-def attach(
-    groups: Sequence[Group], state_dict: dict[str, Any], unstepped: set[Tensor], *, counted: bool
-) -> None:
-    """Give a state dict only keys that a template would have, and list the rest in its groups."""
-    states = state_dict["state"]
-    for live, group in zip(groups, state_dict["param_groups"], strict=True):
-        for key, param in zip(group["params"], live["params"], strict=True):
-            if not counted and param.requires_grad and param.element_size() == 2:
-                # A nested checkpoint needs an entry, even if `without_lone_counts` left it out.
-                states.setdefault(key, {})
-        members = {
-            k: p for k, p in zip(group["params"], live["params"], strict=True) if k in states
-        }
-        states |= {key: _listed(param, states[key]) for key, param in members.items()}
-        own = [states.get(key, {}) for key in group["params"]]
-        options = {name: group[name] for name in OPTIONS if group.get(name) is not None}
-        counts = []
-        if _lists_counts(group, counted=counted):
-            counts = [int(state.pop("step", 0)) for state in own]
-        salts = [read_salt("a parameter", state.pop(SALT, None)) for state in own]
-        keys = sorted({str(key) for state in own for key in state})
-        # Under dampening, a momentum of zeros is not the same as none.
-        unused = [
-            i for i, p in enumerate(live["params"]) if group.get("dampening") and p in unstepped
-        ]
-        name = next((k for k in _CARRIERS if isinstance(group.get(k), int | float)), None)
-        has_own_keys = any(":" in key for key in keys)
-        if name and (options or any(counts) or any(salts) or unused or has_own_keys):
-            group[name] = carrier = WithManifest(group[name])
-            carrier.manifest = {"options": options, "keys": keys, "counts": counts, "salts": salts}
-            carrier.manifest |= {"unused": unused, "step": _latest_step(own)}
-        # An empty dict is no key of the checkpoint's, so one of torch's loads without them.
-        group |= {option: {} for option in OPTIONS if name and option in group}
-
-
-def _listed(param: Tensor, state: State) -> State:
-    kept = {key: value for key, value in state.items() if key not in _UNLISTED}
-    if AVERAGE in state:
-        parts = {key: shards.local(value) for key, value in state.items()}
-        current = current_average(TORCH, shards.local(param), parts)
-        if current is not parts[AVERAGE]:
-            kept[AVERAGE] = shards.wrap(param, current)
-    return kept
-
-
-def _latest_step(states: Sequence[Mapping[str, Any]]) -> float:
-    counts = (state["step"] for state in states if state.get("step") is not None)
-    return max((float(x) for x in counts if not getattr(x, "is_meta", False)), default=0.0)
-
-
-def detach(number: int, group: Group, states: dict[Any, State], *, distributed: bool) -> Group:
-    """Return a loaded group with all that its manifest lists, and complete its ``states``.
-
-    Raises ``ValueError`` if some of the state that was saved has not arrived.
-    """
-    for key in states.keys() & set(group["params"]):
-        # Unflattening gives an empty dict for each key that the live state has and the saved lacks.
-        states[key] = {k: v for k, v in states[key].items() if not (isinstance(v, dict) and not v)}
-    name = next((k for k in _CARRIERS if isinstance(group.get(k), WithManifest)), None)
-    listed = [k for k in OPTIONS if isinstance(group.get(k), dict)]
-    if name is None:
-        return group | dict.fromkeys(listed)
-    manifest, group = group[name].manifest, {**group, name: float(group[name])}
-    group |= {option: manifest["options"].get(option) for option in listed}
-    for key, salt in zip(group["params"], manifest.get("salts", ()), strict=False):
-        if salt and (distributed or "step" in states.get(key, {})):
-            states[key] = {**states.get(key, {}), SALT: salt}
-    own = [states.get(key, {}) for key in group["params"]]
-    # One of torch's optimizers may have loaded it, and passed it on after more steps.
-    if not distributed or _latest_step(own) > manifest["step"]:
-        return group
-    if lost := set(manifest["keys"]).difference(*own):
-        options = ", ".join(f"{k}={v!r}" for k, v in manifest["options"].items())
-        raise _left_out(number, min(lost), options or "its hyperparameters")
-    for key, count in zip(group["params"], manifest["counts"], strict=False):
-        if count:
-            states[key] = {"step": count, **states.get(key, {})}
-    for position, key in enumerate(group["params"]):
-        momenta = (x for k, x in own[position].items() if k.startswith("momentum_buffer"))
-        if position in manifest["unused"] and not any(shards.local(x).any() for x in momenta):
-            states.pop(key, None)
-    return {**group, **manifest["options"]}
-
-
-def check_arrived(number: int, added: set[str], states: Sequence[State]) -> None:
-    """Refuse a group that turns on a slot, as ``amsgrad`` does, for which there was no place."""
-    for slot in sorted(added.difference(_UNLISTED)):
-        if not any(holds(s, slot) for s in states):
-            raise _left_out(number, slot, "its hyperparameters")
-
-
-def _left_out(number: int, key: str, settings: str) -> ValueError:
-    return ValueError(
-        f"group {number} was saved with {key!r}, which torch.distributed.checkpoint left out "
-        f"because this optimizer has no place for it. Build the optimizer as the saved one was, "
-        f"with {settings}, or load a full state dict"
-    )

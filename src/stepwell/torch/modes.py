@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from stepwell.engine.interrupts import uninterrupted
-from stepwell.engine.modes import MODE, NOT_TRAINING, Switched, has_modes, switch
-from stepwell.engine.projections import in_other_mode, with_projection
-from stepwell.torch import callers, mode_callbacks, shards
+from stepwell.lifecycle.modes import MODE, NOT_TRAINING, Switched, has_modes, switch
+from stepwell.lifecycle.projections import in_other_mode, with_projection
 from stepwell.torch.base import FusedOptimizer
-from stepwell.torch.groups import Group, label
-from stepwell.torch.stepper import Stepper
-from stepwell.torch.tensors import TORCH
-from stepwell.torch.update import Update
+from stepwell.torch.distributed import shards
+from stepwell.torch.groups import label
+from stepwell.torch.interop import callers, mode_callbacks
+from stepwell.torch.stepping.stepper import Stepper
+from stepwell.torch.stepping.update import Update
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.types import Group
 
 
 class WithModes(FusedOptimizer):

@@ -6,19 +6,22 @@ from typing import Any, Unpack
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from stepwell.backends.jobs import about
 from stepwell.engine.explain import Explanation
 from stepwell.engine.interrupts import uninterrupted
+from stepwell.jobs.job import about
 from stepwell.plan.settings import Setting
 from stepwell.rules.adam import adamw
 from stepwell.rules.matched_muon import cuts, matched_muon, read_layout
 from stepwell.rules.recipe import Recipe
-from stepwell.torch import callers, foreign, layouts, saved_groups, saved_groups_dcp, trainer
 from stepwell.torch.arguments import TorchOptions, plain, plain_values
 from stepwell.torch.base import FusedOptimizer
-from stepwell.torch.cycles import with_cycled_momentum
-from stepwell.torch.groups import Group, label, listed
-from stepwell.torch.roles import Roles, Split
+from stepwell.torch.checkpoint import foreign, saved_groups, saved_groups_dcp
+from stepwell.torch.groups import label, listed
+from stepwell.torch.interop import callers, trainer
+from stepwell.torch.interop.cycles import with_cycled_momentum
+from stepwell.torch.muon import layouts
+from stepwell.torch.muon.roles import Roles, Split
+from stepwell.types import Group
 
 _MUON, _ADAMW = matched_muon(), adamw()
 _FIXED = {"decoupled_weight_decay": True, "amsgrad": False}

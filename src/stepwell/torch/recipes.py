@@ -10,11 +10,12 @@ from stepwell.plan.options import OPTIONS
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe, require_recipe
-from stepwell.torch import foreign, layouts
 from stepwell.torch.arguments import IMPLEMENTATIONS, TorchOptions
-from stepwell.torch.cycles import with_cycled_momentum
-from stepwell.torch.groups import Group
+from stepwell.torch.checkpoint import foreign
+from stepwell.torch.interop.cycles import with_cycled_momentum
 from stepwell.torch.modes import WithModes
+from stepwell.torch.muon import layouts
+from stepwell.types import Group
 
 # A group may carry keys of the user's own. One this close to a hyperparameter is a misspelling.
 _MISSPELT = 0.85

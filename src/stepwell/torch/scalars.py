@@ -14,9 +14,9 @@ from stepwell.formats.dtypes import type_name
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import SCALAR
 from stepwell.torch.base import FusedOptimizer
-from stepwell.torch.groups import Group
-from stepwell.torch.tensors import TORCH
-from stepwell.torch.update import Update
+from stepwell.torch.stepping.update import Update
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.types import Group
 
 
 def scalar_type() -> torch.dtype:

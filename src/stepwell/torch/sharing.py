@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.engine.restarts import first_step_slots
 from stepwell.engine.state import read_count
 from stepwell.formats.dtypes import compute_type
 from stepwell.formats.registry import has_encoded_slot, holds
 from stepwell.graph.levels import Level
+from stepwell.lifecycle.restarts import first_step_slots
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import ArraySpec
-from stepwell.torch import shards
-from stepwell.torch.groups import Group, listed
-from stepwell.torch.tensors import TORCH
-from stepwell.torch.update import count_tensor
+from stepwell.torch.distributed import shards
+from stepwell.torch.groups import listed
+from stepwell.torch.stepping.update import count_tensor
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.types import Group
 
 
 class Sharing:

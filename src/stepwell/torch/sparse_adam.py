@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from stepwell.rules.lazy_adam import lazy_adam
 from stepwell.torch.arguments import DropInOptions
 from stepwell.torch.dropins import DropIn
-from stepwell.torch.update import Update, count_tensor
+from stepwell.torch.stepping.update import Update, count_tensor
 
 
 class SparseAdam(DropIn, torch.optim.SparseAdam):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepwell.backends.arrangement import Arrangement, Layout, arrange, why_no_loops
 from stepwell.backends.cpu import threads
 from stepwell.backends.cpu.driver import MEASURE_CHUNK, write_driver
 from stepwell.backends.cpu.kernel import write_kernel
@@ -15,13 +14,14 @@ from stepwell.backends.cpu.partials import LEAST_ROWS, Copies
 from stepwell.backends.cpu.pool import POOL_WORDS, write_pool
 from stepwell.backends.cpu.sparse import TILE
 from stepwell.backends.cpu.table import JobWord, Launch, Mode, key_word, stride_word
-from stepwell.backends.framework import Framework, Sparse
-from stepwell.backends.jobs import Job, keys_fit, many_and_small
+from stepwell.backends.kernels.arrangement import Arrangement, Layout, arrange, why_no_loops
 from stepwell.backends.llvm import cache, jit, permission
-from stepwell.backends.protocol import Backend, Batch, Compiled, Spans
-from stepwell.backends.words import ABSENT, bits
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.batch import Backend, Batch, Compiled, Spans
+from stepwell.jobs.job import Job, keys_fit, many_and_small
+from stepwell.jobs.words import ABSENT, bits
 from stepwell.plan.program import Partial, Pass, Program
 from stepwell.plan.settings import Setting
 

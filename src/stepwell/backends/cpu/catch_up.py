@@ -1,6 +1,6 @@
 """The CPU code that adds a step to a deferred table's history, and that catches a row up from it.
 
-``plan/catch_up.py`` describes the method. A row's values stay in registers while they catch up.
+``plan/deferred/catch_up.py`` describes the method. A row's values stay in registers meanwhile.
 """
 
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from stepwell.backends.cpu.maths import OPS
 from stepwell.backends.cpu.narrow import flushed
 from stepwell.backends.llvm.ir import Val, Variable
 from stepwell.graph.nodes import PARAM
-from stepwell.plan.catch_up import ZERO_FACTOR, CatchUp, Decay, Life, negligible
 from stepwell.plan.cuts import Stores
+from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, Life, negligible
 
 # A dense step stores zero for subnormal state. Doing so at every idle step would take a fifth of
 # the time, so it is done only this often, unless the rule can tell the difference.

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, JobWord, Launch, Mode
 from stepwell.backends.llvm.ir import Function, Module, Val, Variable
-from stepwell.backends.words import ABSENT
 from stepwell.formats.dtypes import FLOAT32_STEPS, MOST_STEPS
 from stepwell.graph.nodes import GRAD
+from stepwell.jobs.words import ABSENT
 
 MERGE = -4  # The phase before any kernel's.
 _EARLY = -1  # In place of a wave, while early passes run.

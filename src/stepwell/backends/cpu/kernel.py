@@ -9,7 +9,6 @@ from collections import ChainMap
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stepwell.backends.arrangement import Layout
 from stepwell.backends.cpu import storage
 from stepwell.backends.cpu.catch_up import Gap, record
 from stepwell.backends.cpu.loops import Arrays
@@ -18,6 +17,7 @@ from stepwell.backends.cpu.narrow import Elements, flushed
 from stepwell.backends.cpu.partials import Accumulator
 from stepwell.backends.cpu.sparse import TILE, Entries
 from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, JobWord
+from stepwell.backends.kernels.arrangement import Layout
 from stepwell.backends.llvm.ir import Function, Module, Val, Variable, vector
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, Node

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stepwell.backends.arrangement import Layout
 from stepwell.backends.cpu import storage
 from stepwell.backends.cpu.table import JobWord, key_word, size_word, stride_word
+from stepwell.backends.kernels.arrangement import Layout
 from stepwell.backends.llvm.ir import Function, Val, Variable
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Mapping
 
-from stepwell.backends.arrangement import Layout
 from stepwell.backends.cpu import storage
 from stepwell.backends.cpu.loops import Arrays
 from stepwell.backends.cpu.table import JobWord, key_word
+from stepwell.backends.kernels.arrangement import Layout
 from stepwell.backends.llvm.ir import Val, Variable, vector
 from stepwell.formats import blocks, compensated, noise, stochastic
 from stepwell.formats.blocks import BLOCK, Code, Encoder

@@ -2,8 +2,8 @@
 
 from enum import IntEnum, auto
 
-from stepwell.backends.arrangement import Layout
-from stepwell.backends.words import Words
+from stepwell.backends.kernels.arrangement import Layout
+from stepwell.jobs.words import Words
 
 MEASURE, COMMIT, IDLE = -1, -2, -3  # The phases of a kernel beside its passes, which count from 0.
 

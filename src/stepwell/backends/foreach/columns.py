@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.codec import Codec
-from stepwell.backends.jobs import Job
+from stepwell.backends.library.codec import Codec
 from stepwell.formats import noise
 from stepwell.graph.floats import ON_FLOATS
 from stepwell.graph.nodes import PARAM, REDUCTIONS, Node, ancestors
+from stepwell.jobs.job import Job
 
 Column = Any  # One number for all jobs, or else a list with one for each.
 Read = Callable[[list[Any]], list[float]]  # Gives the values of arrays that hold one number each.

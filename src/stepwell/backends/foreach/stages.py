@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from stepwell.backends.foreach.code import BLOCKS
-from stepwell.backends.jobs import Job
 from stepwell.formats.format import Format
 from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import GRAD, PARAM, REDUCTIONS, Node, ancestors
+from stepwell.jobs.job import Job
 from stepwell.plan.cuts import Stores
 from stepwell.plan.program import Program
 

@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from stepwell.backends import namespace
-from stepwell.backends.evaluation import Evaluation
-from stepwell.backends.framework import Framework
 from stepwell.backends.interpreter.catch_up import Gaps, record
 from stepwell.backends.interpreter.storage import Stored
-from stepwell.backends.jobs import Job
-from stepwell.backends.protocol import Backend, Batch, Spans
-from stepwell.backends.views import View, computing_on
+from stepwell.backends.library.evaluation import Evaluation
+from stepwell.backends.library.views import View, computing_on
 from stepwell.graph.nodes import GRAD, PARAM, Node
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Backend, Batch, Spans
+from stepwell.jobs.job import Job
 from stepwell.plan.cuts import Stores
 
 

@@ -1,17 +1,17 @@
 """Adding a step to a deferred table's history, and catching rows up from it, in whole-array ops.
 
-``plan/catch_up.py`` describes the method.
+``plan/deferred/catch_up.py`` describes the method.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-from stepwell.backends import namespace
-from stepwell.backends.codec import Codec
-from stepwell.backends.evaluation import Evaluation
+from stepwell.backends.library.codec import Codec
+from stepwell.backends.library.evaluation import Evaluation
 from stepwell.graph.nodes import FIRST_SLOT, PARAM, Node
-from stepwell.plan.catch_up import ZERO_FACTOR, CatchUp, Decay, negligible
+from stepwell.jobs import namespace
 from stepwell.plan.cuts import Stores
+from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, negligible
 
 
 def record(plan: CatchUp, history: Any, evaluation: Evaluation) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepwell.backends import namespace
-from stepwell.backends.codec import Codec, Noise
-from stepwell.backends.views import View
+from stepwell.backends.library.codec import Codec, Noise
+from stepwell.backends.library.views import View
 from stepwell.formats import compensated, stochastic
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
+from stepwell.jobs import namespace
 
 
 class Stored:

@@ -3,9 +3,9 @@
 import ctypes
 from collections.abc import Callable, Hashable
 
-from stepwell.backends import locks
 from stepwell.backends.llvm import jit
 from stepwell.backends.llvm.ir import Module
+from stepwell.jobs import locks
 
 MOST_KERNELS = 256  # Each holds some 0.7 MB. One that is dropped lasts while a batch uses it.
 compiled: dict[tuple[str, Hashable, jit.Target], jit.Address] = {}

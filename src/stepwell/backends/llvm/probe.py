@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from stepwell.backends.llvm import cache
 from stepwell.backends.llvm.ir import Module, Val, Variable
-from stepwell.backends.words import ABSENT, METADATA_WORDS, MOST_INLINE_AXES, STORAGE_WORDS, Words
+from stepwell.jobs.words import ABSENT, METADATA_WORDS, MOST_INLINE_AXES, STORAGE_WORDS, Words
 
 AHEAD = 10  # Records between a prefetch and its use. As many empty ones follow the last.
 HINT_WORDS = 8

@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from stepwell.backends.framework import Framework, Sparse
-from stepwell.backends.jobs import Job, may_skip
-from stepwell.backends.protocol import Backend, Batch, Queued, Refused, Spans
-from stepwell.backends.ranks import Ranks
-from stepwell.backends.skips import Skips
 from stepwell.backends.triton import keys, self_test
 from stepwell.backends.triton.batch import DeviceBatch
 from stepwell.backends.triton.feedback import Feedback
 from stepwell.graph.nodes import PARAM
+from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.batch import Backend, Batch, Queued, Refused, Spans
+from stepwell.jobs.job import Job, may_skip
+from stepwell.jobs.ranks import Ranks
+from stepwell.jobs.skips import Skips
 
 T = TypeVar("T")
 

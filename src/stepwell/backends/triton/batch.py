@@ -8,10 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.framework import Framework, Sparse
-from stepwell.backends.jobs import Job
-from stepwell.backends.protocol import Refused
-from stepwell.backends.ranks import Report
 from stepwell.backends.triton import checks
 from stepwell.backends.triton.counts import HostCounts
 from stepwell.backends.triton.feedback import Feedback, Flag
@@ -20,9 +16,13 @@ from stepwell.backends.triton.kernel import write_kernels
 from stepwell.backends.triton.keys import classify, count_tasks
 from stepwell.backends.triton.launcher import CONTROL, WARM_UP, CannotLoad, DeviceTable, Launcher
 from stepwell.backends.triton.table import VECTOR_BYTES, Check, Decision, Field, KernelKey
-from stepwell.backends.words import ABSENT, bits
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
+from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.batch import Refused
+from stepwell.jobs.job import Job
+from stepwell.jobs.ranks import Report
+from stepwell.jobs.words import ABSENT, bits
 from stepwell.plan.options import NORM_EPS
 
 _Member = tuple[Job, KernelKey, dict[Field, int]]

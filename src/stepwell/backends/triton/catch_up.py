@@ -1,6 +1,6 @@
 """The Triton code that adds a step to a deferred table's history, and that catches rows up from it.
 
-``plan/catch_up.py`` describes the method. Every ``str`` here is an expression in the kernel.
+``plan/deferred/catch_up.py`` describes the method. Every ``str`` here is a kernel expression.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,8 +9,8 @@ from stepwell.backends.triton import maths
 from stepwell.backends.triton.source import Function, constant, pointer
 from stepwell.formats.dtypes import TINY
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
-from stepwell.plan.catch_up import ZERO_FACTOR, CatchUp, Decay, negligible
 from stepwell.plan.cuts import Stores
+from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, negligible
 
 
 def _place(history: str, plan: CatchUp, line: str, column: int) -> str:

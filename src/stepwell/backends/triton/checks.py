@@ -2,10 +2,10 @@
 
 import functools
 
-from stepwell.backends.jobs import about, check_row
 from stepwell.backends.triton.feedback import Feedback
 from stepwell.backends.triton.table import CHECKED
-from stepwell.backends.words import bits
+from stepwell.jobs.job import about, check_row
+from stepwell.jobs.words import bits
 from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.settings import Setting, describe_number
 from stepwell.rules.hyperparams import number

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from stepwell.backends.ranks import Report
 from stepwell.backends.triton import maths, storage
 from stepwell.backends.triton.source import Function, Source, constant, from_bits, integer, pointer
 from stepwell.backends.triton.table import CHECKED, Check, Decision, Mail
+from stepwell.jobs.ranks import Report
 
 FEW_WORDS, MANY_WORDS = 16, 128
 _LANES = 128

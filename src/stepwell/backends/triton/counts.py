@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepwell.backends.jobs import Job
 from stepwell.formats.dtypes import FLOAT32_STEPS, MOST_STEPS
+from stepwell.jobs.job import Job
 
 _LIMITS = {"float32": FLOAT32_STEPS, "float64": MOST_STEPS}
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepwell.backends.framework import Device
-from stepwell.backends.jobs import Job
-from stepwell.backends.ranks import DIFFERENT_GRADIENTS, FailedElsewhere
-from stepwell.backends.skips import MOST_IN_A_ROW, Skips
 from stepwell.backends.triton.launcher import DeviceTable, Launcher
 from stepwell.backends.triton.table import Mail
 from stepwell.graph.nodes import FIRST_SLOT
+from stepwell.jobs.arrays import Device
+from stepwell.jobs.job import Job
+from stepwell.jobs.ranks import DIFFERENT_GRADIENTS, FailedElsewhere
+from stepwell.jobs.skips import MOST_IN_A_ROW, Skips
 
 # A kernel may still be on its way to a mailbox when its optimizer is dropped, so none is freed.
 _mailboxes: list[np.ndarray] = []

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stepwell.backends.jobs import keys_fit
-from stepwell.backends.sums import Share
 from stepwell.backends.triton.kernel import write_kernels
 from stepwell.backends.triton.keys import count_tasks
 from stepwell.backends.triton.launcher import CONTROL, DeviceTable, Launcher, Memory
 from stepwell.backends.triton.table import Arguments, Field, KernelKey, scratch_words
-from stepwell.backends.words import bits
+from stepwell.jobs.job import keys_fit
+from stepwell.jobs.sums import Share
+from stepwell.jobs.words import bits
 from stepwell.plan.program import Program
 
 _NO_ARGUMENTS = Arguments(*[0] * len(Arguments._fields))

@@ -26,11 +26,11 @@ from stepwell.backends.triton.table import (
     key_place,
     scratch_words,
 )
-from stepwell.backends.words import ABSENT
 from stepwell.formats.dtypes import ITEM_BYTES, TINY
 from stepwell.formats.format import block_of
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PREDICATES
+from stepwell.jobs.words import ABSENT
 from stepwell.plan.program import Partial, Pass, Program, Sweep
 
 

@@ -1,15 +1,15 @@
 """Which jobs the CUDA kernels take, and the kind and the record of each."""
 
-from stepwell.backends.arrangement import arrange, why_no_loops
-from stepwell.backends.framework import Buffer, Framework
-from stepwell.backends.jobs import Job, describe
+from stepwell.backends.kernels.arrangement import arrange, why_no_loops
 from stepwell.backends.triton.launcher import missing
 from stepwell.backends.triton.table import DENSE_TILE, SPARSE_TILE, VECTOR_BYTES, Field, KernelKey
-from stepwell.backends.words import bits
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.formats.format import block_of
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.arrays import Buffer, Framework
+from stepwell.jobs.job import Job, describe
+from stepwell.jobs.words import bits
 from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.settings import describe_number
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends import locks
-from stepwell.backends.framework import Device
 from stepwell.backends.triton.control import FEW_WORDS, MANY_WORDS, write_control
 from stepwell.backends.triton.source import Kernel, Source
+from stepwell.jobs import locks
+from stepwell.jobs.arrays import Device
 
 CONTROL = write_control()
 OLDEST_TRITON = (3, 6)

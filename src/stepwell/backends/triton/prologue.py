@@ -15,8 +15,8 @@ from stepwell.backends.triton.table import (
     key_place,
     scratch_words,
 )
-from stepwell.backends.words import ABSENT
 from stepwell.graph.nodes import Node
+from stepwell.jobs.words import ABSENT
 from stepwell.plan.program import Pass, Program
 
 _SUM_LANES = 512

@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends import namespace
-from stepwell.backends.evaluation import Evaluation
-from stepwell.backends.framework import Device, Framework, Identity
-from stepwell.backends.jobs import Job, describe_arrays, operand_specs
-from stepwell.backends.protocol import Refused
-from stepwell.backends.skips import Skips
+from stepwell.backends.library.evaluation import Evaluation
 from stepwell.backends.triton.batch import DeviceBatch
 from stepwell.backends.triton.feedback import Feedback
 from stepwell.backends.triton.launcher import Launcher, in_brief
 from stepwell.backends.triton.table import DENSE_TILE
 from stepwell.formats.format import Format
 from stepwell.graph.nodes import GRAD, Node
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Device, Framework, Identity
+from stepwell.jobs.batch import Refused
+from stepwell.jobs.job import Job, describe_arrays, operand_specs
+from stepwell.jobs.skips import Skips
 from stepwell.plan.options import NORM_EPS
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.adam import adamw

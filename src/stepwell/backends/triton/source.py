@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stepwell.backends.words import bits
+from stepwell.jobs.words import bits
 
 # Takes the number of tasks, the kernel's arguments and a stream.
 Kernel = Callable[[int, Sequence[int], int], None]

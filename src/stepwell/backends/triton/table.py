@@ -3,10 +3,10 @@
 from enum import auto
 from typing import NamedTuple
 
-from stepwell.backends.arrangement import Operand
+from stepwell.backends.kernels.arrangement import Operand
 from stepwell.backends.triton.source import Function, pointer
-from stepwell.backends.words import Words
 from stepwell.formats.format import Format
+from stepwell.jobs.words import Words
 from stepwell.plan.program import Pass, Program
 
 VECTOR_BYTES = 16

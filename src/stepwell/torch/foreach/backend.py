@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from stepwell.backends.foreach.stages import runs_whole
-from stepwell.backends.framework import Framework
-from stepwell.backends.jobs import NEEDS_AUTOGRAD, Job
-from stepwell.backends.protocol import Backend, Batch, Spans
 from stepwell.graph.nodes import PARAM, REDUCTIONS
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Backend, Batch, Spans
+from stepwell.jobs.job import NEEDS_AUTOGRAD, Job
 from stepwell.torch.foreach.batch import ForeachBatch
 from stepwell.torch.foreach.parts import MOST_ELEMENTS
 

@@ -8,11 +8,11 @@ import torch
 from stepwell.backends.foreach.columns import Columns
 from stepwell.backends.foreach.lowering import Code
 from stepwell.backends.foreach.stages import Form, form_of
-from stepwell.backends.framework import Framework
-from stepwell.backends.jobs import Job
-from stepwell.backends.protocol import Batch, Spans
-from stepwell.backends.sums import Sums
 from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Batch, Spans
+from stepwell.jobs.job import Job
+from stepwell.jobs.sums import Sums
 from stepwell.plan.cuts import Stores
 from stepwell.plan.settings import fetch_device_numbers
 from stepwell.torch.foreach import scalars

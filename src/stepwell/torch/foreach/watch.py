@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.backends.framework import Framework
-from stepwell.backends.jobs import Job
-from stepwell.backends.protocol import Spans
 from stepwell.formats.dtypes import FLOAT32_STEPS, MOST_STEPS
 from stepwell.graph.nodes import GRAD, PARAM
-from stepwell.torch.addresses import address_of
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Spans
+from stepwell.jobs.job import Job
+from stepwell.torch.tensors.addresses import address_of
 
 Trait = Callable[[Tensor], Any]
 # Each is compared as it is read. Keeping a tuple for every tensor would set off the collector.

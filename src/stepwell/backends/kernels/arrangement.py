@@ -1,0 +1,168 @@
+"""Reducing a job's shapes and strides to the simplest loops that pair its elements."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stepwell.formats.dtypes import ITEM_BYTES, compute_type
+from stepwell.formats.format import Format, block_of
+from stepwell.graph.levels import Level
+from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.jobs.arrays import Buffer
+from stepwell.jobs.job import Job
+from stepwell.plan.storage import ArraySpec
+
+# Rows up to this width get a kernel of their own, with no loop overhead or scalar tail.
+_WIDEST_COMPILED_IN = 128
+
+Axis = tuple[int, tuple[int, ...]]  # A size, and each array's stride.
+
+
+class Operand(NamedTuple):
+    dtype: str
+    contiguous: bool  # Along the innermost axis.
+    repeats: tuple[bool, ...]  # For each axis inside a row, whether its stride is 0.
+
+
+class Layout(NamedTuple):
+    """How a kernel walks memory. With the program, this is the kernel's key.
+
+    Attributes:
+        walk: ``flat`` over all elements, ``rows`` row by row, ``listed`` over the rows of a
+            sparse gradient, ``sweep`` over every row of a table that has one, or ``tiles``, a
+            sweep of a table whose rows follow each other evenly, many rows at a time.
+        rank: How many axes are left, inside a row if there are rows, after merging.
+        width: The elements in a row if that is compiled in, else 0.
+        compute: The type of the arithmetic.
+        operands: The arrays: the program's operands, then any separate outputs or companions.
+        outputs: For each operand of the program, the array that its store goes to.
+        formats: For each operand of the program, how it is stored.
+        noisy: Whether a store needs noise. The elements' indices then have strides too, as if
+            they were one more array.
+    """
+
+    walk: str
+    rank: int
+    width: int
+    compute: str
+    operands: tuple[Operand, ...]
+    outputs: tuple[int, ...]
+    formats: tuple[Format, ...]
+    noisy: bool
+
+
+class Arrangement(NamedTuple):
+    layout: Layout
+    words: tuple[int, ...]  # The sizes and strides, as the job's record holds them.
+    height: int
+    width: int
+
+
+def why_no_loops(job: Job) -> str | None:
+    """Say why a job cannot be arranged, if so."""
+    if job.sparse is not None and len(job.sparse.leading) > 1 and job.program.by_row:
+        return "its gradient is sparse in several axes, and its rule goes row by row"
+    if job.sparse is not None and arrange(job) is None:
+        return "a gradient that is sparse in several axes needs those axes to be contiguous"
+    return None
+
+
+def arrange(job: Job) -> Arrangement | None:
+    """Plan a job's loops. ``None`` if the axes that a sparse gradient indexes do not merge."""
+    shape, identity = job.buffers[PARAM].shape, job.identity if job.noisy else None
+    by_row = job.program.by_row or (block_of(job.formats) > 0 and len(shape) > 1)
+    if job.sparse is not None:
+        walk, depth = "sweep" if job.sweeps else "listed", len(job.sparse.leading)
+    else:
+        walk, depth = ("rows", 1) if by_row else ("flat", 0)
+    found = _arrange(
+        walk,
+        depth,
+        shape,
+        tuple(
+            (b.dtype, _strides(b, spec, len(shape)))
+            for b, spec in zip(job.buffers, job.specs, strict=True)
+        ),
+        tuple(map(job.level, range(len(job.buffers)))),
+        job.outputs,
+        job.formats,
+        identity.strides if identity else None,
+        by_row,
+    )
+    if found and identity:
+        return found._replace(words=(*found.words, job.key, identity.origin))
+    return found
+
+
+def _strides(buffer: Buffer, spec: ArraySpec, ndim: int) -> tuple[int, ...]:
+    """Return an array's strides along its parameter's axes: 0 where it does not vary."""
+    if spec.level is Level.ELEMENT and len(buffer.strides) == ndim:
+        return buffer.strides
+    given = buffer.strides[:-1] if spec.block else buffer.strides  # A row's scales are contiguous.
+    return tuple(given[a] if a < len(given) and a in spec.level.axes else 0 for a in range(ndim))
+
+
+@functools.lru_cache(maxsize=4096)
+def _arrange(
+    walk: str,
+    depth: int,
+    shape: tuple[int, ...],
+    arrays: tuple[tuple[str, tuple[int, ...]], ...],
+    levels: tuple[Level, ...],
+    outputs: tuple[int, ...],
+    formats: tuple[Format, ...],
+    index_strides: tuple[int, ...] | None,
+    by_row: bool,
+) -> Arrangement | None:
+    compute = compute_type(arrays[PARAM][0])
+    strides = [given for _, given in arrays]
+    items = [ITEM_BYTES[dtype] for dtype, _ in arrays]
+    if index_strides is not None:
+        strides.append(index_strides)
+        items.append(1)
+    if walk in ("listed", "sweep"):  # The rule reads the gradient from scratch, in C order.
+        items[GRAD] = ITEM_BYTES[compute]
+        strides[GRAD] = tuple(items[GRAD] * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    axes = list(zip(shape, zip(*strides, strict=True), strict=True))
+    single: Axis = (1, tuple(items))
+    height, width = math.prod(shape[:depth]), math.prod(shape[depth:])
+
+    rows = _merge(axes[:depth]) or [single]
+    if len(rows) > 1 and height * width:
+        return None
+    inner = axes[depth:]
+    if not block_of(formats):  # Blocks are cut in C order, whatever the layout.
+        # Following the output's memory order makes any dense layout one straight line.
+        inner.sort(key=lambda axis: -abs(axis[1][outputs[PARAM]]))
+    inner = _merge(inner) or [single]
+    if walk == "sweep" and not by_row and len(whole := _merge(axes)) == 1:
+        walk, inner = "tiles", whole
+    operands = tuple(
+        Operand(
+            dtype,
+            inner[-1][1][k] == items[k] or levels[k] is not Level.ELEMENT,
+            tuple(not axis[k] for _, axis in inner),
+        )
+        for k, (dtype, _) in enumerate(arrays)
+    )
+    compiled_in = width if depth and width <= _WIDEST_COMPILED_IN else 0
+    words = [size for size, _ in inner]
+    for k in range(len(strides)):
+        words += [axis_strides[k] for _, axis_strides in (rows[0], *inner)]
+    noisy = index_strides is not None
+    layout = Layout(walk, len(inner), compiled_in, compute, operands, outputs, formats, noisy)
+    return Arrangement(layout, tuple(words), height, width)
+
+
+def _merge(axes: Sequence[Axis]) -> list[Axis]:
+    """Drop axes of length 1, and join neighbours that every array walks as one."""
+    merged: list[Axis] = []
+    for size, strides in axes:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == tuple(stride * size for stride in strides):
+            merged[-1] = (merged[-1][0] * size, strides)
+        else:
+            merged.append((size, strides))
+    return merged

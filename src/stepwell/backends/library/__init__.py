@@ -1,0 +1,1 @@
+"""Work on whole arrays, which the array library does between the fused passes."""

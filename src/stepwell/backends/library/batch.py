@@ -1,0 +1,157 @@
+"""The array library's share of some jobs, whichever back ends run their passes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stepwell.backends.library.calls import Operands, run_cut
+from stepwell.backends.library.codec import Codec
+from stepwell.backends.library.shared_slots import totals_of
+from stepwell.backends.library.views import HostViews, View, computing_on, is_small
+from stepwell.graph.levels import Level, Shaped
+from stepwell.graph.nodes import PARAM
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Framework
+from stepwell.jobs.batch import Batch
+from stepwell.jobs.job import Job
+from stepwell.jobs.ranks import Ranks
+
+
+class _Member:
+    """One job. Its scratch is kept from step to step if it is small, or is mostly left alone."""
+
+    def __init__(self, framework: Framework, job: Job) -> None:
+        self._framework, self.job, program = framework, job, job.program
+        param = job.buffers[PARAM]
+        self.context = partial(computing_on, framework, job) if param.on_gpu else nullcontext
+        self._scratch, self._host_views = job.scratch, HostViews(framework, job)
+        self._kept = {
+            k: framework.allocate(job.arrays[PARAM], job.specs[k], job.buffers[k].dtype, 0)
+            for k in job.scratch
+            if job.specs[k].level is not Level.ELEMENT and (job.sparse or is_small(job.buffers[k]))
+        }
+        self._starts = {
+            k: program.scratch[k - job.scratch.start].start
+            for cut in program.cuts
+            for k, _ in cut.partials
+        }
+        self._stores: list[tuple[int, Any]] = []
+
+    def start(self, scale: float) -> Operands | None:
+        """Give the job its scratch. Returns its side of the work, unless it has no elements."""
+        job, arrays = self.job, self.job.arrays
+        for k in self._scratch:
+            if (array := self._kept.get(k)) is None:
+                array = namespace.empty(job.buffers[k].shape, job.buffers[k].dtype, arrays[PARAM])
+                if job.sparse and len(job.sparse.leading) > 1:  # A call sees unlisted elements too.
+                    array[...] = 0
+            arrays[k] = array
+        in_numpy, rows, shape = self._host_views.now(), tuple[Any, ...](), job.identity.shape
+        if job.sparse and len(job.sparse.leading) == 1 and not job.sweeps:
+            xp = namespace.of(job.sparse.ids)
+            ids = xp.sort(xp.unique_values(job.sparse.ids))
+            rows = (np.asarray(ids) if in_numpy else ids,)
+            shape = (len(ids), *shape[1:])  # The listed rows are stepped as if they were all.
+        self._view = view = View(self._framework, job, rows, in_numpy)
+        for k, start in self._starts.items():
+            view.put(k, start)
+        if 0 in shape:
+            return None
+        evaluation = view.evaluation(job.program.graph, scale, view.get)
+        home = (job.setting, job.buffers[PARAM].device)
+        return Operands(job.index, job.setting.plan, evaluation, shape, home, self.context)
+
+    def receive(self, one: Operands, number: int) -> None:
+        """Take what a pass has left in scratch."""
+        view, cut, graph = self._view, self.job.program.cuts[number], self.job.program.graph
+        one.evaluation.known |= {i: view.get(k) for k, i in cut.inputs}
+        if (job := self.job).program.totals:
+            device = self._framework.device(job.arrays[PARAM])
+            one.evaluation.known |= totals_of(job.program, job.share, number, device)
+        one.totals = {i: view.get(k) for k, i in cut.partials}
+        one.places = {
+            i: partial(view.put, k) for k, i in cut.results if graph[i].level is Level.ELEMENT
+        }
+
+    def hand_back(self, one: Operands, number: int) -> None:
+        """Fill in the scratch that later passes read, and at last work out the small slots."""
+        job, program, codec = self.job, self.job.program, Codec(self._view.like)
+        small = {k: i for k, i in program.cuts[number].results if i not in one.places}
+        for k, value in zip(small, one.evaluation.values([*small.values()]), strict=True):
+            self._view.put(k, value)
+        for k, i in program.library_stores if number == len(program.cuts) - 1 else ():
+            value = one.evaluation.value(i)
+            source = self._source_of(one, value)
+            if source == k == job.outputs[k]:
+                continue
+            # A new array, since the commit allocates none, and may overwrite the value's source.
+            if source is not None or not isinstance(job.specs[k].level, Shaped):
+                value = codec.flushed(value, job.compute)
+            self._stores.append((job.outputs[k], codec.cast(value, job.buffers[k].dtype)))
+
+    def _source_of(self, one: Operands, value: Any) -> int | None:
+        """Return the operand whose array a value is, if any."""
+        graph, known = self.job.program.graph, one.evaluation.known
+        return next(
+            (graph[i].index for i in known if known[i] is value and graph[i].op == "load"), None
+        )
+
+    def commit(self) -> None:
+        for k, value in self._stores:
+            self._view.put(k, value)
+
+    def release(self) -> None:
+        vars(self).pop("_view", None)
+        self._stores = []
+        for k in self._scratch:
+            self.job.arrays[k] = None
+
+
+class LibraryBatch(Batch):
+    """It makes the scratch that the passes use, so it comes first among a step's batches."""
+
+    def __init__(self, framework: Framework, jobs: Sequence[Job], ranks: Ranks | None) -> None:
+        self._framework, self._ranks, self._scale = framework, ranks, 1.0
+        self._members = [_Member(framework, job) for job in jobs]
+        self._open: dict[_Member, Operands] = {}
+        self.cuts = max(len(job.program.cuts) for job in jobs)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with self._framework.interpreting(False), np.errstate(all="ignore"):
+            yield
+
+    def set_scale(self, scale: float) -> None:
+        self._scale = scale
+
+    def run_pass(self, number: int) -> None:
+        with self._computing():
+            for member in self._members if number == 0 else ():
+                with member.context():
+                    if member.job.active and (one := member.start(self._scale)):
+                        self._open[member] = one
+
+    def run_calls(self, after_pass: int) -> None:
+        due = {m: one for m, one in self._open.items() if after_pass < len(m.job.program.cuts)}
+        with self._computing():
+            for member, one in due.items():
+                with member.context():
+                    member.receive(one, after_pass)
+            run_cut(due.values(), after_pass, self._ranks)
+            for member, one in due.items():
+                with member.context():
+                    member.hand_back(one, after_pass)
+
+    def commit(self) -> None:
+        with self._computing():
+            for member in self._open:
+                with member.context():
+                    member.commit()
+
+    def release(self) -> None:
+        self._open = {}
+        for member in self._members:
+            member.release()

@@ -1,0 +1,1 @@
+"""The types that the engine and the back ends share: arrays, jobs, batches and ranks."""

@@ -1,0 +1,1 @@
+"""What an optimizer does between steps, for torch and for arrays alike."""

@@ -1,0 +1,239 @@
+"""Starting a parameter's state afresh, in all its rows or in some, and moving rows of it.
+
+A slot is kept or restarted row by row if it has the parameter's first axis. Any other is kept,
+since it describes the columns or the whole tensor. The exception is a slot whose own shape follows
+the height, such as a basis for the rows: it mixes all rows, so the rule then restarts as a whole.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stepwell.engine.state import Changes, StateBuilder, start_of
+from stepwell.formats.noise import SALT
+from stepwell.formats.registry import encoding_of, holds, keys_of
+from stepwell.graph.levels import Shaped
+from stepwell.graph.nodes import FIRST_SLOT
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Buffer, computing
+from stepwell.jobs.job import about, check_row, describe
+from stepwell.lifecycle.writes import Write, write_all
+from stepwell.plan import average
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import RESIDUAL, slots_of
+from stepwell.plan.trace import Plan
+
+FRESH = -1  # In place of a row whose state is to be taken.
+
+
+def read_rows(label: str, rows: Any, height: int | None, *, or_fresh: bool = False) -> np.ndarray:
+    """Check row numbers of any integer type, or a mask, and return them as an int64 vector."""
+    ids, name = np.asarray(rows), f"rows, for {label},"
+    if ids.dtype == bool:
+        if ids.shape != (len(ids.flat) if height is None else height,):
+            raise ValueError(f"{name} is a mask of shape {ids.shape}, expected {(height,)}")
+        return np.flatnonzero(ids)
+    if ids.size and ids.dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {ids.dtype}, not integers or booleans")
+    for row in map(int, (ids.min(), ids.max())) if ids.size else ():
+        if not (or_fresh and row == FRESH):
+            about(name, check_row, row, 2**62 if height is None else height)
+    return ids.astype(np.int64).reshape(-1)
+
+
+def height_of(label: str, param: Any) -> int:
+    if not param.ndim:
+        raise ValueError(f"{label} has no axes, and so no rows")
+    return int(param.shape[0])
+
+
+def first_step_slots(plan: Plan) -> list[str]:
+    """List the slots that a rule treats otherwise in the step that makes them."""
+    nodes, names = plan.program.graph, list(plan.slots)
+    asking = (n for n in nodes if n.op == "where" and nodes[n.args[0]].op == "new")
+    # One that only replaces the slot's own value does what the starting value would.
+    uses = ((nodes[n.args[0]].index, nodes[n.args[2]]) for n in asking)
+    return [names[k - FIRST_SLOT] for k, other in uses if (other.op, other.detail) != ("load", k)]
+
+
+class Restart:
+    """One parameter's state. The builder has the weights that are to be stepped from now on."""
+
+    def __init__(self, builder: StateBuilder, setting: Setting, state: Mapping[str, Any]) -> None:
+        self._builder, self._framework, self._state = builder, builder.framework, state
+        self._setting = setting.for_ndim(builder.param.ndim)
+        self._shape = builder.described.shape
+        slots = slots_of(self._setting.plan).items()
+        self._slots = {n: s for n, s in slots if holds(state, n) and s.per != "optimizer"}
+        self._names = [*self._slots, *[RESIDUAL] * holds(state, RESIDUAL)]
+
+    def _by_rows(self, name: str) -> bool:
+        spec = self._builder.spec(self._setting, name)
+        return spec.follows_shards and 0 in spec.level.axes
+
+    def _across_rows(self, name: str) -> bool:
+        """Tell whether a slot's blocks span rows, as a vector's do."""
+        return len(self._shape) < 2 and encoding_of(self._state, name) is not None
+
+    def _mixes_rows(self) -> bool:
+        heights = (self._shape[0], self._shape[0] + 1, 2 * self._shape[0] + 1024)
+        for name in self._slots:
+            if isinstance((spec := self._builder.spec(self._setting, name)).level, Shaped):
+                shapes = {spec.level.shape((height, *self._shape[1:])) for height in heights}
+                if shapes != {tuple(self._state[name].shape)}:
+                    return True
+        return False
+
+    def _the_rules(self) -> list[str]:
+        return [name for name in self._slots if name not in average.SLOTS]
+
+    def _dtype(self, name: str) -> str:
+        return self._framework.describe(self._state[keys_of(self._state, name)[0]]).dtype
+
+    def _beside(self, ids: np.ndarray) -> Any:
+        return namespace.convert(ids, "int64", self._builder.param)
+
+    def _computing(self) -> Any:
+        return computing(self._framework, self._builder.param, self._builder.described)
+
+    def _check(self, height: int) -> None:
+        """Refuse a state that is not that of so many rows like the parameter's."""
+        shape, builder = (height, *self._shape[1:]), self._builder
+        for key in (key for name in self._names for key in keys_of(self._state, name)):
+            spec, what = builder.spec(self._setting, key), f"slot {key!r} of {builder.label}"
+            found = describe(self._framework, self._state.get(key), what, spec.dtypes)
+            if spec.follows_shards and found.shape != spec.shape(shape):
+                raise ValueError(f"{what} has shape {found.shape}, expected {spec.shape(shape)}")
+
+    def reset(self, rows: np.ndarray | None) -> Changes:
+        """Write starting values into the state, all or none. Returns what is left to change."""
+        if rows is not None:
+            self._check(self._shape[0])
+            if not len(rows):
+                return {}
+        whole = self._names if rows is None else self._the_rules() if self._mixes_rows() else None
+        count, changes = self._state.get("step"), Changes()
+        counts = whole is not None and isinstance(count, self._framework.array_type)
+
+        first = first_step_slots(self._setting.plan) if whole else ()
+        dropped = [
+            key for name in first if name in self._slots for key in keys_of(self._state, name)
+        ]
+        if any(self._framework.is_shared(self._state[key]) for key in dropped):
+            raise ValueError(
+                f"{self._setting.recipe.name} would have to make {dropped[0]!r} of "
+                f"{self._builder.label} anew at the next step, but it is in shared memory"
+            )
+
+        def writes() -> Iterator[Write]:
+            for name in self._names:
+                if whole and name in whole:
+                    yield from self._starts(name, ...)
+                elif rows is not None and self._by_rows(name):
+                    yield from self._starts(name, self._beside(rows))
+            yield from [Write(count, ..., 0)] * counts
+
+        with self._computing():
+            write_all(self._framework, writes)
+        if whole is not None and count is not None and not counts:
+            changes["step"] = 0
+        if whole is not None and SALT in self._state:
+            changes[SALT] = None  # The count starts again, so the next step makes a new salt.
+        changes |= dict.fromkeys(dropped)
+        return changes
+
+    def follow_weights(self, rows: np.ndarray | None = None) -> None:
+        """Have the slots that start as the weights take their present values, in some rows."""
+        names = [name for name, slot in self._slots.items() if slot.from_weight]
+        with self._computing():
+            index = ... if rows is None else self._beside(rows)
+            write_all(self._framework, lambda: [w for n in names for w in self._starts(n, index)])
+
+    def _starts(self, name: str, rows: Any) -> list[Write]:
+        builder, setting, state = self._builder, self._setting, self._state
+        slot, encoding = self._slots.get(name), encoding_of(state, name)
+        values = start_of(setting, name) if slot else 0
+        from_weight = slot is not None and slot.from_weight
+        if self._across_rows(name) and rows is not ...:
+            decoded = builder.read(setting, state, name)
+            decoded[rows] = builder.remake(setting, None, name, "float32")[name][rows]
+            made, rows = builder.remake(setting, {name: decoded}, name, self._dtype(name)), ...
+        elif from_weight or (encoding and values):
+            weights = self._framework.real(builder.param)[rows]
+            part = replace(builder, param=weights, described=self._framework.describe(weights))
+            made = part.remake(setting, None, name, encoding.dtype) if encoding else {name: weights}
+        else:
+            made = dict.fromkeys(keys_of(state, name), values)
+        return [Write(state[key], rows, new) for key, new in made.items()]
+
+    def height(self) -> int | None:
+        """Return how many rows the state is for, if it shows."""
+        keys = (keys_of(self._state, name)[0] for name in self._names if self._by_rows(name))
+        return next((len(self._state[key]) for key in keys if self._state[key].ndim), None)
+
+    def moved(self, rows: Any, height: int | None) -> dict[str, Any]:
+        """Return a state whose rows are those of the old one, of that height, that ``rows`` lists.
+
+        Without ``rows``, the leading ones stay where they are. The old state is not changed.
+        """
+        state, label = dict(self._state), self._builder.label
+        if rows is None and not self._builder.param.ndim:
+            return state
+        wanted = height_of(label, self._builder.param)
+        self._check(wanted if height is None else height)
+        if rows is None and height == wanted:
+            return state
+        source: Any = slice(min(wanted, height or 0))
+        target = source
+        if rows is not None:
+            if len(ids := read_rows(label, rows, height, or_fresh=True)) != wanted:
+                raise ValueError(f"rows lists {len(ids)} rows, but the new {label} has {wanted}")
+            source, target = ids[ids != FRESH], np.flatnonzero(ids != FRESH)
+        restarted = self._the_rules() if self._mixes_rows() else []
+        with self._computing():
+            source, target = (x if rows is None else self._beside(x) for x in (source, target))
+            for name in self._names:
+                if name in restarted:
+                    state |= self._builder.remake(self._setting, None, name, self._dtype(name))
+                elif self._by_rows(name):
+                    state |= self._with_rows(name, source, target)
+            if restarted and "step" in state:
+                state["step"] = copy.deepcopy(state["step"])
+                state["step"] *= 0  # It keeps its type and its device.
+                state.pop(SALT, None)
+        return state
+
+    def _with_rows(self, name: str, source: Any, target: Any) -> Changes:
+        builder, setting, framework = self._builder, self._setting, self._framework
+        old, dtype, decodes = self._state, self._dtype(name), self._across_rows(name)
+        if decodes:
+            codes = old[keys_of(old, name)[0]]
+            before = replace(builder, param=codes, described=framework.describe(codes))
+            old = {name: before.read(setting, old, name)}
+        if name == RESIDUAL:
+            made = {name: framework.allocate(builder.param, builder.spec(setting, name), dtype, 0)}
+        else:
+            made = builder.remake(setting, None, name, "float32" if decodes else dtype)
+        for key, array in made.items():
+            framework.assign(array, target, framework.real(old[key])[source])
+        return builder.remake(setting, made, name, dtype) if decodes else made
+
+
+def check_replacement(label: str, old: Buffer, new: Buffer) -> None:
+    """Refuse a described array that differs from the old one in more than its height."""
+    for what, was, now in (
+        ("dtype", old.dtype, new.dtype),
+        ("device", old.device, new.device),
+        (
+            "shape of a row",
+            old.shape[1:] if old.shape else None,
+            new.shape[1:] if new.shape else None,
+        ),
+    ):
+        if was != now:
+            raise ValueError(f"the {what} of {label} is {was}, but its replacement's is {now}")
+    if not new.writable:
+        raise ValueError(f"the replacement of {label} is read-only")

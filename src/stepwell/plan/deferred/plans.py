@@ -1,0 +1,274 @@
+"""Deriving the plans of a deferred table from the plan of its dense step.
+
+A deferred table steps only the rows that its gradient lists. The other rows fall behind, and catch
+up when they are needed. ``plan/deferred/catch_up.py`` describes how.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from stepwell.graph.levels import Level
+from stepwell.graph.nodes import PARAM, PREDICATES, REDUCTIONS, Graph, Node, ancestors
+from stepwell.graph.ops import abs as absolute
+from stepwell.graph.ops import log, sqrt, where
+from stepwell.graph.values import Value, as_float, leaf
+from stepwell.plan.cuts import Stores
+from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Column, Decay, Life
+from stepwell.plan.deferred.decay import Decays
+from stepwell.plan.deferred.fading import fading, shrinking_and_growth
+from stepwell.plan.program import Program, make_program
+from stepwell.plan.trace import Guards, Plan, per_plan
+from stepwell.plan.zero import with_zero_gradient
+from stepwell.rules.slots import Slot
+
+# The keys of a deferred table's own arrays: the history, the line of it that each row has reached,
+# and its last line.
+HISTORY, REACHED, LENGTH = "deferred:history", "deferred:reached", "deferred:length"
+MOST_STEPS = 4096  # When the history holds this many, every row catches up, and it is emptied.
+_SLOTS = {REACHED: Slot(per="row"), LENGTH: Slot(per="tensor")}
+
+
+class Deferred(NamedTuple):
+    """The plans of a deferred table.
+
+    Attributes:
+        step: Catches up the listed rows, steps them, and adds the step to the history.
+        some_rows: Only catches up the listed rows.
+        all_rows: Catches up every row, and empties the history.
+    """
+
+    step: Plan
+    some_rows: Plan
+    all_rows: Plan
+
+
+class _IdleStep(NamedTuple):
+    """What a step does to a row with a zero gradient.
+
+    Attributes:
+        graph: The simplified graph of the step.
+        changes: The node of the new value of each operand that changes.
+    """
+
+    graph: Graph
+    changes: Mapping[int, int]
+
+
+class _ShortCut(NamedTuple):
+    """What the short cut needs to know about an idle step.
+
+    Attributes:
+        factors: The scalar by which each operand that changes is multiplied.
+        slowest: A bound on the logarithm of the factor by which the weight's steps change in size.
+        drivers: The slots that move the weight. There are none if it only decays.
+    """
+
+    factors: Mapping[int, Value]
+    slowest: Value
+    drivers: tuple[int, ...]
+
+
+def why_not_deferred(plan: Plan) -> str | None:
+    """Return the reason why a plan's idle rows cannot catch up later, or ``None`` if they can."""
+    program = plan.program
+    if program.cuts or len(program.passes) > 1:
+        return "its step depends on sums over the whole table, or on matrix products"
+    graph, changes = _idle_step(program)
+    if any(graph.nodes[i].op in REDUCTIONS for i in ancestors(graph.nodes, changes.values())):
+        return "its step takes a row's mean of more than the gradient"
+    return None
+
+
+@per_plan
+def deferred(plan: Plan) -> Deferred:
+    """Derive a table's plans from that of its dense step, in time linear in the graph."""
+    program, graph = plan.program, Graph()
+    for node in program.graph:
+        graph.add(node)
+    levels = (*program.levels, Level.ROW, Level.TENSOR)
+    reached, length = len(levels) - 2, len(levels) - 1
+    end, idle = leaf(graph, "load", length), _idle_step(program)
+    catch_up = _plan_catch_up(idle, graph, reached, end.position)
+    next_line = (end + 1).position
+    step = make_program(
+        tuple(graph.nodes),
+        levels,
+        (*program.stores, (reached, next_line), (length, next_line)),
+        gradient=None,
+        measured=program.sums[0] if program.measure else None,
+        idle=program.idle.stores,
+        catch_up=catch_up,
+        monitor=plan.guards.monitor,
+    )
+    stepping = replace(plan, program=step, slots={**plan.slots, **_SLOTS}, by_ndim=False)
+
+    def without_step(*, empties_history: bool) -> Plan:
+        """Plan a pass that stores what it loads, since loading a row catches it up."""
+        graph = Graph()
+        end, zero = leaf(graph, "load", length).position, graph.constant(0)
+        stores = {k: leaf(graph, "load", k, levels[k]).position for k in sorted(idle.changes)}
+        stores |= {reached: zero, length: zero} if empties_history else {reached: end}
+        program = make_program(
+            tuple(graph.nodes),
+            levels,
+            tuple(stores.items()),
+            gradient=None,
+            measured=None,
+            catch_up=replace(catch_up, end=end, records=False),
+        )
+        return replace(stepping, program=program, sources=(), guards=Guards())
+
+    return Deferred(
+        stepping, without_step(empties_history=False), without_step(empties_history=True)
+    )
+
+
+def _idle_step(program: Program) -> _IdleStep:
+    found = with_zero_gradient(program.graph, program.gradient)
+    assert found is not None  # The one sum that a single pass can have is the gradient's norm.
+    graph, simplified = found
+    stores = ((operand, simplified[node]) for operand, node in program.passes[-1].stores)
+    return _IdleStep(graph, {k: i for k, i in stores if not graph.nodes[i].is_load_of(k)})
+
+
+def _find_short_cut(idle: _IdleStep) -> _ShortCut | None:
+    """Return ``None`` unless every slot only decays, and the weight's steps vanish with them."""
+    decays, factors = Decays(idle.graph), dict[int, Value]()
+    for slot, new_value in idle.changes.items():
+        if slot != PARAM:
+            if (factor := decays.slot_factor(slot, new_value)) is None:
+                return None
+            factors[slot] = factor
+    terms: list[int] = []
+    if PARAM in idle.changes:
+        if (weight := decays.weight_step(idle.changes[PARAM])) is None:
+            return None
+        factors[PARAM], terms = weight
+    if not terms:
+        return _ShortCut(factors, Value(idle.graph, idle.graph.constant(0)), drivers=())
+    bound = fading(idle.graph, terms, decays.multiples, factors)
+    if bound is None or not bound.drivers:
+        return None
+    return _ShortCut(factors, bound.slowest, tuple(sorted(bound.drivers)))
+
+
+def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> CatchUp:
+    """Plan the catch-up, and add the scalars that the history records to the ``step``'s graph."""
+    columns = _Columns(idle.graph)
+    loop, decays, life, drivers = _Loop(idle, columns), [], None, tuple[int, ...]()
+    if short_cut := _find_short_cut(idle):
+        life = Life(*map(columns.running_sum, shrinking_and_growth(short_cut.slowest)))
+        for operand, factor in short_cut.factors.items():
+            logarithm = where(factor == 0, 0, log(absolute(factor)))
+            signs = where(factor == 0, ZERO_FACTOR, factor < 0)
+            decays.append(Decay(operand, *map(columns.running_sum, (logarithm, signs))))
+        drivers = short_cut.drivers
+        steps = loop.write([PARAM] if drivers else [], short_cut.factors)
+    else:
+        steps = loop.write(idle.changes, factors={})
+    return CatchUp(
+        nodes=tuple(loop.graph.nodes),
+        steps=steps,
+        columns=columns.copied_to(step),
+        decays=tuple(decays),
+        life=life,
+        drivers=drivers,
+        reached=reached,
+        end=end,
+        records=True,
+    )
+
+
+class _Columns:
+    """Gives a column of the history to each scalar of the idle step that the catch-up needs."""
+
+    def __init__(self, idle: Graph) -> None:
+        self._idle = idle
+        self._numbers: dict[Column, int] = {}
+
+    def each_step(self, scalar: Value) -> int:
+        return self._number(Column(as_float(self._idle, scalar)))
+
+    def running_sum(self, scalar: Value) -> int:
+        return self._number(Column(as_float(self._idle, scalar), summed=True))
+
+    def _number(self, column: Column) -> int:
+        return self._numbers.setdefault(column, len(self._numbers))
+
+    def copied_to(self, step: Graph) -> tuple[Column, ...]:
+        """Add the scalars to the graph that computes them, and return the columns in its terms."""
+        nodes, copies = self._idle.nodes, dict[int, int]()
+        for i in ancestors(nodes, [column.node for column in self._numbers]):
+            copies[i] = step.add(nodes[i]._replace(args=tuple(copies[a] for a in nodes[i].args)))
+        return tuple(column._replace(node=copies[column.node]) for column in self._numbers)
+
+
+class _Loop:
+    """Writes the body of the catch-up loop: the idle step, with its scalars from the history."""
+
+    def __init__(self, idle: _IdleStep, columns: _Columns) -> None:
+        self._idle, self._columns = idle, columns
+        self.graph = Graph()
+
+    def write(self, operands: Iterable[int], factors: Mapping[int, Value]) -> Stores:
+        """Write the steps of some operands, and of every changing operand that those read.
+
+        The root of a slot that is only multiplied by one of the ``factors`` is itself only
+        multiplied, by the factor's root. The loop carries it, and so takes no root at each step.
+
+        Returns:
+            Each value that the loop carries, by its ``load`` index, with its next value's node.
+        """
+        idle, changes = self._idle
+        decayed = {(changes[slot],): slot for slot in factors if slot != PARAM}
+        roots = {
+            i: decayed[node.args]
+            for i, node in enumerate(idle.nodes)
+            if node.op == "sqrt" and node.args in decayed
+        }
+        needed, carried = self._find_needed(operands, roots)
+        copies: dict[int, int] = {}
+        for i in needed:
+            node = idle.nodes[i]
+            if node.is_scalar:
+                copies[i] = self._recorded(Value(idle, i))
+            elif node.op == "load":
+                copies[i] = self._load(node.index)
+            elif i in roots:
+                factor = self._recorded(sqrt(factors[roots[i]]))
+                copies[i] = self.graph.apply("multiply", self._load(-roots[i]), factor)
+            else:
+                copies[i] = self.graph.apply(node.op, *(copies[arg] for arg in node.args))
+        return tuple((index, copies[i]) for index, i in carried.items())
+
+    def _find_needed(
+        self, operands: Iterable[int], roots: Mapping[int, int]
+    ) -> tuple[list[int], dict[int, int]]:
+        """Return the idle step's nodes that the loop needs, and those that it carries by index."""
+        idle, changes = self._idle
+        carried = {operand: changes[operand] for operand in operands}
+        needed, waiting = set[int](), list(carried.values())
+        while waiting:
+            node = idle.nodes[i := waiting.pop()]
+            if i in needed:
+                continue
+            needed.add(i)
+            if i in roots:
+                carried[-roots[i]] = i
+            elif node.op == "load" and node.index in changes:
+                carried[node.index] = changes[node.index]
+                waiting.append(changes[node.index])
+            elif not node.is_scalar:
+                waiting += node.args
+        return sorted(needed), carried
+
+    def _load(self, index: int) -> int:
+        return self.graph.add(Node("load", (), Level.ELEMENT, index))
+
+    def _recorded(self, scalar: Value) -> int:
+        """Return the loop's node for a scalar. The history holds a condition as 0 or 1."""
+        if scalar.node.op == "const":
+            return self.graph.add(scalar.node)
+        number = leaf(self.graph, "number", self._columns.each_step(scalar), Level.ELEMENT)
+        return (number != 0 if scalar.node.op in PREDICATES else number).position

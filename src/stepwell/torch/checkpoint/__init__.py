@@ -1,0 +1,1 @@
+"""Saving and loading: state dicts, distributed checkpoints and other libraries' files."""

@@ -1,0 +1,150 @@
+"""Checking a loaded state before torch installs it.
+
+torch checks neither shapes nor strides, shares the checkpoint's tensors where it can, and casts
+them to the parameter's type. Each of those would be a fault under kernels that write in place.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.backends.library.codec import Codec
+from stepwell.engine.salts import read_salt, salt_array
+from stepwell.engine.state import StateBuilder, check_complete, decode_average, read_count
+from stepwell.formats.dtypes import FLOAT32_STEPS
+from stepwell.formats.noise import SALT
+from stepwell.formats.registry import encoding_of
+from stepwell.jobs.arrays import Identity
+from stepwell.jobs.job import describe
+from stepwell.plan.device_numbers import on_gpu
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import RESIDUAL, SCALAR, spec_of, specs_of
+from stepwell.rules.adafactor import adafactor_rule
+from stepwell.torch.checkpoint.size_checks import check_stranger, densified
+from stepwell.torch.distributed import shards
+from stepwell.torch.stepping import update
+from stepwell.torch.tensors.framework import TORCH, keeps_scalars
+
+
+@dataclass
+class Vetted:
+    """Carries a tensor past torch's casts, which leave an unknown object alone."""
+
+    tensor: Tensor
+
+
+def vet(
+    setting: Setting,
+    name: str,
+    param: Tensor,
+    saved: Mapping[str, Any],
+    saved_group: Mapping[str, Any],
+    counted: bool,
+    identity: Identity | None = None,
+) -> dict[str, Any]:
+    """Return a checked copy of one parameter's state, in the formats of the setting.
+
+    An ``identity`` says what the parameter is a shard of.
+    """
+    check_complete(setting, name, saved, counted and _reads_count(setting))
+    saved = {"step": torch.zeros((), device="cpu"), **saved} if saved and counted else saved
+    specs, state = specs_of(setting.plan, len(_real_shape(param))), dict(saved)
+    if "step" in saved:
+        state["step"] = _copy_of_count(name, saved["step"], param, saved_group)
+    if saved.get(SALT) is not None:
+        state[SALT] = Vetted(salt_array(param, read_salt(name, saved[SALT])))
+    steppable = param.is_floating_point() or param.is_complex()
+    keys = [key for key in saved if steppable and key in specs and saved[key] is not None]
+    for key in saved.keys() - keys:
+        check_stranger(f"the saved {key!r} of {name}", saved[key], param)
+    if not keys:
+        return state
+    builder = StateBuilder(TORCH, name, param, describe(TORCH, param, name), identity)
+    for key in keys:
+        what, value = f"the saved {key!r} of {name}", saved[key]
+        if isinstance(value, Tensor) and value.layout is not torch.strided:
+            value = densified(what, value, param)  # torch's SGD may keep a sparse momentum.
+        if key == RESIDUAL and getattr(value, "dtype", None) is torch.int32:
+            value = value.short() if value.shape == param.shape else value  # See settle().
+        state[key] = builder.copy(builder.spec(setting, key), what, value)
+    builder.convert(setting, state, saved_group)
+    return {k: Vetted(x) if k in specs and x is not None else x for k, x in state.items()}
+
+
+def _copy_of_count(name: str, count: Any, param: Tensor, saved_group: Mapping[str, Any]) -> Any:
+    """Check a step count, and keep it from torch's cast to float32 where that would stall it."""
+    if not getattr(count, "is_meta", False):
+        value = read_count(name, count)
+        torch_casts = saved_group.get("capturable") or saved_group.get("fused")
+        if torch_casts and (on_gpu(param) or value >= FLOAT32_STEPS):
+            beside = param if keeps_scalars(param) else None
+            return Vetted(update.count_tensor(value, torch.float64, beside))
+    return count.clone() if isinstance(count, Tensor) else count
+
+
+def vet_shard(
+    setting: Setting,
+    name: str,
+    param: Tensor,
+    saved: Mapping[str, Any],
+    saved_group: Mapping[str, Any],
+    counted: bool,
+) -> dict[str, Any]:
+    """Do as :func:`vet` does for a DTensor. Its saved state may be whole, or sharded in any way."""
+    check_complete(setting, name, saved, counted and _reads_count(setting))
+    specs, parts, split = (
+        specs_of(setting.plan, len(_real_shape(param))),
+        dict(saved),
+        shards.splits_rows(param),
+    )
+    for key, value in saved.items():
+        if isinstance(value, Tensor) and key in specs and specs[key].level.axes:
+            found, shape = _real_shape(value), specs[key].shape(_real_shape(param))
+            if found != shape:
+                raise ValueError(f"the saved {key!r} of {name} has shape {found}, expected {shape}")
+    for slot in setting.recipe.rule.state if split else ():
+        if encoding := encoding_of(saved, slot):  # Its blocks would be cut in two.
+            codes, scales = (shards.whole(parts.pop(key)) for key in encoding.keys(slot))
+            parts[slot] = Codec(codes).decode(codes, scales)
+    for key in [k for k, x in parts.items() if isinstance(x, Tensor) and k in ("step", *specs)]:
+        parts[key] = shards.take_part(param, parts[key], specs.get(key, SCALAR))
+    identity = Identity(0, _real_shape(param), split=split)
+    state = vet(setting, name, shards.local(param), parts, saved_group, counted, identity)
+    for key, value in state.items():
+        if isinstance(value, Vetted) and key in specs:
+            value.tensor = shards.wrap(param, value.tensor, specs[key])
+    return state
+
+
+def _reads_count(setting: Setting) -> bool:
+    """Other libraries keep no count for a rule that needs none."""
+    return any(node.detail == "step" for node in setting.plan.program.graph)
+
+
+def _real_shape(tensor: Tensor) -> tuple[int, ...]:
+    return (*tensor.shape, *[2] * tensor.is_complex())
+
+
+def shard_factors(states: Mapping[Any, Any]) -> None:
+    """Shard the factors that Adafactor's pickles of format 1 hold whole on every rank."""
+    for param in filter(shards.is_dtensor, states):
+        for key, slot in adafactor_rule.state.items():
+            if slot.reduced and type(factor := states[param].get(key)) is Tensor:
+                spec = spec_of(slot, param.ndim)
+                states[param][key] = shards.wrap(param, shards.take_part(param, factor, spec), spec)
+
+
+def decode_averages(states: Mapping[Any, Any]) -> None:
+    """Decode the 8-bit averages in a pickle from 0.1.0. A DTensor's is left to its next step."""
+    for param, state in states.items():
+        if isinstance(param, Tensor) and not shards.is_dtensor(param):
+            decode_average(TORCH, param, state)
+
+
+def unwrap(states: Mapping[Any, Any]) -> None:
+    for state in states.values():
+        if isinstance(state, dict):
+            state.update({k: v.tensor for k, v in state.items() if isinstance(v, Vetted)})

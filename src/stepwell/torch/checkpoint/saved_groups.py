@@ -1,0 +1,94 @@
+"""Giving ``MuonAdamW`` the groups that a checkpoint was saved with, where its own differ.
+
+Roles decide the groups, and a checkpoint's state only fits the roles that it was saved under.
+0.2.0 chose them by other rules, so the same script can now build other groups. Parameters are
+matched by their names.
+"""
+
+import gc
+import re
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
+
+from stepwell.types import Group
+
+# The parts that DDP, torch.compile and activation checkpointing add to names.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_\w+_mod(ule)?)\.")
+
+
+class Match(NamedTuple):
+    """A saved group, with the live parameters that it lists.
+
+    Attributes:
+        source: The number of the live group that has the first of those parameters.
+    """
+
+    saved: Group
+    names: list[str]
+    params: list[Tensor]
+    source: int
+
+
+def keys_of(groups: Sequence[Group]) -> list[list[str]]:
+    """Return the names in each group, in a form that neither wrappers nor regrouping change."""
+    unnamed = count()  # MuonAdamW names these by their group and position, so count them instead.
+    return [
+        [
+            f"#{next(unnamed)}" if name == f"{number}.{position}" else _WRAPPERS.sub("", name)
+            for position, name in enumerate(group.get("param_names", ()))
+        ]
+        for number, group in enumerate(groups)
+    ]
+
+
+def match(live: Sequence[Group], saved: Sequence[Group]) -> list[Match] | None:
+    """Find each saved group's parameters, or return ``None`` if the names do not pair up."""
+    found = {
+        key: (number, name, param)
+        for number, (group, keys) in enumerate(zip(live, keys_of(live), strict=True))
+        for key, name, param in zip(
+            keys, group.get("param_names", ()), group["params"], strict=False
+        )
+    }
+    saved_keys = keys_of(saved)
+    if (
+        not found
+        or len(found) != sum(len(group["params"]) for group in live)
+        or sorted(found) != sorted(key for keys in saved_keys for key in keys)
+        or not all("use_muon" in group for group in saved)
+    ):
+        return None
+    matches = []
+    for number, (group, keys) in enumerate(zip(saved, saved_keys, strict=True)):
+        members = [found[key] for key in keys]
+        source = members[0][0] if members else min(number, len(live) - 1)
+        matches.append(Match(group, [x[1] for x in members], [x[2] for x in members], source))
+    return matches
+
+
+def regrouped(live: Sequence[Group], matches: Sequence[Match]) -> list[Group]:
+    """Return groups with the saved members and roles, and the live options."""
+    return [
+        live[source]
+        | {"params": params, "param_names": names}
+        | {key: saved.get(key) for key in ("use_muon", "layout", "split")}
+        for saved, names, params, source in matches
+    ]
+
+
+def regroup_schedulers(groups: list[Group], sources: Sequence[int], old_count: int) -> None:
+    """Give each ``LambdaLR`` of an optimizer one function for each of its new groups.
+
+    Other schedulers keep all their values for each group in their state dict, so loading that is
+    enough. These cannot save functions, and an optimizer has no reference to its schedulers.
+    """
+    kinds = (LambdaLR, MultiplicativeLR)
+    for scheduler in [one for one in gc.get_objects() if issubclass(type(one), kinds)]:
+        optimizer = getattr(scheduler, "optimizer", None)  # It may be Accelerate's wrapper.
+        functions = getattr(scheduler, "lr_lambdas", ())
+        if getattr(optimizer, "param_groups", None) is groups and len(functions) == old_count:
+            scheduler.lr_lambdas = [functions[source] for source in sources]

@@ -1,0 +1,185 @@
+"""A whole state dict, on its way out of an optimizer or into one. ``loading`` checks each state."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from stepwell.backends.library.codec import Codec
+from stepwell.engine.state import without
+from stepwell.formats.registry import encoding_of, every_key, keys_of
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import RESIDUAL
+from stepwell.rules.recipe import Recipe
+from stepwell.torch.checkpoint import conversions, foreign, in_place, manifests
+from stepwell.torch.distributed import shards
+from stepwell.torch.encoded import EncodedState
+from stepwell.torch.groups import label
+from stepwell.torch.interop import callers
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.torch.transient import Transient
+from stepwell.types import Group, State
+
+_MOMENTUM = "momentum_buffer"
+
+
+class GivenOut(Transient):
+    """Recognises a plain state dict that torch.distributed.checkpoint has loaded into.
+
+    That loads only the keys which the dict has already, and replaces each group's list of
+    parameters with an equal one. This object keeps no tensor alive.
+    """
+
+    def __init__(self, state_dict: dict[str, Any]) -> None:
+        states = state_dict["state"]
+        tensor = next(_tensors_in(states), None)
+        self._params = [group["params"] for group in state_dict["param_groups"]]
+        self._states = states if tensor is None else None
+        self._id, self._tensor = id(states), None if tensor is None else weakref.ref(tensor)
+
+    def was_filled(self, state_dict: dict[str, Any]) -> bool:
+        states, groups = state_dict["state"], state_dict["param_groups"]
+        # A new dict may have been given a freed one's id, but not its tensors too.
+        same = id(states) == self._id
+        if same and self._tensor:
+            same = any(tensor is self._tensor() for tensor in _tensors_in(states))
+        pairs = zip(groups, self._params, strict=False)
+        return same and all(group["params"] is not ours for group, ours in pairs)
+
+
+def _tensors_in(states: Mapping[Any, Any]) -> Iterator[Tensor]:
+    values = (x for state in states.values() if isinstance(state, dict) for x in state.values())
+    return (value for value in values if isinstance(value, Tensor))
+
+
+def whole_step(states: dict[Any, Any], unused: Sequence[Any], *, snapshot: bool) -> dict[Any, Any]:
+    """Return states without the slots that only skipped steps have had, and copied if asked."""
+    if not (unused or snapshot):
+        return states
+    kept, parts = copy.copy(states), set(map(id, unused))
+    for key, state in states.items():
+        if isinstance(state, dict):  # The engine knows a DTensor by its shard.
+            kept[key] = without(state, [v for v in state.values() if id(shards.local(v)) in parts])
+            if snapshot:
+                kept[key] = {name: _snapshot(value) for name, value in kept[key].items()}
+    return kept
+
+
+def _snapshot(value: Any) -> Any:
+    """Copy a tensor, unless it is in shared memory, where a copy of the optimizer is to find it."""
+    return value.clone() if isinstance(value, Tensor) and not TORCH.is_shared(value) else value
+
+
+def settle(states: dict[Any, Any], saved: Callable[[State], State], *, distributed: bool) -> None:
+    """Give each state a form that whoever loads it cannot misread. ``saved`` is the class's say."""
+    for key, state in states.items():
+        if isinstance(state, dict):
+            kept = saved(state if distributed else _with_plain_momentum(state))
+            if RESIDUAL in kept and shards.is_dtensor(kept[RESIDUAL]):
+                # Neither gloo nor NCCL carries int16.
+                kept = {**kept, RESIDUAL: kept[RESIDUAL].int()}
+            states[key] = dict(kept) if isinstance(kept, EncodedState) else kept
+
+
+def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
+    """Decode a lone momentum, which torch's SGD and Muon would not find, and would start afresh.
+
+    bfloat16 holds every decoded value exactly. torch's other classes fail on the keys of codes.
+    """
+    encoded = (
+        name for name in {str(key).partition(":")[0] for key in state} if encoding_of(state, name)
+    )
+    if list(encoded) != [_MOMENTUM]:
+        return state
+    first, second = keys_of(state, _MOMENTUM)
+    kept = {**state, first: None}  # The key says to encode it again.
+    codes, scales = shards.local(state[first]), shards.local(kept.pop(second))
+    return {
+        **kept,
+        _MOMENTUM: shards.wrap(state[first], Codec(codes).decode(codes, scales).bfloat16()),
+    }
+
+
+class Loader(NamedTuple):
+    """An optimizer, with the say that its class has in what it loads."""
+
+    optimizer: torch.optim.Optimizer
+    restore_group: Callable[[Group, Group], Group]
+    restore_state: Callable[[Setting, str, Tensor, Mapping[str, Any], Group], State]
+    recipe_of: Callable[[Group], Recipe]
+    setting_of: Callable[[Group], Setting]
+    given_out: GivenOut | None
+
+    def vetted(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Return a checked copy of a state dict, for torch to install."""
+        if not {"state", "param_groups"} <= state_dict.keys():
+            raise ValueError(
+                "the state dict is not a torch optimizer's: it lacks state or param_groups"
+            )
+        live_groups, saved_groups = self.optimizer.param_groups, state_dict["param_groups"]
+        if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in live_groups]:
+            return state_dict  # torch has its own errors for this.
+        groups, arrived, states = [], dict(state_dict["state"]), {}
+        distributed = callers.in_distributed_checkpoint()
+        filled = self.given_out is not None and self.given_out.was_filled(state_dict)
+        limits: list[float | None] = []
+        for number, (live, given) in enumerate(zip(live_groups, saved_groups, strict=True)):
+            saved = manifests.detach(number, given, arrived, distributed=distributed)
+            saved = conversions.converted(self.recipe_of(live), live, saved, arrived)
+            groups.append(group := self.restore_group(live, saved))
+            limits.append(saved.get("clip_norm"))
+            setting = self.setting_of(group)
+            ndims = {param.ndim for param in live["params"]} if setting.plan.by_ndim else {0}
+            slots = {slot for ndim in ndims for slot in setting.for_ndim(ndim).plan.slots}
+            if slots and filled:
+                _check_had_places(number, live, [bool(arrived.get(key)) for key in saved["params"]])
+            own = [arrived[key] for key in saved["params"] if key in arrived]
+            foreign.check_rule(setting.recipe, saved, own)
+            if (distributed or filled) and any(param.requires_grad for param in live["params"]):
+                had = (self.setting_of(live).for_ndim(ndim).plan.slots for ndim in ndims)
+                manifests.check_arrived(number, slots.difference(*had), own)
+            for position, (key, param) in enumerate(
+                zip(saved["params"], live["params"], strict=True)
+            ):
+                name, held = label(number, live, position), self.optimizer.state.get(param, {})
+                if key in arrived:
+                    state = _without_leftovers(arrived[key], held)
+                    states[key] = self.restore_state(
+                        setting.for_ndim(param.ndim), name, param, state, saved
+                    )
+                in_place.check_fits(name, held, states.get(key, {}))
+        for group, limit in zip(groups, limits, strict=True):
+            if any(limits) and "clip_norm" in group:  # The saved norm covers just its own groups.
+                group["clip_norm"] = limit
+        return {**state_dict, "state": arrived | states, "param_groups": groups}
+
+
+def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> None:
+    """Refuse a plain state dict that had no place for the saved state of a trainable parameter."""
+    for position, param in enumerate(group["params"]):
+        if not has_state[position] and (param.requires_grad or not isinstance(param, Parameter)):
+            raise ValueError(
+                "this is the optimizer's own state_dict() from before its first step of "
+                f"{label(number, group, position)}, so torch.distributed.checkpoint found no place "
+                "in it for any saved state of that parameter; pass the optimizer itself to its "
+                "load(), or use get_state_dict"
+            )
+
+
+def _without_leftovers(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """Drop live slots that would hide a checkpoint's codes.
+
+    torch.distributed.checkpoint loads a full state dict by adding its keys after the live ones.
+    """
+    keys = [key if value is not None else None for key, value in saved.items()]
+    return {
+        k: saved[k]
+        for i, k in enumerate(saved)
+        if k not in live or {*every_key(str(k))[1:]}.isdisjoint(keys[i:])
+    }

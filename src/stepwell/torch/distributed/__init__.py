@@ -1,0 +1,1 @@
+"""Parameters that are sharded, copied or flattened over several processes."""

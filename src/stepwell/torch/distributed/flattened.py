@@ -1,0 +1,80 @@
+"""Noticing that a wrapper has put tensors of its own in place of the model's weights.
+
+DeepSpeed's ZeRO and FSDP1 step flat slices, which say nothing of their tensors' shapes or other
+parts. Mixed-precision wrappers step copies, which reach the model only when they have it so.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
+
+from stepwell.engine.owner import Owner
+from stepwell.lifecycle.modes import has_modes
+from stepwell.plan.average import AVERAGE
+from stepwell.plan.settings import Setting
+from stepwell.torch import compat
+from stepwell.torch.distributed.model_parallel import has_other_ranks
+
+_DEEPSPEED = "a wrapper such as DeepSpeed's ZeRO"
+
+
+class Given:
+    """The shapes of the model's parameters that an optimizer was given, in order."""
+
+    def __init__(self) -> None:
+        self._shapes: list[tuple[int, ...] | None] = []
+
+    def add(self, params: Iterable[Tensor]) -> None:
+        self._shapes += [_shape(p) if isinstance(p, Parameter) else None for p in params]
+
+    def replace(self, position: int, param: Tensor) -> None:
+        self._shapes[position : position + 1] = [
+            _shape(param) if isinstance(param, Parameter) else None
+        ]
+
+    def were_replaced(self, params: Sequence[Tensor]) -> bool:
+        """Tell whether only plain tensors now stand where there were only a model's parameters."""
+        if not (params and self._shapes) or None in self._shapes:
+            return False
+        return not any(isinstance(param, Parameter) for param in params)
+
+    def flattener(self, params: Sequence[Tensor]) -> str | None:
+        """Name what has flattened these parameters, if anything has."""
+        if self.were_replaced(params) and all(param.ndim == 1 for param in params):
+            return _DEEPSPEED if [tuple(p.shape) for p in params] != self._shapes else None
+        pieces = map(compat.is_flattened if has_other_ranks() else compat.is_flat_parameter, params)
+        return "FullyShardedDataParallel" if any(pieces) else None
+
+    def check_swappable(self, params: Sequence[Tensor], what: str) -> None:
+        """Refuse to put other weights in tensors that the model does not read."""
+        if self.were_replaced(params) or self.flattener(params):
+            wrapper = self.flattener(params) or "a wrapper"
+            raise RuntimeError(
+                f"{what} would not reach the model, since {wrapper} has given the optimizer "
+                "tensors of its own in place of the model's weights"
+            )
+
+
+def _shape(param: Parameter) -> tuple[int, ...]:
+    return () if is_lazy(param) else tuple(param.shape)
+
+
+def refuse_flattened(wrapper: str, owner: Owner, settings: Sequence[Setting]) -> None:
+    """Raise an error for anything but an elementwise update."""
+    for index, setting in enumerate(settings):
+        plan, program, name = setting.plan, setting.plan.program, setting.recipe.name
+        if plan.guards.measures:
+            cause = "clip_norm and skip_nonfinite would see only a piece; have the wrapper clip"
+        elif plan.guards.monitor:
+            cause = "monitor would give the norms of pieces; use fully_shard"
+        elif plan.by_ndim or program.cuts or program.sums or program.by_row:
+            cause = f"{name} cannot see the tensors whose norms or axes it needs; use fully_shard"
+        elif setting.recipe.rule.policy.count == "shared":
+            cause = f"{name} cannot count the tensors; use fully_shard"
+        elif AVERAGE in plan.slots or has_modes(setting.recipe):
+            cause = "an average of the weights could not reach the model; use fully_shard"
+        else:
+            continue
+        raise ValueError(f"{owner.label(index)} was flattened by {wrapper}, so {cause}")

@@ -1,0 +1,136 @@
+"""``model_parallel``: which ranks hold other parts of the same model.
+
+A process group cannot be saved, and tools save and compare every key of a parameter group. So the
+option is taken out of the groups as soon as it is seen, and kept here.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from stepwell.types import Group
+
+KEY = "model_parallel"
+_LOST = "lost"  # What a pickle holds in place of process groups.
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def ranks_of(group: Any) -> frozenset[int]:
+    return frozenset(dist.get_process_group_ranks(group))
+
+
+def _process_group(value: Any) -> Any:
+    """Check a value of the option. Returns a process group, ``False`` or ``None``."""
+    if value is None or value is False:
+        return value
+    if dist.is_available():
+        if isinstance(value, DeviceMesh) and value.ndim == 1:
+            return value.get_group()
+        if isinstance(value, dist.ProcessGroup):
+            return value
+    raise TypeError(
+        f"{KEY} must be a process group or a one-dimensional DeviceMesh that includes this rank, "
+        f"or False if no other rank holds a part of the model; got {value!r}"
+    )
+
+
+class ModelParallel:
+    """The values that one optimizer was given.
+
+    Attributes:
+        groups: The process groups of more than one rank, in the order in which they were given.
+        of_parameters: For each parameter, the group whose other ranks hold other parameters in its
+            place. ``None`` means that those ranks hold copies of it.
+        any_calls: Whether a rule makes a call in any part. ``None`` until the ranks have compared.
+    """
+
+    def __init__(self, *, lost: bool = False) -> None:
+        self._default: Any = None
+        self._by_group: dict[int, Any] = {}
+        self._lost = lost
+        self.groups: list[Any] = []
+        self.of_parameters: list[Any] = []
+        self.any_calls: bool | None = None
+
+    def set_default(self, value: Any) -> None:
+        self._default = _process_group(value)
+
+    def forget_from(self, number: int) -> None:
+        """Drop the values of the parameter groups from this one on, which have been removed."""
+        self._by_group = {n: value for n, value in self._by_group.items() if n < number}
+
+    def regroup(self, sources: Sequence[int]) -> None:
+        """Follow a load that has made new parameter groups, each from the numbered earlier one."""
+        earlier = self._by_group
+        self._by_group = {n: earlier[old] for n, old in enumerate(sources) if old in earlier}
+
+    def read(self, groups: Sequence[Group]) -> None:
+        """Take the option out of any parameter group that has it."""
+        for number, group in enumerate(groups):
+            if KEY in group:
+                if (value := _process_group(group[KEY])) is not None:
+                    self._check_covers_default(number, value)
+                    self._by_group[number], self._lost = value, False
+                del group[KEY]
+        if self._is_given:
+            values = (self._by_group.get(number, self._default) for number in range(len(groups)))
+            several = [value if value and value.size() > 1 else None for value in values]
+            self.groups = list(dict.fromkeys(filter(None, several)))
+            pairs = zip(several, groups, strict=True)
+            self.of_parameters = [value for value, group in pairs for _ in group["params"]]
+
+    def _check_covers_default(self, number: int, value: Any) -> None:
+        if value and self._default and not ranks_of(value) >= ranks_of(self._default):
+            raise ValueError(
+                f"the {KEY} of group {number} leaves out ranks of the optimizer's own {KEY}, so it "
+                "is unclear whether those hold copies of its parameters. If they hold other ones, "
+                "as other pipeline stages do, give the group one process group that spans both. "
+                f"If they hold copies, set {KEY} in each group and not on the optimizer"
+            )
+
+    @property
+    def _is_given(self) -> bool:
+        return self._default is not None or bool(self._by_group)
+
+    def check_known(self) -> None:
+        """Refuse a sum over the whole model, if other ranks may hold parts that it would miss."""
+        if self._is_given or not has_other_ranks():
+            return
+        need = "clip_norm, skip_nonfinite and totals such as Prodigy's must cover the whole model"
+        if self._lost:
+            raise ValueError(
+                f"{need}, but a pickle cannot hold this optimizer's {KEY}. Set "
+                f'group["{KEY}"] again in each of its param_groups'
+            )
+        if "torch.distributed.pipelining" in sys.modules:
+            raise ValueError(
+                f"{need}, and this program has imported torch.distributed.pipelining. Pass "
+                f"{KEY}=<the process group of the pipeline's stages> to the optimizer, or "
+                f"{KEY}=False if no other rank holds a part of the model"
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = type(self)(lost=self._lost)
+        twin._default, twin._by_group = self._default, dict(self._by_group)  # noqa: SLF001
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a plain value, which :meth:`restored` takes."""
+        if self._lost or self._default or any(self._by_group.values()):
+            return str, (_LOST,)
+        return (bool, (False,)) if self._is_given else (type(None), ())
+
+    @classmethod
+    def restored(cls, value: Any) -> Self:
+        """Return an object of its own for an optimizer that was copied or unpickled."""
+        if isinstance(value, cls):
+            return value.__deepcopy__({})
+        made = cls(lost=value == _LOST)
+        made.set_default(False if value is False else None)
+        return made

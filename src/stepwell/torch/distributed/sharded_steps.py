@@ -1,0 +1,202 @@
+"""A step of DTensors, or of one rank's share of a model, as a step of plain tensors."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.engine.owner import Owner
+from stepwell.engine.phases import Step
+from stepwell.formats.registry import every_key
+from stepwell.graph.levels import Level
+from stepwell.jobs.arrays import Identity
+from stepwell.jobs.job import about, setting_for
+from stepwell.plan.options import guards_of
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import RESIDUAL, ArraySpec, specs_of
+from stepwell.plan.trace import Plan, per_plan
+from stepwell.torch import compat
+from stepwell.torch.distributed import shards
+from stepwell.torch.distributed.model_parallel import ModelParallel
+from stepwell.torch.distributed.ranks import Partition, TorchRanks, any_part_calls
+
+
+class Sharding:
+    """What the ranks exchange in a step. It is rebuilt when a placement or a plan changes."""
+
+    def __init__(self, partition: Partition | None, parts: ModelParallel | None) -> None:
+        self._partition, self._parts = partition, parts
+        self._known: tuple[Any, ...] | None = None
+        self._ranks: TorchRanks | None = None
+
+    def local_step(self, owner: Owner, step: Step) -> Step:
+        """Return the step of this rank's shards."""
+        specs = list(map(compat.spec_of, step.params))
+        declared = self._parts and (self._parts.groups, self._parts.of_parameters)
+        if (specs, step.settings, declared) != self._known or not specs:
+            self._ranks = self._known = None  # Every rank refuses the same parameters.
+            self._ranks = self._meet(owner, step)
+            self._known = specs, step.settings.copy(), declared
+        if self._ranks:
+            self._ranks.note_gradients(step.grads)
+        parts, grads, states = step.params.copy(), step.grads.copy(), step.states.copy()
+        wrappers: list[Any] = []
+        for index in (index for index, spec in enumerate(specs) if spec is not None):
+            param, grad, state = step.params[index], grads[index], states[index]
+            parts[index], setting = shards.local(param), step.settings[index].for_ndim(param.ndim)
+            if state:
+                states[index] = _local_state(owner, index, param, state, setting)
+            if grad is not None:
+                grads[index] = _local_gradient(owner, index, param, grad)
+            if grad is not None or setting.recipe.rule.policy.missing == "zeros":
+                wrappers += [param, *filter(_is_sharded, (state or {}).values())]
+        return replace(
+            step, params=parts, grads=grads, states=states, ranks=self._ranks, wrappers=wrappers
+        )
+
+    def _meet(self, owner: Owner, step: Step) -> TorchRanks | None:
+        """Check that the shards can be stepped, and find the ranks that take part."""
+        listed: set[int] = set()
+        labels = map(owner.label, range(len(step.params)))
+        settings = list(map(setting_for, step.settings, labels, step.params))
+        for index, (param, setting) in enumerate(zip(step.params, settings, strict=True)):
+            if self._partition:
+                check_partitioned(setting)
+            if shards.is_dtensor(param):
+                about(owner.label(index), _check, param, setting, id(param) in listed)
+                listed.add(id(param))
+        plans, parts = [setting.plan for setting in settings], self._parts
+        if parts and parts.groups:
+            for setting in set(settings):
+                _check_in_parts(setting)
+        if not (parts and parts.groups and sums_over_model(step, settings)):
+            parts = None
+        elif parts.any_calls is None:
+            parts.any_calls = any_part_calls(parts, step.params, plans)
+        if not (self._partition or listed or parts):
+            return None
+        measures = guards_of(step.leading_options).measures
+        return TorchRanks(step.params, plans, self._partition, parts, measures=measures)
+
+    def fail(self, error: Exception) -> None:
+        if self._ranks:
+            self._ranks.fail(error)
+
+    def end_step(self) -> None:
+        if self._ranks:
+            self._ranks.end_step()
+
+
+class ShardOwner:
+    """Stands in for an owner, and gives it the state that was made for shards as DTensors."""
+
+    def __init__(self, owner: Owner, step: Step) -> None:
+        self._owner, self._params, self._settings = owner, step.params, step.settings
+        self.label, self.capturable, self.new_count = owner.label, owner.capturable, owner.new_count
+        self.weight_hash = owner.weight_hash
+
+    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
+        identity, param = self._owner.identity(index, shape), self._params[index]
+        if not shards.is_dtensor(param):
+            return identity
+        whole, offsets = shards.locate(param)
+        whole += shape[len(whole) :]  # A complex number's two parts.
+        return Identity(identity.position, whole, offsets, shards.splits_rows(param))
+
+    def keep(self, index: int, made: dict[str, Any]) -> None:
+        param = self._params[index]
+        specs = specs_of(self._settings[index].plan, param.ndim + param.is_complex())
+        arrays = {key: x for key, x in made.items() if key in specs and x is not None}
+        self._owner.keep(
+            index, made | {k: shards.wrap(param, x, specs[k]) for k, x in arrays.items()}
+        )
+
+
+def sums_over_model(step: Step, settings: Iterable[Setting]) -> bool:
+    """Tell whether a step needs a sum over all parameters: the gradients' norm, or a total."""
+    return guards_of(step.leading_options).measures or any(s.plan.totals for s in settings)
+
+
+def _check_in_parts(setting: Setting) -> None:
+    if setting.recipe.rule.policy.count == "shared":
+        raise ValueError(
+            f"{setting.recipe.name} counts the updates of all its parameters together, which it "
+            "cannot do over the ranks of model_parallel; choose another recipe"
+        )
+
+
+def check_partitioned(setting: Setting) -> None:
+    """Refuse a recipe that must see the parameters that ZeRO has given to other ranks."""
+    if setting.plan.totals or setting.recipe.rule.policy.count == "shared":
+        need = "sums over" if setting.plan.totals else "counts the updates of"
+        raise ValueError(
+            f"{setting.recipe.name} {need} all its parameters together, but "
+            "ZeroRedundancyOptimizer shows it only some of them; use fully_shard"
+        )
+
+
+def _check(param: Any, setting: Setting, listed_before: bool) -> None:
+    """Refuse what cannot be done shard by shard, in the same way on every rank."""
+    program, name, cut = setting.plan.program, setting.recipe.name, shards.cut_axes(param)
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError(f"is placed {param.placements}, and a partial sum cannot be updated")
+    if setting.differentiable:
+        raise ValueError("is a DTensor, and differentiable=True cannot follow a step on its shards")
+    if program.by_row and not program.cuts and cut - {0}:
+        raise ValueError(
+            f"is sharded along axis {max(cut)}, but {name} works on whole rows; shard it along "
+            "axis 0 only, or give it another rule"
+        )
+    if listed_before and cut and len(program.passes) > 1:
+        raise ValueError(f"is listed twice, but {name} takes the norms of all shards at once")
+
+
+def _is_sharded(value: object) -> bool:
+    return compat.spec_of(value) is not None
+
+
+def _is_placed(spec: Any, mesh: Any, placements: Any) -> bool:
+    return bool(spec.placements == placements and (spec.mesh is mesh or spec.mesh == mesh))
+
+
+def _local_gradient(owner: Owner, index: int, param: Any, grad: Any) -> Any:
+    spec, given = compat.spec_of(param), compat.spec_of(grad)
+    if given is not spec and not (given and _is_placed(given, spec.mesh, spec.placements)):
+        if given is None or given.mesh != spec.mesh:
+            raise ValueError(f"the gradient of {owner.label(index)} is not a DTensor on its mesh")
+        with torch.no_grad():  # Tensor parallelism leaves some gradients as partial sums.
+            grad = grad.redistribute(spec.mesh, spec.placements)
+    part = shards.local(grad)
+    if part.is_sparse:
+        raise ValueError(f"the gradient of {owner.label(index)} is sparse, but it is a DTensor")
+    return part
+
+
+@per_plan
+def _specs_read(plan: Plan, ndim: int) -> dict[str, ArraySpec]:
+    """List the keys of a state under which a step may find one of its arrays."""
+    keys = {RESIDUAL, *(key for name in plan.slots for key in every_key(name))}
+    return {key: spec for key, spec in specs_of(plan, ndim).items() if key in keys}
+
+
+def _local_state(
+    owner: Owner, index: int, param: Any, state: Mapping[str, Any], setting: Setting
+) -> dict[str, Any]:
+    spec, parts = compat.spec_of(param), {key: shards.local(x) for key, x in state.items()}
+    for name, wanted in _specs_read(setting.plan, param.ndim).items():
+        if not isinstance(value := state.get(name), Tensor):
+            continue
+        if (given := compat.spec_of(value)) is None:
+            fits = not (wanted.follows_shards and value.ndim and shards.cut_axes(param))
+        else:
+            whole = wanted.level is Level.ELEMENT
+            placements = spec.placements if whole else shards.placements_for(param, wanted)
+            fits = _is_placed(given, spec.mesh, placements)
+        if not fits:
+            raise ValueError(
+                f"slot {name!r} of {owner.label(index)} is not a DTensor that is placed as its "
+                f"parameter is, {spec.placements}; load_state_dict would shard it"
+            )
+    return parts

@@ -1,0 +1,1 @@
+"""The only code that reads the call stack, or knows Trainer, Lightning, ZeRO or GradScaler."""

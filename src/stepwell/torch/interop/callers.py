@@ -1,0 +1,154 @@
+"""Callers that need more than they say, and are known by the stack.
+
+None tells the optimizer who it is, and to take any of them for an ordinary caller would be wrong.
+What the stack says of torch's callers is checked through torch's public interface.
+"""
+
+import functools
+import inspect
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwell.torch import compat
+from stepwell.torch.distributed.ranks import Partition
+from stepwell.types import Group
+
+_ZERO = "torch.distributed.optim"
+_CHECKPOINT = "torch.distributed.checkpoint"
+_TRAINER = "transformers.trainer"
+
+
+def _frames(package: str) -> Iterator[FrameType]:
+    """Yield the calls under way in a module or package, the nearest first."""
+    frame = inspect.currentframe() if package in sys.modules else None
+    while frame:
+        if f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
+            yield frame
+        frame = frame.f_back
+
+
+def zero_partition() -> Partition | None:
+    """Return the ranks of the ``ZeroRedundancyOptimizer`` that is building an optimizer, if any."""
+    kind = getattr(sys.modules.get(_ZERO), "ZeroRedundancyOptimizer", ())
+    owners = (frame.f_locals.get("self") for frame in _frames(_ZERO))
+    zero: Any = next((owner for owner in owners if isinstance(owner, kind)), None)
+    # One that has its optimizer already has only called a closure or a hook.
+    if zero is None or hasattr(zero, "optim"):
+        return None
+    return Partition(zero.process_group, compat.zero_device(zero), weakref.ref(zero))
+
+
+def forget_keyword(partition: Partition, name: str) -> None:
+    """Take a keyword that cannot be saved out of the wrapper's own defaults and groups."""
+    zero: Any = partition.wrapper()
+    for group in (zero.defaults, *zero.param_groups):
+        group.pop(name, None)
+
+
+def confirmed(partition: Partition | None, optimizer: Optimizer) -> Partition | None:
+    """Keep a partition only if its wrapper, now that it is built, names this optimizer."""
+    zero = partition and partition.wrapper()
+    return partition if getattr(zero, "optim", optimizer) is optimizer else None
+
+
+def all_parameters(partition: Partition) -> list[Tensor]:
+    """List the parameters of every rank."""
+    groups = getattr(partition.wrapper(), "param_groups", ())
+    return [param for group in groups for param in group["params"]]
+
+
+def publish_weights(partition: Partition) -> None:
+    """Pass on weights that changed outside a step, as the wrapper does after one."""
+    if (zero := partition.wrapper()) is not None:
+        compat.zero_publish_weights(zero)
+
+
+def publish_groups(partition: Partition) -> None:
+    if (zero := partition.wrapper()) is not None:
+        compat.zero_publish_groups(zero)
+
+
+def in_distributed_checkpoint() -> bool:
+    if any(_frames(_CHECKPOINT)):
+        return True
+    if f"{_CHECKPOINT}.state_dict" in sys.modules:
+        _check_recognition()
+    return False
+
+
+def checkpoint_variables() -> list[Any]:
+    """Return the local variables of torch.distributed.checkpoint's calls under way, if any."""
+    return [value for frame in _frames(_CHECKPOINT) for value in frame.f_locals.values()]
+
+
+@functools.cache
+def _check_recognition() -> None:
+    """Have torch.distributed.checkpoint call an optimizer, and see that the stack shows it."""
+    model, seen = torch.nn.ParameterList([torch.zeros(1, device="cpu")]), []
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state[model[0]] = {}  # Or it would be stepped, to make state.
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(any(_frames(_CHECKPOINT))))
+    sys.modules[f"{_CHECKPOINT}.state_dict"].get_optimizer_state_dict(model, optimizer)
+    if not any(seen):
+        warnings.warn(
+            f"stepwell: this torch's {_CHECKPOINT} cannot be told from other callers, so it will "
+            "load only the state that the optimizer has already; load a full state dict",
+            stacklevel=1,
+        )
+
+
+def is_priming(groups: Sequence[Group]) -> bool:
+    """Tell whether torch.distributed.checkpoint is stepping, at a rate of 0, only to make state."""
+    if _CHECKPOINT not in sys.modules:
+        return False
+    rate = groups[0].get("lr")
+    return (isinstance(rate, Tensor) or not rate) and in_distributed_checkpoint()
+
+
+def is_recomputing() -> bool:
+    """Tell whether a checkpoint, or a custom autograd function, is running in a backward pass."""
+    packages = ("torch.utils.checkpoint", "torch.autograd.function")
+    return compat.is_in_backward() and any(any(_frames(package)) for package in packages)
+
+
+def stored_entries(part: object) -> dict[str, Any]:
+    """Describe by key what a checkpoint holds for a dict that its ``load`` is walking through."""
+    kind = getattr(sys.modules.get(_CHECKPOINT), "Metadata", ())
+    metadata: Any = next((x for x in checkpoint_variables() if isinstance(x, kind)), None)
+    walks = (frame.f_locals for frame in _frames(_CHECKPOINT))
+    path = next((x["path"] for x in walks if x.get("value") is part and "path" in x), None)
+    if metadata is None or path is None:
+        return {}
+    prefix = ".".join(map(str, path)) + "."
+    entries = metadata.state_dict_metadata.items()
+    return {key.removeprefix(prefix): entry for key, entry in entries if key.startswith(prefix)}
+
+
+def calling_trainer() -> Any:
+    """Return the Hugging Face ``Trainer`` that is calling, if one is."""
+    owners = (frame.f_locals.get("self") for frame in _frames(_TRAINER))
+    return next((owner for owner in owners if hasattr(owner, "callback_handler")), None)
+
+
+def calling_layer(weight: Tensor) -> torch.nn.Module | None:
+    """Return the nearest calling module that has a weight among its own parameters."""
+    frame = inspect.currentframe()
+    while frame:
+        owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        if isinstance(owner, torch.nn.Module) and any(p is weight for p in owner.parameters(False)):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def is_making_parameter() -> bool:
+    """Tell whether ``nn.Parameter``'s constructor called the function that calls this one."""
+    return inspect.currentframe().f_back.f_back.f_code is torch.nn.Parameter.__new__.__code__  # type: ignore[union-attr]

@@ -1,0 +1,264 @@
+"""Each parameter's role in ``MuonAdamW``: read from its layer, or declared by the user."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
+
+from stepwell.torch import compat
+from stepwell.torch.arguments import plain
+from stepwell.torch.muon import layers
+from stepwell.torch.muon.output_layers import output_layers
+from stepwell.types import Group
+
+Split = int | tuple[int, ...]
+_EXAMPLES = {
+    "adamw": 'lists the ends of names, as ["value_head"]',
+    "layout": 'maps the ends of names to layouts, as {"experts.down_proj": "in_out"}',
+    "split": 'maps the ends of names to parts, as {"qkv.weight": 3}',
+}
+
+
+class Role(NamedTuple):
+    """The keys that all parameters of a group share."""
+
+    use_muon: bool
+    layout: str | None = None
+    split: Split | None = None
+
+
+ADAMW = Role(use_muon=False)
+
+
+@dataclass
+class Place:
+    """What is known of a parameter. A tied one has several names and layers.
+
+    Attributes:
+        names: Its full names, and those of its layers.
+        matrices: What each of its layers says that it is.
+        is_stack: True if it could be a stack of matrices.
+        is_output: True if it belongs to a head or a router.
+    """
+
+    names: list[str] = field(default_factory=list)
+    matrices: list[layers.Matrix | None] = field(default_factory=list)
+    is_stack: bool = False
+    is_output: bool = False
+
+    @property
+    def matrix(self) -> layers.Matrix | None:
+        """What its layers say that it is, unless one of them uses it as something else."""
+        return self.matrices[0] if self.matrices and all(self.matrices) else None
+
+    def is_named(self, end: str) -> bool:
+        return any(f".{name}".endswith(f".{end}") for name in self.names)
+
+    def is_within(self, end: str) -> bool:
+        """Tell whether its name, or the name of any module around it, ends so."""
+        return any(f".{end}." in f".{name}." for name in self.names)
+
+    def look_up(self, by_end: Mapping[str, Any]) -> Any:
+        return next((value for end, value in by_end.items() if self.is_named(end)), None)
+
+
+class Member(NamedTuple):
+    """A parameter of a group. It has no name if neither the group nor the model gives one."""
+
+    name: str | None
+    param: Tensor
+    place: Place
+
+
+class Roles:
+    """Divides parameter groups by role. The arguments are those of ``MuonAdamW``."""
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        adamw: Iterable[str] | None = None,
+        layout: Mapping[str, str] | None = None,
+        split: Mapping[str, Split] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, but got {type(model)}")
+        for argument, value in {"adamw": adamw, "layout": layout, "split": split}.items():
+            kind = Iterable if argument == "adamw" else Mapping
+            if value is not None and (isinstance(value, str) or not isinstance(value, kind)):
+                raise TypeError(f"{argument} {_EXAMPLES[argument]}, but got {value!r}")
+        self._model, self._adamw = model, list(adamw or ())
+        self._layouts, self._splits = dict(layout or {}), dict(split or {})
+
+    def divide(self, groups: Sequence[Group]) -> list[Group]:
+        """Return groups that each have one role, and keep the other keys of the given ones."""
+        places = _places(self._model)  # Read anew, since the model may have gained layers.
+        return [part for group in groups for part in self._divide(group, _members(group, places))]
+
+    def check_usable(self, groups: Sequence[Group], *, needs_muon: bool) -> None:
+        """Refuse a name that matches nothing and, if ``needs_muon``, a model that Muon cannot step.
+
+        Parameters of the model that are in none of the groups count too: they may be added later.
+        """
+        places = _places(self._model)
+        members = [(group, member) for group in groups for member in _members(group, places)]
+        given = {id(member.param) for _, member in members}
+        later = [place for key, place in places.items() if key not in given]
+        hidden = [member.place for group, member in members if group["use_muon"]]
+        hidden += [place for place in later if self._suits_muon(place, None)]
+        for end in self._adamw:
+            if not any(place.is_within(end) for place in [*later, *(m.place for _, m in members)]):
+                raise ValueError(
+                    f"adamw names {end!r}, but no parameter's or module's name ends so"
+                )
+        for argument, ends in (("layout", self._layouts), ("split", self._splits)):
+            for end in ends:
+                if not any(place.is_named(end) for place in hidden):
+                    raise ValueError(
+                        f"{argument} names {end!r}, but no hidden matrix's name ends so. To give "
+                        "Muon a weight that gets AdamW by default, put it in a group with "
+                        "use_muon=True"
+                    )
+        if needs_muon and not hidden:
+            raise ValueError(
+                "no weight of this model would get Muon: it has no Linear, attention or "
+                "convolution layer apart from its outputs. Use AdamW, or pass groups that say "
+                "use_muon. If the model is one part of a larger one, pass model_parallel"
+            )
+
+    def _divide(self, group: Group, members: Sequence[Member]) -> list[Group]:
+        if not members:  # ZeroRedundancyOptimizer needs every group on every rank.
+            return [group] if "use_muon" in group else []
+        if "use_muon" not in group:
+            self._check_decidable(group, members)
+        parts: dict[Role, list[Member]] = {}
+        for member in members:
+            parts.setdefault(self._role(group, member), []).append(member)
+        shared = {key: value for key, value in group.items() if key != "param_names"}
+        divided = []
+        for role in sorted(parts, key=lambda role: not role.use_muon):
+            params = [(x.name, x.param) if x.name is not None else x.param for x in parts[role]]
+            divided.append(shared | role._asdict() | {"params": params})
+            if "name" in group and len(parts) > 1:  # Lightning logs each group under its name.
+                divided[-1]["name"] = f"{group['name']}/{_describe(role)}"
+        return divided
+
+    def _check_decidable(self, group: Group, members: Sequence[Member]) -> None:
+        if self._model is None:
+            raise TypeError(
+                "MuonAdamW cannot tell hidden matrices from embeddings by their names or shapes. "
+                "Pass the model, as MuonAdamW(model) or MuonAdamW(params, model=model), or pass "
+                "groups that say use_muon"
+            )
+        for position, (name, param, place) in enumerate(members):
+            if not place.matrices:
+                raise ValueError(
+                    f"parameter {name or position!r}, of shape {tuple(param.shape)}, is not in "
+                    "the model; put it in a group, and say use_muon there"
+                )
+        # A frozen stack needs no answer. If it is unfrozen later, it gets AdamW.
+        unknown = [
+            (name, param)
+            for name, param, place in members
+            if param.requires_grad and place.is_stack and not self._is_excluded(place)
+            if not self._suits_muon(place, group.get("layout"))
+        ]
+        if unknown:
+            raise _unknown_layout(unknown)
+
+    def _is_excluded(self, place: Place) -> bool:
+        return place.is_output or any(map(place.is_within, self._adamw))
+
+    def _suits_muon(self, place: Place, group_layout: str | None) -> bool:
+        has_layout = place.is_stack and (place.look_up(self._layouts) or group_layout)
+        return bool(place.matrix or has_layout) and not self._is_excluded(place)
+
+    def _role(self, group: Group, member: Member) -> Role:
+        name, _, place = member
+        if not group.get("use_muon", self._suits_muon(place, group.get("layout"))):
+            return ADAMW
+        if any(map(place.is_within, self._adamw)):
+            raise ValueError(f"adamw names parameter {name!r}, but its group says use_muon=True")
+        matrix = place.matrix or layers.Matrix()
+        layout = place.look_up(self._layouts) or group.get("layout") or matrix.layout
+        split = place.look_up(self._splits)
+        split = plain(group.get("split") if split is None else split)
+        if split is not None and matrix.unsplittable:
+            raise ValueError(
+                f"parameter {name!r} cannot be split, since {matrix.unsplittable}; "
+                "remove it from split"
+            )
+        return Role(True, plain(layout), tuple(split) if isinstance(split, list) else split)
+
+
+def _places(model: nn.Module | None) -> dict[int, Place]:
+    """Describe each parameter of a model, by its ``id``."""
+    if model is None:
+        return {}
+    places: dict[int, Place] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if is_lazy(param):
+            raise ValueError(f"parameter {name!r} has no shape yet; run the model once first")
+        places.setdefault(id(param), Place()).names.append(name)
+    for path, layer in model.named_modules(remove_duplicate=False):
+        for name, weight in layers.weights(layer):
+            place = places[id(weight)]
+            if _is_flattened(layer, name, weight):
+                raise ValueError(
+                    f"parameter {place.names[0]!r} was flattened by FullyShardedDataParallel or "
+                    "DeepSpeed's ZeRO, so Muon cannot see its matrices; use fully_shard"
+                )
+            place.names += [path, f"{path}.{name}"]
+            place.matrices.append(layers.as_matrix(layer, name, weight))
+            place.is_stack = layers.is_stack(layer, weight)
+    for output in output_layers(model):
+        for param in output.parameters():
+            if id(param) in places:
+                places[id(param)].is_output = True
+    return places
+
+
+def _is_flattened(layer: nn.Module, name: str, param: Tensor) -> bool:
+    if compat.is_flat_parameter(param):
+        return True
+    # A parametrization may well compute a weight from vectors.
+    is_plain_weight = layers.is_linear_weight(layer, name) and not is_parametrized(layer)
+    return is_plain_weight and param.ndim == 1 and param.requires_grad
+
+
+def _members(group: Group, places: Mapping[int, Place]) -> list[Member]:
+    members, names = [], group.get("param_names", ())
+    if len(names) != len(group["params"]):  # ZeroRedundancyOptimizer copies them for each rank.
+        names = ()
+    for position, given in enumerate(group["params"]):
+        name, param = given if isinstance(given, tuple) else (None, given)
+        if not isinstance(param, Tensor):
+            raise TypeError(f"an optimizer can only step tensors, but got {type(param)}")
+        place = places.get(id(param), Place())
+        if name is None:
+            name = names[position] if names else next(iter(place.names), None)
+        if name is not None:
+            place.names += [name, name.removesuffix(".weight")]
+        members.append(Member(name, param, place))
+    return members
+
+
+def _describe(role: Role) -> str:
+    words = ["muon" if role.use_muon else "adamw", role.layout]
+    if role.split is not None:
+        shares = role.split if isinstance(role.split, tuple) else (role.split,)
+        words += ["split", *(f"{share:g}" for share in shares)]
+    return "_".join(filter(None, words))
+
+
+def _unknown_layout(stacks: Sequence[tuple[str | None, Tensor]]) -> ValueError:
+    ends = list(dict.fromkeys(".".join(str(name).split(".")[-2:]) for name, _ in stacks))
+    name, param = stacks[0]
+    return ValueError(
+        f"parameter {name!r}, of shape {tuple(param.shape)}, may be a stack of matrices, and its "
+        f"layer does not say which axis is the output. If its axes are (matrix, output, input), "
+        f"pass layout={dict.fromkeys(ends, 'out_in')}; if they are (matrix, input, output), use "
+        f"'in_out' there; and if it is no stack of matrices, pass adamw={ends}"
+    )

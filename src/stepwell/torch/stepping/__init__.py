@@ -1,0 +1,1 @@
+"""Handing a torch optimizer's step to the engine, after or during the backward pass."""

@@ -1,0 +1,155 @@
+"""A backward pass that updates each parameter as soon as its gradient is whole.
+
+The pass and the step are one call, so that no code of the loop's can come between them and find
+the gradients gone, and the hooks last only as long as that call.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.lifecycle.access import Access
+from stepwell.plan.average import AVERAGE
+from stepwell.plan.settings import Setting
+from stepwell.torch import compat
+from stepwell.torch.distributed import shards
+from stepwell.torch.distributed.model_parallel import has_other_ranks
+from stepwell.torch.interop.loss_scales import is_scaled
+from stepwell.torch.stepping.stepper import Stepper
+from stepwell.torch.stepping.update import Update
+from stepwell.torch.stepping.updated_weights import refusing_recomputation
+
+_REFUSAL = "step_in_backward() updates a parameter before the other gradients exist"
+ALREADY_STEPPED = (
+    "step_in_backward() has taken this step already, and freed the gradients. A loop that calls "
+    "step(), to clip or unscale gradients first, needs a plain backward()"
+)
+
+
+class _LentLock:
+    """Stands in for an optimizer's lock while its holder waits for a backward pass.
+
+    For a GPU's tensors, autograd runs the pass on threads of its own. They work for the holder, so
+    they only take turns among themselves. Any other thread waits for the whole step.
+    """
+
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self._outside, self._inside = lock, threading.RLock()
+
+    def _lock(self) -> AbstractContextManager[object]:
+        return self._inside if compat.is_in_backward() else self._outside
+
+    def __enter__(self) -> None:
+        self._lock().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._lock().__exit__(*error)
+
+
+def step_in_backward(
+    loss: Tensor,
+    whole: Update,
+    steppers: Sequence[Stepper],
+    run: Callable[[Update], None],
+    access: Access,
+) -> None:
+    """Run the backward pass, and an update of its own for each parameter of the ``whole`` one."""
+    _check(loss, whole)
+    indices = {id(param): index for index, param in enumerate(whole.params)}
+    done: set[int] = set()
+
+    def update(param: Tensor) -> None:
+        if (index := indices[id(param)]) in done:
+            raise RuntimeError(
+                f"{whole.label(index)} got a second gradient after step_in_backward() had updated "
+                "it, as under reentrant checkpointing; pass use_reentrant=False"
+            )
+        settings = [whole.settings[index]]
+        alone = replace(
+            whole, stepper=steppers[index], params=[param], settings=settings, first=index
+        )
+        with access.lock:
+            run(alone)
+        param.grad = None
+        done.add(index)
+        if compat.is_in_backward():
+            hooks.enter_context(refusing_recomputation(param, partial(whole.label, index)))
+
+    with uninterrupted(), ExitStack() as hooks:
+        hooks.callback(setattr, access, "lock", access.lock)
+        access.lock = _LentLock(access.lock)
+        for param in whole.params:
+            if param.requires_grad:
+                hooks.enter_context(param.register_post_accumulate_grad_hook(update))
+        try:
+            loss.backward()
+            # Earlier passes may have left gradients, and time passes for an idle average.
+            for index, param in enumerate(whole.params):
+                averages = AVERAGE in whole.settings[index].plan.slots
+                if index not in done and (averages or param.grad is not None):
+                    update(param)
+                elif index not in done:
+                    steppers[index].engine.norms.clear()
+        except Exception as error:
+            if done:
+                error.add_note(f"{len(done)} of {len(indices)} parameters had taken their step.")
+            raise
+
+
+def _check(loss: Tensor, update: Update) -> None:
+    """Refuse, before any write, whatever needs the gradients after the backward pass."""
+    optimizer = update.optimizer
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"step_in_backward() takes the loss, a tensor, got {type(loss).__name__}")
+    if optimizer.defaults.get("differentiable"):
+        raise ValueError("step_in_backward() cannot work with differentiable=True")
+    if compat.has_pre_hooks(optimizer):
+        raise RuntimeError(f"{_REFUSAL}, so a step pre-hook would see none of them")
+    if inspect.unwrap(type(optimizer).step).__module__ != f"{__package__}.base":
+        raise RuntimeError(f"{_REFUSAL}, so it would pass by {type(optimizer).__name__}.step")
+    if is_scaled(loss):
+        raise RuntimeError(
+            f"{_REFUSAL}, so it cannot work with a GradScaler, which must check them all. If "
+            "there is no scaler, multiply the loss by a Python number in place of a tensor"
+        )
+    for setting in {
+        s.for_ndim(p.ndim) for s, p in zip(update.settings, update.params, strict=True)
+    }:
+        _check_setting(setting)
+    distributed = has_other_ranks()
+    listed: set[int] = set()
+    for index, param in enumerate(update.params):
+        if id(param) in listed:
+            raise ValueError(
+                f"{update.label(index)} is listed twice, but step_in_backward() would step it once"
+            )
+        listed.add(id(param))
+        if distributed and param.requires_grad and not shards.is_dtensor(param):
+            raise RuntimeError(
+                f"{update.label(index)} is a plain tensor in a distributed run. Its replicas "
+                "would drift apart, since DistributedDataParallel averages a gradient only after "
+                "step_in_backward() would have used it; use fully_shard"
+            )
+
+
+def _check_setting(setting: Setting) -> None:
+    for name in ("clip_norm", "skip_nonfinite"):
+        if setting.values[name]:
+            raise ValueError(f"{_REFUSAL}, so it cannot work with {name}, which needs them all")
+    if setting.plan.totals:
+        raise ValueError(
+            f"{_REFUSAL}, so it cannot work with {setting.recipe.name}, which sums over them all"
+        )
+    policy = setting.recipe.rule.policy
+    if (policy.missing, policy.count) != ("skip", "tensor"):
+        raise ValueError(
+            f"{_REFUSAL}, so it cannot work with {setting.recipe.name}, which has to know the "
+            "parameters that have none"
+        )

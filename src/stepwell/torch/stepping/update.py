@@ -1,0 +1,114 @@
+"""One step of some of a torch optimizer's parameters, on its way to the engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.engine.phases import Step
+from stepwell.engine.state import apply
+from stepwell.formats.dtypes import FLOAT32_STEPS
+from stepwell.formats.noise import SALT
+from stepwell.jobs.arrays import Identity
+from stepwell.plan.device_numbers import on_gpu
+from stepwell.plan.settings import Setting
+from stepwell.torch import compat, encoded
+from stepwell.torch.distributed import shards
+from stepwell.torch.groups import GroupSettings, label
+from stepwell.torch.interop import callers
+from stepwell.torch.interop.grad_scaler import Scaling
+from stepwell.torch.stepping.stepper import Stepper
+from stepwell.torch.tables.deferring import Tables
+from stepwell.torch.tensors.framework import keeps_scalars
+from stepwell.types import Group
+
+_get_grad = attrgetter("grad")
+
+
+@dataclass(slots=True)
+class Update:
+    """It is also the engine's owner, which names parameters and keeps their new state.
+
+    Attributes:
+        first: The position, in the whole optimizer, of the first of ``params``.
+        tables: Those that are deferred, if any.
+        scaling: Set if ``GradScaler`` has left its work to the optimizer.
+    """
+
+    optimizer: torch.optim.Optimizer
+    groups: GroupSettings
+    stepper: Stepper
+    params: list[Tensor]
+    settings: list[Setting]
+    first: int = 0
+    tables: Tables | None = None
+    scaling: Scaling | None = None
+
+    def states(self) -> list[Any]:
+        state, params = self.optimizer.state, self.params
+        # A tensor's hash is a Python call, so look them up only if they are not in order.
+        in_order = len(state) == len(params) and all(map(is_, state, params))
+        return list(state.values() if in_order else map(state.get, params))
+
+    def run(self) -> None:
+        grads = list(map(_get_grad, self.params))
+        step = Step(self.params, grads, self.states(), self.settings, options=self.groups.options)
+        if self.scaling:
+            step.found_inf = self.scaling.found_inf
+            step.grads = list(map(self.scaling.widen, grads)) if self.scaling.widened else grads
+        if not self.tables:
+            self.stepper.step(self, step)
+            return
+        with self.tables.stepping(step, self.optimizer.state):
+            self.stepper.step(self, step)
+
+    def _find(self, index: int) -> tuple[int, Group, int]:
+        """Return a parameter's group number, its group and its position there."""
+        number, position = self.groups.find(self.first + index)
+        return number, self.optimizer.param_groups[number], position
+
+    def label(self, index: int) -> str:
+        return label(*self._find(index))
+
+    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
+        return Identity(self.first + index, shape)
+
+    def capturable(self, index: int) -> bool:
+        group = self._find(index)[1]
+        # A recipe's count has no place that torch has led anyone to expect.
+        return bool(group.get("fused") or group.get("capturable", "recipe" in group))
+
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Tensor:
+        group = self._find(index)[1]
+        fused = group.get("fused")
+        wide = value >= FLOAT32_STEPS or (torch.get_default_dtype() == torch.float64 and not fused)
+        param = self.params[index]
+        beside = bool(beside or fused or group.get("capturable")) and keeps_scalars(param)
+        # The host cannot see a GPU's count reach the end of float32, so it starts as float64.
+        dtype = torch.float64 if wide or (beside and on_gpu(param)) else torch.float32
+        return count_tensor(value, dtype, param if beside else None)
+
+    def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int | None:
+        param = self.params[index]
+        if callers.in_distributed_checkpoint():
+            return None  # The state is only a template, and the weights are yet to be loaded.
+        if compat.is_flattened(param) or compat.is_flat_parameter(param):
+            return 0  # FSDP1 saves a scalar only if it is equal on all ranks.
+        if shards.is_dtensor(param):
+            return self.stepper.shard_hashes.by_index.get(index)
+        return hash_local()
+
+    def keep(self, index: int, made: dict[str, Any]) -> None:
+        apply(self.optimizer.state[self.params[index]], made)
+        if SALT in made:
+            self.stepper.shard_hashes.by_index.pop(index, None)
+        encoded.mark(self.optimizer.state, self.params[index])
+
+
+@torch.inference_mode(False)  # It outlives the mode that its first step ran in.
+def count_tensor(value: float, dtype: torch.dtype, beside: Tensor | None = None) -> Tensor:
+    """Make a step count, on the device of a tensor or else on the host."""
+    return torch.full((), value, dtype=dtype, device="cpu" if beside is None else beside.device)

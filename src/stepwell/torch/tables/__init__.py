@@ -1,0 +1,1 @@
+"""Deferred embedding tables in torch: the parameter, its lookups and its gradient."""

@@ -1,0 +1,217 @@
+"""A deferred table's gradient: dense to whoever reads it, and held as rows until someone does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeGuard
+
+import torch
+from torch import Tensor
+
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Sparse
+from stepwell.torch import compat
+
+aten = torch.ops.aten
+# These look at memory without going through the dispatcher.
+_RAW = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "share_memory_"}
+_RAW |= {f"__{name}__" for name in ("array", "dlpack", "repr", "format", "reduce_ex", "deepcopy")}
+_SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
+_NORMS = (aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+
+
+def each_row(part: Sparse) -> Tensor:
+    """Return a row for each id."""
+    rows: Tensor = part.values if part.sources is None else part.values[part.sources]
+    return rows if part.weights is None else rows * part.weights[:, None].to(rows.dtype)
+
+
+@torch.no_grad()
+def _add_rows(target: Tensor, parts: Sequence[Sparse]) -> Tensor:
+    for part in parts:
+        target.index_add_(0, part.ids, each_row(part))
+    return target
+
+
+def _size_in_bytes(part: Sparse) -> int:
+    return sum(
+        x.nbytes for x in (part.ids, part.values, part.sources, part.weights) if x is not None
+    )
+
+
+@dataclass
+class _Content:
+    """What a gradient and its aliases share. No part is written, since a clone may hold it."""
+
+    parts: list[Sparse] = field(default_factory=list)
+    dense: Tensor | None = None
+
+
+class TableGradient(Tensor):
+    """Sums, scalings and norms keep the rows. Any other op makes it dense, once and for all."""
+
+    content: _Content
+
+    def __new__(cls, shape: Sequence[int], like: Tensor, content: _Content | None = None) -> Self:
+        made: Self = compat.hollow(cls, shape, like)
+        made.content = content or _Content()
+        return made
+
+    @classmethod
+    def of(cls, part: Sparse) -> Self:
+        made = cls((*part.leading, *part.values.shape[1:]), part.values)
+        made.hold(part)
+        return made
+
+    def hold(self, *parts: Sparse) -> None:
+        self.content.parts, self.content.dense = list(parts), None
+
+    def rows(self) -> Sparse | None:
+        """Return all of its rows as one list, unless it has been made dense."""
+        if self.content.dense is not None:
+            return None
+        if len(self.content.parts) != 1:
+            self.hold(self._joined(self.content.parts))
+        return self.content.parts[0]
+
+    def _joined(self, parts: Sequence[Sparse]) -> Sparse:
+        no_ids = torch.empty(0, dtype=torch.int64, device=self.device)
+        no_values = torch.empty((0, *self.shape[1:]), dtype=self.dtype, device=self.device)
+        wide = getattr(torch, namespace.widest(no_values))
+        sources, weights, start = [no_ids], [no_ids.to(wide)], 0
+        for ids, values, _, own, factors in parts:
+            sources.append(
+                start + (torch.arange(len(ids), device=ids.device) if own is None else own)
+            )
+            weights.append(torch.ones_like(ids, dtype=wide) if factors is None else factors)
+            start += len(values)
+        ids = torch.cat([no_ids, *(part.ids for part in parts)])
+        values = torch.cat([no_values, *(part.values for part in parts)])
+        return Sparse(ids, values, tuple(self.shape[:1]), torch.cat(sources), torch.cat(weights))
+
+    def dense(self) -> Tensor:
+        if self.content.dense is None:
+            with torch.inference_mode(False):
+                zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self.content.dense, self.content.parts = _add_rows(zeros, self.content.parts), []
+        return self.content.dense
+
+    def accumulate(self, parts: Sequence[Sparse]) -> None:
+        """Add rows to this gradient, and keep it no larger than a dense one."""
+        content = self.content
+        if content.dense is not None:
+            _add_rows(content.dense, parts)
+            return
+        content.parts = [*content.parts, *parts]
+        if sum(map(_size_in_bytes, content.parts)) > self.nbytes:
+            self._compact()
+
+    def _compact(self) -> None:
+        """Sum the repeats of each row. If that would free too little, become dense instead."""
+        parts = self.content.parts
+        distinct, places = torch.unique(torch.cat([p.ids for p in parts]), return_inverse=True)
+        row_bytes = self.nbytes // len(self) + distinct.itemsize
+        if 2 * len(distinct) * row_bytes > self.nbytes:
+            self.dense()
+            return
+        summed = parts[0].values.new_zeros((len(distinct), *self.shape[1:]))
+        renumbered = zip(parts, places.split([len(part.ids) for part in parts]), strict=True)
+        _add_rows(summed, [part._replace(ids=ids) for part, ids in renumbered])
+        self.hold(Sparse(distinct, summed, parts[0].leading))
+
+    def assign(self, values: Tensor) -> None:
+        """Do what assigning to ``.data`` does, which may change the type and the device too."""
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            Tensor.data.__set__(self, TableGradient(values.shape, values))  # type: ignore[attr-defined]
+        self.content.parts, self.content.dense = [], values.detach()
+
+    def to_scale(self) -> Tensor:
+        """Return a tensor of its own that it is proportional to."""
+        if (rows := self.rows()) is None:
+            return self.dense()
+        self.hold(rows._replace(values=(values := rows.values.clone())))
+        return values  # type: ignore[no-any-return]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with compat.without_subclasses():
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                args[0].assign(_plain(args[1]))
+                return None
+            raw = getattr(func, "__name__", "") in _RAW
+            return func(*(_plain(args) if raw else args), **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if func is compat.AMP_UNSCALE:
+            return _scale(func, [first], *args[1:])
+        if isinstance(first, cls):
+            if func in (aten.detach.default, aten.alias.default):
+                return cls(first.shape, first, first.content)
+            dense, other = first.content.dense, args[1] if len(args) > 1 else None
+            # A view of a dense gradient must see the zeros, and whatever is added to them.
+            if func is aten.zero_.default and (dense is None or not compat.count_aliases(dense)):
+                first.hold()
+                return first
+            if func is aten.add_.Tensor and not kwargs and _has_rows_like(other, first):
+                first.accumulate(other.content.parts)
+                return first
+            if dense is None:
+                found = _on_rows(func, first, args[1:], kwargs)
+                if found is not None:
+                    return found
+        return func(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()})
+
+
+def _has_rows_like(other: object, first: TableGradient) -> TypeGuard[TableGradient]:
+    """Tell whether a value is a gradient of the same kind that has not been made dense."""
+    if not isinstance(other, TableGradient) or other.content.dense is not None:
+        return False
+    return (other.shape, other.dtype) == (first.shape, first.dtype)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    return value.dense() if isinstance(value, TableGradient) else value
+
+
+def _scale(func: Any, targets: list[Any], *rest: Any) -> None:
+    """Run an op that multiplies its first argument, a tensor or a list of them, in place."""
+    tensors = targets[0] if isinstance(targets[0], list | tuple) else targets
+    own = [x.to_scale() if isinstance(x, TableGradient) else x for x in tensors]
+    func(own if tensors is not targets else own[0], *rest)
+
+
+def _on_rows(func: Any, first: TableGradient, rest: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Run an op that needs no dense tensor, or return ``None``."""
+    other = rest[0] if rest else None
+    if (
+        func is aten.new_empty_strided.default
+        and tuple(rest[0]) == first.shape
+        and kwargs.get("dtype") in (None, first.dtype)
+    ):
+        return TableGradient(first.shape, first)  # Autograd is about to copy into it.
+    if func is aten.clone.default:
+        return TableGradient(first.shape, first, _Content(first.content.parts.copy()))
+    if func is aten.add.Tensor and not kwargs and _has_rows_like(other, first):
+        total = TableGradient(first.shape, first, _Content(first.content.parts))
+        total.accumulate(other.content.parts)
+        return total
+    if func is aten.copy_.default and not kwargs and _has_rows_like(other, first):
+        first.hold(*other.content.parts)
+        return first
+    if func in _SCALINGS and not isinstance(other, TableGradient) and not getattr(other, "ndim", 0):
+        _scale(func, [first], other)
+        return first
+    if func in _NORMS and len(rest) < 2 and not kwargs and (other is None or other > 0):
+        rows = first.rows()
+        assert rows is not None
+        distinct, places = torch.unique(rows.ids, return_inverse=True)
+        summed = rows.values.new_zeros((len(distinct) + 1, *first.shape[1:]))
+        return func(summed.index_add_(0, places, each_row(rows)), *rest)  # type: ignore[no-any-return]
+    return None

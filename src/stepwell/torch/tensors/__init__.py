@@ -1,0 +1,1 @@
+"""The adapter through which the engine reads, allocates and writes torch's tensors."""

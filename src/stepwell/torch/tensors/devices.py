@@ -1,0 +1,72 @@
+"""A torch device, as the Triton back end sees it. The CPU can stand in for a GPU."""
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.jobs.words import signed
+
+_STREAM_HANDLES = {"cuda": "cuda_stream", "xpu": "sycl_queue"}  # By type of device. AMD's is cuda.
+
+
+@functools.cache
+def why_no_kernels(device: torch.device) -> str | None:
+    """Say why a device can have no kernels, whatever is installed."""
+    if device.type != "cpu" and device.type not in _STREAM_HANDLES:
+        return f"there are no kernels for {device.type} tensors"
+    if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
+        return f"the kernels need float64, which {device} lacks"
+    return None
+
+
+class TorchDevice:
+    captures_ops = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._gpu, self.name = device, device.type in _STREAM_HANDLES, str(device)
+        self._api: Any = torch.xpu if device.type == "xpu" else torch.cuda
+        self.platform = "xpu" if device.type == "xpu" else "hip" if torch.version.hip else "cuda"
+
+    def current(self) -> AbstractContextManager[Any]:
+        return self._api.device(self._device.index) if self._gpu else nullcontext()
+
+    def stream(self) -> int:
+        if not self._gpu:
+            return 0
+        stream = self._api.current_stream(self._device)
+        return int(getattr(stream, _STREAM_HANDLES[self._device.type]))
+
+    def capturing(self) -> bool:
+        # torch.xpu could not always capture.
+        return self._gpu and getattr(self._api, "is_current_stream_capturing", bool)()
+
+    @torch.inference_mode(False)  # It may outlive that mode, and be written.
+    def empty(self, words: int) -> Tensor:
+        return torch.empty(words, dtype=torch.int64, device=self._device)
+
+    def pinned(self, words: int) -> Any:
+        return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=self._gpu).numpy()
+
+    def address(self, array: Tensor) -> int:
+        return signed(array.data_ptr())
+
+    def bring(self, array: Tensor) -> Tensor:
+        # Between GPUs, torch orders a copy with the current streams of both.
+        return array if array.device == self._device else array.detach().to(self._device)
+
+    def sort(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        values, order = torch.sort(ids.reshape(-1), stable=True)
+        return values, order
+
+    def wait(self) -> None:
+        if self._gpu:
+            self._api.synchronize(self._device)
+
+    def read(self, array: Tensor) -> Any:
+        return array.cpu().numpy()
+
+
+device_of = functools.cache(TorchDevice)

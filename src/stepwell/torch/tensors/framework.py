@@ -1,0 +1,268 @@
+"""torch, as the engine sees it."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from itertools import compress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.formats.dtypes import type_name
+from stepwell.graph.levels import Level
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Buffer, Device, Samples, Sparse
+from stepwell.jobs.batch import Backend
+from stepwell.jobs.job import check_row
+from stepwell.jobs.words import signed
+from stepwell.plan.device_numbers import on_gpu
+from stepwell.plan.storage import ArraySpec
+from stepwell.torch import compat
+from stepwell.torch.tables.gradient import TableGradient
+from stepwell.torch.tables.parameter import table_of
+from stepwell.torch.tensors.addresses import address_of
+from stepwell.torch.tensors.autocast import without_autocast
+from stepwell.torch.tensors.devices import device_of, why_no_kernels
+from stepwell.torch.tensors.large_state import filled
+from stepwell.torch.tensors.samples import sample
+
+_OPAQUE: dict[type, bool] = {}
+_get_form = attrgetter("dtype", "shape", "device")
+
+
+@functools.lru_cache(maxsize=64)
+def _is_plain(kind: Any) -> bool:
+    """Tell whether a class leaves every op as it is, as a mere marker on ``Parameter`` does."""
+    model: Any = torch.nn.Parameter
+    hooks = ("__torch_function__", "__torch_dispatch__")
+    if kind is Tensor or getattr(kind, "has_plain_storage", False):
+        return True
+    return all(getattr(kind, hook) == getattr(model, hook) for hook in hooks)
+
+
+def _obstacle(tensor: Tensor) -> str | None:
+    if cause := _why_not_plain(tensor):
+        return cause
+    return None if tensor.is_cpu else why_no_kernels(tensor.device)
+
+
+def _why_not_plain(tensor: Tensor) -> str | None:
+    if not _is_plain(type(tensor)):
+        return f"{type(tensor).__name__} is a tensor subclass"
+    if tensor.is_meta:
+        return "there are no kernels for meta tensors"
+    if tensor.is_neg() or compat.is_lazy_zeros(tensor):
+        return "a tensor's values are not those in its memory"
+    if compat.is_wrapped(tensor):
+        return "a tensor is wrapped by a function transform"
+    return None
+
+
+def keeps_scalars(param: Tensor) -> bool:
+    """Tell whether a parameter's device can hold its scalars. Only kernels read them there."""
+    return param.is_meta or param.is_cuda or (param.is_xpu and not why_no_kernels(param.device))
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Tell whether a tensor that no kernel takes still has an address, by which overlaps show."""
+    dispatches = type(tensor).__torch_dispatch__ != Tensor.__torch_dispatch__
+    return not (
+        dispatches or tensor.is_meta or compat.is_wrapped(tensor) or compat.is_lazy_zeros(tensor)
+    )
+
+
+def _is_opaque(tensor: Tensor) -> bool:
+    """Tell whether a subclass holds its values in its own way, as quantized weights do.
+
+    Such a class supports few ops, and shows that by giving plain tensors for its zeros.
+    """
+    if _is_plain(type(tensor)) or type(tensor).__torch_dispatch__ == Tensor.__torch_dispatch__:
+        return False
+    if type(tensor) not in _OPAQUE:
+        _OPAQUE[type(tensor)] = type(torch.zeros_like(tensor)) is Tensor
+    return _OPAQUE[type(tensor)]
+
+
+class Torch:
+    array_type: type | tuple[type, ...] = Tensor
+
+    def describe(self, array: Any) -> Buffer:
+        if not isinstance(array, Tensor):
+            raise TypeError(f"is a {type(array).__name__}, not a tensor")
+        if array.layout is not torch.strided or array.is_nested:
+            raise TypeError(f"has layout {array.layout}, and only a gradient may be sparse")
+        if array.is_conj():  # It has no real view to update.
+            raise ValueError("is a lazily conjugated view; call resolve_conj() on it")
+        dtype, shape, item = array.dtype, tuple(array.shape), array.element_size()
+        strides = tuple(stride * item for stride in array.stride())
+        if dtype.is_complex:
+            dtype, shape, strides = dtype.to_real(), (*shape, 2), (*strides, item // 2)
+        obstacle = _obstacle(array)
+        plain = not (obstacle and _why_not_plain(array))
+        address = address_of(array) if plain or _has_memory(array) else None
+        if not obstacle and compat.is_observed():
+            obstacle = "a dispatch mode or a tracer is active, and would not see a kernel"
+        name = type_name(dtype)
+        buffer = Buffer(name, shape, strides, address, True, str(array.device), obstacle, plain)
+        if address is not None and 0 not in shape:
+            reach = sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=False))
+            if reach + item > self.room(array):
+                raise ValueError("has a storage that was freed or shrunk")
+        return buffer
+
+    def device(self, array: Any) -> Device:
+        return device_of(array.device)
+
+    def foreach(self) -> Backend:
+        from stepwell.torch.foreach.backend import Foreach  # noqa: PLC0415  (few steps need it)
+
+        return Foreach()
+
+    def gradient(self, value: Any, param: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if isinstance(value, TableGradient):  # Its table is deferred by another optimizer.
+            return value.dense()
+        return _as_sparse(value) if value.is_sparse else value.resolve_conj().resolve_neg()
+
+    def screen(self, params: Sequence[Any]) -> Callable[[list[Any], list[Any], bool], bool]:
+        any_complex = any(map(Tensor.is_complex, params))
+        tables = list(filter(None, map(table_of, params)))
+
+        def passes(grads: list[Tensor], written: list[Tensor], low_address: bool) -> bool:
+            for table in tables:
+                table.catch_up()
+            if any(map(Tensor.is_neg, grads)):
+                return False
+            if any_complex and any(map(Tensor.is_conj, grads + written)):
+                return False
+            if not low_address:
+                return True
+            # Once a view's storage is freed, its address is its offset.
+            views = compress(grads, map(Tensor.storage_offset, grads))
+            return all(view.untyped_storage().nbytes() for view in views)
+
+        return passes
+
+    def room(self, array: Any) -> int:
+        offset = array.storage_offset() * array.element_size()
+        return int(array.untyped_storage().nbytes() - offset)
+
+    def locate(self, gradient: Sparse) -> tuple[int, int, Hashable]:
+        ids, values, leading, _, _ = gradient
+        form: Any = (type(values), values.device, values.dtype, values.shape[1:], leading)
+        return signed(ids.data_ptr()), signed(values.data_ptr()), form
+
+    def probe(self) -> tuple[str, int, int] | None:
+        reader = _dlpack_reader()
+        return ("dlpack", reader, compat.metadata_offset()) if reader else None
+
+    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
+        strides = map(Tensor.stride, arrays)
+        forms = zip(map(type, arrays), map(_get_form, arrays), strides, strict=True)
+        return list(map(signed, map(Tensor.data_ptr, arrays))), list(forms)
+
+    def hints(self, array: Any) -> Sequence[int]:
+        return compat.metadata_addresses(array)
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    @torch.inference_mode(False)  # State outlives the mode that its first step ran in.
+    def allocate(self, param: Any, spec: ArraySpec, dtype: str, value: float) -> Tensor:
+        real: torch.dtype = getattr(torch, dtype)
+        if spec.level is not Level.ELEMENT:
+            shape = spec.shape(self.real(param).shape)
+            beside = spec.level.axes or spec.keepdims or keeps_scalars(param)
+            held = dtype != "float64" or namespace.widest(param) == dtype
+            device = param.device if beside and held else "cpu"
+            return filled(torch.empty(shape, dtype=real, device=device), value)
+        is_complex = param.is_complex() and real.itemsize > 2  # Narrow pairs stay real.
+        if is_complex:
+            slot = torch.empty_like(param, dtype=real.to_complex())
+        else:
+            slot = torch.empty_like(self.real(param), dtype=real)
+        return filled(slot, complex(value, value) if is_complex else value)
+
+    def real(self, array: Any) -> Any:
+        if _is_opaque(array):
+            return torch.zeros_like(array).copy_(array)
+        return torch.view_as_real(array) if array.is_complex() else array
+
+    def assign(self, array: Any, index: Any, values: Any) -> None:
+        if not _is_opaque(array):
+            self.real(array)[index] = self.real(values)
+        elif index is ... and values.shape == array.shape:
+            array.copy_(values)
+        else:
+            (whole := self.real(array))[index] = values
+            array.copy_(whole)
+
+    def zeros(self, like: Any, *, shared: bool = False) -> Any:
+        return like.new_zeros(()).expand(like.shape) if shared else like.new_zeros(like.shape)
+
+    def scalar(self, array: Any) -> Any:
+        if array.requires_grad or not array.is_cpu or _obstacle(array):
+            return array.reshape(()).clone()
+        return float(array)
+
+    def merge(self, ids: Any, values: Any) -> tuple[Any, Any]:
+        distinct, places = torch.unique(ids, return_inverse=True)
+        summed = values.new_zeros((len(distinct), *values.shape[1:]))
+        return distinct, summed.index_add(0, places, values)
+
+    def interpreting(self, differentiable: bool) -> AbstractContextManager[Any]:
+        return without_autocast(grad=differentiable)
+
+    def version(self, array: Any) -> Hashable:
+        return compat.version(array)
+
+    def sample(self, arrays: Sequence[Any]) -> Samples:
+        return sample(arrays, _is_plain)
+
+    def is_shared(self, value: Any) -> bool:
+        plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided
+        return plain and not _obstacle(value) and value.is_shared()
+
+    def note_writes(self, arrays: Sequence[Any]) -> None:
+        # Otherwise a pending backward would silently use the new values.
+        compat.increment_versions(arrays)
+
+
+TORCH = Torch()
+
+
+def _as_sparse(grad: Tensor) -> Sparse | Tensor:
+    """View a COO tensor as rows, without coalescing it."""
+    ids, values = compat.coo_parts(grad)
+    depth = ids.shape[0]
+    if depth == 0:
+        return grad.to_dense()
+    leading = tuple(grad.shape)[:depth]
+    if depth > 1:  # torch does not check indices, and flattening would hide a bad one.
+        flat = ids.new_zeros(ids.shape[1])
+        for axis, size in zip(ids, leading, strict=True):
+            for index in axis.aminmax() if len(axis) and not on_gpu(ids) else ():
+                check_row(int(index), size)
+            # Reading a GPU's would wait for it, so there a bad one becomes a row that it refuses.
+            flat = torch.where((flat >= 0) & (axis >= 0) & (axis < size), flat * size + axis, -1)
+        ids = flat
+    if values.is_neg() or values.is_conj():
+        values = values.resolve_conj().resolve_neg()
+    return Sparse(ids.contiguous(), values.contiguous(), leading)
+
+
+@functools.cache
+def _dlpack_reader() -> int | None:
+    """Find ``dltensor_from_py_object_no_sync`` in the table that DLPack 1.x specifies."""
+    capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        return None
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    if ctypes.c_uint32.from_address(table).value != 1:
+        return None
+    return int((ctypes.c_int64 * 6).from_address(table)[5])

@@ -387,7 +387,13 @@ class Optimizer:
 
     def __explain__(self) -> Explanation:
         slots = (slot for state in self._states for name, slot in state.items() if name != "step")
-        found = explanation(self._engine.ran, self._engine.summaries, self._read_settings(), slots)
+        found = explanation(
+            self._engine.ran,
+            self._engine.summaries,
+            self._read_settings(),
+            slots,
+            self._engine.planned_steps,
+        )
         cause = "its gradient was not sw.Rows"
         tables = self._deferrals.values()
         return found.followed_by([one.deferral.describe(one.reader or cause) for one in tables])

@@ -42,6 +42,7 @@ class Engine:
     Attributes:
         ran: The back ends that ran the last step.
         summaries: What the jobs of the last step were.
+        planned_steps: How many steps had to check and bind their arrays anew.
         norms: Those of the last step, if it was monitored.
     """
 
@@ -57,6 +58,7 @@ class Engine:
         self._counted, self._tolerant = counted, tolerant
         self.ran: frozenset[str] = frozenset()
         self.summaries: list[Summary] = []
+        self.planned_steps = 0
         self.norms = NormReader()
         self._norm: float | Callable[[], float] | None = None
         self._replay: Replay | None = None
@@ -114,6 +116,7 @@ class Engine:
     def start(self, owner: Owner, step: Step) -> None:
         """Check and bind every array anew, and take a step."""
         self._replay = None
+        self.planned_steps += 1
         binding, converted = self._bind(owner, step)
         jobs, backends = binding.jobs, self._backends
         sums = share_sums(jobs, step.ranks)

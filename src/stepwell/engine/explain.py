@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from stepwell.formats.dtypes import ITEM_BYTES
@@ -53,20 +53,21 @@ class Explanation:
         backends: The back ends that ran the last step: any of ``"cpu"``, ``"cuda"``,
             ``"foreach"`` and ``"interpret"``.
         state_bytes: The size of all slots now allocated. Step counts are left out.
+        planned_steps: How many steps so far had to check their arrays anew, which is slower than
+            repeating the last step's plan. In a steady run this stops growing after a few steps.
     """
 
     backends: frozenset[str]
     state_bytes: int
     _text: str = field(repr=False)
+    planned_steps: int = 0
 
     def __str__(self) -> str:
         return self._text
 
     def followed_by(self, lines: Sequence[str]) -> "Explanation":
         """Return this with a section that an optimizer's class has to add."""
-        return Explanation(
-            self.backends, self.state_bytes, "\n".join([self._text, *[""] * bool(lines), *lines])
-        )
+        return replace(self, _text="\n".join([self._text, "", *lines])) if lines else self
 
 
 @runtime_checkable
@@ -99,6 +100,7 @@ def explanation(
     summaries: Sequence[Summary],
     settings: Iterable[Setting],
     slots: Iterable[Any],
+    planned_steps: int,
 ) -> Explanation:
     state_bytes = sum({id(slot): slot.nbytes for slot in slots}.values())  # Some are shared.
     lines = [
@@ -119,7 +121,7 @@ def explanation(
         for alike in kinds.values():
             lines += [f"  {_describe(alike)}", *(f"    {line}" for line in _storage(alike[0]))]
         lines += [f"  {line}" for line in listing(plan)]
-    return Explanation(ran, state_bytes, "\n".join(lines))
+    return Explanation(ran, state_bytes, "\n".join(lines), planned_steps)
 
 
 def _describe(alike: Sequence[Summary]) -> str:

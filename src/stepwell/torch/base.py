@@ -552,7 +552,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
         ran = frozenset(backend for engine in self._engines for backend in engine.ran)
         summaries = [summary for engine in self._engines for summary in engine.summaries]
-        found = explanation(ran, summaries, self._read_settings(), slots)
+        found = explanation(
+            ran,
+            summaries,
+            self._read_settings(),
+            slots,
+            sum(engine.planned_steps for engine in self._engines),
+        )
         return found.followed_by(self._tables.explain() if self._tables else ())
 
     def _restore_group(self, live: Group, saved: Group) -> Group:

@@ -112,7 +112,7 @@ def _check(loss: Tensor, update: Update) -> None:
         raise ValueError("step_in_backward() cannot work with differentiable=True")
     if compat.has_pre_hooks(optimizer):
         raise RuntimeError(f"{_REFUSAL}, so a step pre-hook would see none of them")
-    if inspect.unwrap(type(optimizer).step).__module__ != f"{__package__}.base":
+    if inspect.unwrap(type(optimizer).step).__module__ != "stepwell.torch.base":
         raise RuntimeError(f"{_REFUSAL}, so it would pass by {type(optimizer).__name__}.step")
     if is_scaled(loss):
         raise RuntimeError(

@@ -15,8 +15,8 @@ from stepwell.jobs.job import describe, setting_for
 from stepwell.plan.average import VISITS
 from stepwell.plan.deferred.plans import (
     HISTORY,
+    HISTORY_LENGTH,
     LENGTH,
-    MOST_STEPS,
     REACHED,
     deferred,
     why_not_deferred,
@@ -82,7 +82,7 @@ class Deferral:
         device = getattr(weight, "device", None)
         made_for = (setting, VISITS[0] in state, weight.shape, weight.dtype, device)
         kept = all(state.get(key) is value for key, value in self._state.items())
-        if self.dense or not kept or made_for != self._made_for or self._steps >= MOST_STEPS:
+        if self.dense or not kept or made_for != self._made_for or self._steps >= HISTORY_LENGTH:
             self.catch_up()
         if self.dense:
             return state, setting

@@ -9,7 +9,7 @@ from stepwell.formats.registry import ENCODINGS, encoding_of, keys_of
 from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.plan import average
-from stepwell.plan.deferred.plans import HISTORY, MOST_STEPS
+from stepwell.plan.deferred.plans import HISTORY, HISTORY_LENGTH
 from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.precision import amplified_slots, steering_slots, unfading_slots
 from stepwell.plan.settings import Setting
@@ -70,7 +70,7 @@ def specs_of(plan: Plan, ndim: int) -> Mapping[str, ArraySpec]:
     """List every array that a parameter's state can hold under any options, by its key."""
     specs = {RESIDUAL: ArraySpec(Level.ELEMENT, ("int16",)), OF_FLOAT16: SCALAR}
     if catch_up := plan.program.catch_up:
-        sizes = Shaped(sizes=lambda _: (MOST_STEPS + 1, max(len(catch_up.columns), 1)))
+        sizes = Shaped(sizes=lambda _: (HISTORY_LENGTH + 1, max(len(catch_up.columns), 1)))
         specs[HISTORY] = ArraySpec(sizes, ("float64",))
     for name, slot in slots_of(plan).items():
         if slot.fits(ndim):

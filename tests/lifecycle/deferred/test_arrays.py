@@ -121,7 +121,7 @@ def test_decay_clipping_averages_and_skipped_steps(name, options):
 @pytest.mark.parametrize("backend", ["interpret", CUDA])
 @pytest.mark.parametrize("name", ["adamw", "coupled", "own"])
 def test_the_other_back_ends(name, backend, monkeypatch):
-    monkeypatch.setattr(deferral, "MOST_STEPS", 30)
+    monkeypatch.setattr(deferral, "HISTORY_LENGTH", 30)
     recipe = RECIPES[name].using(**{"beta": 0.3} if name == "own" else {"betas": (0.3, 0.9)})
     race(recipe, 40, backend, (24, 5), poison=(9,), clip_norm=5.0)
 

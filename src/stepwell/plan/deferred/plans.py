@@ -25,7 +25,8 @@ from stepwell.rules.slots import Slot
 # The keys of a deferred table's own arrays: the history, the line of it that each row has reached,
 # and its last line.
 HISTORY, REACHED, LENGTH = "deferred:history", "deferred:reached", "deferred:length"
-MOST_STEPS = 4096  # When the history holds this many, every row catches up, and it is emptied.
+# The most steps that the history holds. When it is full, every row catches up and it is emptied.
+HISTORY_LENGTH = 4096
 _SLOTS = {REACHED: Slot(per="row"), LENGTH: Slot(per="tensor")}
 
 

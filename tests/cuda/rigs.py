@@ -21,6 +21,11 @@ BOTH = [
 ]
 
 
+def never_waiting_once_stepped(gpu, optimizer):
+    """Forbid waits if a torch optimizer has its state. The step that makes it may wait."""
+    return gpu.never_waiting() if any(optimizer.state.values()) else contextlib.nullcontext()
+
+
 class SimulatedTorch:
     def __init__(self, monkeypatch):
         self.machine = machine = simulation.Machine(monkeypatch)

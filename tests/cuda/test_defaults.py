@@ -18,11 +18,12 @@ def step(gpu, optimizer, param, value):
 def test_the_device_counts_its_skips_and_the_next_step_warns(gpu):
     param = gpu.put(torch.ones(4))
     optimizer = optim.Adam([param], lr=0.5, clip_norm=1.0)
+    step(gpu, optimizer, param, 1.0)  # This one makes the state, so it waits.
     step(gpu, optimizer, param, torch.nan)
     param.grad = gpu.put(torch.ones(4))
     with pytest.warns(UserWarning, match="a step was skipped"), gpu.never_waiting():
         optimizer.step()
-    assert (optimizer.skipped_steps, param.tolist()) == (1, pytest.approx([0.5] * 4))
+    assert (optimizer.skipped_steps, param.tolist()) == (1, pytest.approx([0] * 4, abs=1e-6))
     assert_ran_on(optimizer, "cuda")
 
 

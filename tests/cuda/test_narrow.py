@@ -59,6 +59,7 @@ def test_a_decay_that_the_host_cannot_read_keeps_its_slot_wide(gpu):
     optimizer = optim.RecipeOptimizer(twins.here, sw.adam(), state_dtype="int8")
     optimizer.param_groups[0]["betas"] = betas
     twins.feed()
+    optimizer.step()  # This one makes the state, so it waits.
     with gpu.never_waiting():
         optimizer.step()
     assert {"exp_avg:codes", "exp_avg_sq"} < optimizer.state[twins.here[0]].keys()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import stepwell.torch as optim
+from tests.cuda.rigs import never_waiting_once_stepped
 from tests.helpers import assert_ran_on
 from tests.torch.common import STATEFUL, assert_close, random
 
@@ -21,7 +22,7 @@ def test_the_device_unscales_and_skips(gpu, name, clip_norm):
         reference.grad = random(5, 8, seed=step + 1)
         param.grad = gpu.put(reference.grad * 512)
         ours.grad_scale, ours.found_inf = (gpu.put(torch.tensor(x)) for x in (512.0, found))
-        with gpu.never_waiting():
+        with never_waiting_once_stepped(gpu, ours):
             ours.step()
         del ours.grad_scale, ours.found_inf
         assert_close(param.grad.cpu(), reference.grad)

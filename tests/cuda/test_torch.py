@@ -1,5 +1,6 @@
 """torch tensors on a GPU. Each test runs on a simulated one, and on a real one if there is one."""
 
+import contextlib
 import copy
 
 import ml_dtypes
@@ -11,7 +12,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from stepwell import ops
 from stepwell.torch.tensors.framework import TORCH
-from tests.cuda.rigs import ON_GPU, SimulatedTorch, interpreted
+from tests.cuda.rigs import ON_GPU, SimulatedTorch, interpreted, never_waiting_once_stepped
 from tests.engine.strategies import random_rule
 from tests.helpers import assert_ran_on, assert_same, skips_steps
 from tests.torch.common import NAMES, STATEFUL, assert_close, assert_equal, random
@@ -96,9 +97,10 @@ def test_sparse_parity_with_torch(gpu, name):
     twins = Twins(gpu, [(9, 8)])
     ours = getattr(optim, name)(twins.here, lr=0.1)
     theirs = getattr(torch.optim, name)(twins.there, lr=0.1)
-    for ids in ([3, 8, 3, 0], [5] * 40, [1]):
+    for step, ids in enumerate(([3, 8, 3, 0], [5] * 40, [1])):
         twins.feed(ids=ids)
-        with gpu.never_waiting():
+        makes_state = step == 0 and name != "SGD"
+        with contextlib.nullcontext() if makes_state else gpu.never_waiting():
             ours.step()
         theirs.step()
         assert_ran_on(ours, "cuda")
@@ -181,27 +183,26 @@ def test_a_skipped_first_step_leaves_no_trace(gpu, name):
     ours = getattr(optim, name)(twins.here, **STATEFUL[name], skip_nonfinite=True)
     theirs = getattr(torch.optim, name)(twins.there, **STATEFUL[name], foreach=False)
     twins.feed(poison=True)
-    with gpu.never_waiting():
-        ours.step()
+    ours.step()
     assert ours.grad_norm == np.inf
     assert_equal([param.cpu() for param in twins.here], twins.there)
-    if name == "SGD":
-        assert not any(ours.state_dict()["state"].values())
+    assert not any(ours.state.values())
+    assert not any(ours.state_dict()["state"].values())
     ours.param_groups[0]["maximize"] = theirs.param_groups[0]["maximize"] = True  # A new batch.
     twins.run(ours, theirs, 2)
     assert all(ours.state_dict()["state"].values())
 
 
 @skips_steps
-def test_a_step_never_waits(gpu):
+def test_only_the_step_that_makes_state_waits(gpu):
     twins, lr = Twins(gpu), gpu.put(torch.tensor(0.125))
     betas = gpu.put(torch.tensor(0.5)), gpu.put(torch.tensor(0.75, dtype=torch.float64))
     options = {"clip_norm": 1.0, "skip_nonfinite": True, "lazy": True}
     ours = optim.AdamW(twins.here, lr, betas, capturable=True, **options)
     theirs = optim.AdamW(twins.there, 0.125, (0.5, 0.75), backend="interpret", **options)
-    for poison in (False, True, False):
+    for poison in (False, False, True, False):
         twins.feed(ids=[1, 1, 4], poison=poison)
-        with gpu.never_waiting():
+        with never_waiting_once_stepped(gpu, ours):
             ours.step()
             lr.mul_(0.5)
         theirs.step()

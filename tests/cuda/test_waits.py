@@ -43,7 +43,8 @@ def test_where_a_step_of_cupy_arrays_waits(name, monkeypatch):
         optimizer.step([sw.Rows(ids, grad) if "sparse" in special else grad])
         optimizer.gather(0, ids)
         makes_salt = step == 0 and "state_dtype" in options
-        assert bool(rig.machine.waits) == (waits or makes_salt)
+        may_skip_first = step == 0 and ("clip_norm" in options or "sparse" in special)
+        assert bool(rig.machine.waits) == (waits or makes_salt or may_skip_first)
     assert_ran_on(optimizer, "cuda")
 
 

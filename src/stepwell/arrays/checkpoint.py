@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from stepwell.arrays.entries import Entry
-from stepwell.engine.state import check_complete, without
+from stepwell.engine.state import check_complete
 from stepwell.jobs.arrays import computing
 from stepwell.lifecycle.projections import PROJECTION, with_projection
 from stepwell.plan.options import OPTIONS, STORAGE, clean_option
@@ -19,8 +19,8 @@ def _numbers(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v if k in OPTIONS else entry.recipe.clean(k, v) for k, v in values.items()}
 
 
-def export(entries: Sequence[Entry], unused: Sequence[Any]) -> dict[str, Any]:
-    """Return a checkpoint that refers to the live slots, but for the ``unused`` ones."""
+def export(entries: Sequence[Entry]) -> dict[str, Any]:
+    """Return a checkpoint that refers to the live slots."""
     return {
         "format_version": FORMAT_VERSION,
         "params": {
@@ -32,7 +32,7 @@ def export(entries: Sequence[Entry], unused: Sequence[Any]) -> dict[str, Any]:
             }
             for entry in entries
         },
-        "state": {entry.key: _stored(entry, without(entry.state, unused)) for entry in entries},
+        "state": {entry.key: _stored(entry, entry.state) for entry in entries},
     }
 
 

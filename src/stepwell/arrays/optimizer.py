@@ -19,7 +19,7 @@ from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.norms import NOT_MONITORED, Norms
 from stepwell.engine.phases import Step
 from stepwell.engine.rows import Rows
-from stepwell.engine.state import apply, without
+from stepwell.engine.state import apply
 from stepwell.jobs.job import about, describe, setting_for
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, check_deferrable
@@ -364,7 +364,7 @@ class Optimizer:
         self.catch_up()
         self._follow_weights()
         self._follow_restarts()
-        return checkpoint.export(list(self._entries.values()), self._engine.unused_slots())
+        return checkpoint.export(list(self._entries.values()))
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         with self._access.lock:
@@ -378,7 +378,7 @@ class Optimizer:
                 for live, loaded in zip(entries, restored, strict=True):
                     checkpoint.reuse_arrays(live, loaded)
                     vars(live).update(vars(loaded))
-                self._engine.forget_unused_slots()
+                self._engine.drop_replay()
                 self._states = [entry.state for entry in entries]
                 self._restarted.clear()
                 self._readers.clear()
@@ -425,8 +425,7 @@ class Optimizer:
             behind = [one.entry for one in self._deferrals.values() if one.deferral.behind]
             self.catch_up()
             self._follow_restarts()
-            unused = self._engine.unused_slots()
-            entries = [replace(e, state=without(e.state, unused)) for e in self._entries.values()]
+            entries = [replace(e, state=dict(e.state)) for e in self._entries.values()]
             deferred = [self._keys[position] for position in self._deferrals]
             return {
                 "backend": self._backend,

@@ -165,9 +165,6 @@ class Binding:
             index=index,
             held=held,
             no_blocks=no_blocks,
-            converted={
-                k: old for k, old in before.items() if old is not None and old is not arrays[k]
-            },
         )
         if self._counted or job.noisy:  # The step is part of the noise's key.
             job.count = made.get("step", state.get("step"))

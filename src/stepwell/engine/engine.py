@@ -88,10 +88,6 @@ class Engine:
         """The steps that were skipped for an inf or a NaN. This waits for a GPU."""
         return self._backends.skips.count + sum(one.skipped_steps() for one in self._backends)
 
-    def unused_slots(self) -> list[Any]:
-        """List the slots that were made for steps which a GPU then skipped. This waits for it."""
-        return [slot for backend in self._backends for slot in backend.unused_slots()]
-
     def step(self, owner: Owner, step: Step) -> None:
         """Update the parameters, or raise an error and change nothing."""
         if not self.repeat(owner, step):
@@ -141,7 +137,7 @@ class Engine:
         compiled = [job for job in active if backends[job.backend].compiled]
         written = [job.arrays[k] for job in compiled for k in job.written]
         written += [job.count for job in compiled if job.count is not None]
-        if not self._run(bound, step, written, binding.commit):
+        if not self._run(bound, step, written, binding):
             raise RuntimeError("a gradient or a step count changed while the step was checking it")
         if binding.committed:
             self._seen |= {job.index: job.sparse and self._emptied(job.sparse) for job in active}
@@ -153,11 +149,9 @@ class Engine:
         self._replay = None
         self._seen.pop(index, None)
 
-    def forget_unused_slots(self) -> None:
-        """Take every slot to hold real values from now on, since some were written into them."""
+    def drop_replay(self) -> None:
+        """Make the next step bind its arrays again. Call this after loading state in place."""
         self._replay = None
-        for backend in self._backends:
-            backend.forget_slots()
 
     def expect_replanning(self) -> None:
         """Give no warning about the steps that have had to start afresh."""
@@ -172,11 +166,15 @@ class Engine:
         bound: BoundSchedule,
         step: Step,
         written: Sequence[Any],
-        keep: Callable[[], None] | None = None,
+        binding: Binding | None = None,
     ) -> bool:
+        if step.wrappers:
+            written = [*written, *step.wrappers]
         try:
+            if binding is None:
+                return bound.run(written, step.found_inf)
             return bound.run(
-                [*written, *step.wrappers] if step.wrappers else written, step.found_inf, keep
+                written, step.found_inf, binding.commit, makes_state=binding.makes_state
             )
         finally:
             self._norm = bound.norm

@@ -114,10 +114,13 @@ class BoundSchedule:
         written: Sequence[Any] = (),
         found_inf: Any = None,
         keep: Callable[[], None] | None = None,
+        *,
+        makes_state: bool = False,
     ) -> bool:
         """Take or skip a step. False, with nothing done, if a batch no longer fits its arrays.
 
         ``written`` holds the arrays that kernels will write. ``keep`` is called with the commit.
+        A step that ``makes_state`` waits for a GPU's decision, so that a skipped step keeps none.
         """
         self._skipped = False
         try:
@@ -137,7 +140,10 @@ class BoundSchedule:
                 elif isinstance(phase, Reduce):
                     self._reduce(phase.after_pass)
                 elif isinstance(phase, Decide):
-                    (self._decide_on_device if phase.on_device else self._decide)(found_inf)
+                    if phase.on_device:
+                        self._decide_on_device(found_inf, wait=makes_state)
+                    else:
+                        self._decide(found_inf)
                 elif isinstance(phase, Conclude):
                     assert self._ranks is not None
                     self._ranks.conclude()
@@ -199,11 +205,12 @@ class BoundSchedule:
         for batch in self.batches:
             batch.set_scale(scale if limit < math.inf else 1.0)
 
-    def _decide_on_device(self, found_inf: Any) -> None:
+    def _decide_on_device(self, found_inf: Any, *, wait: bool) -> None:
         (queued,), limit = self.queued, self._options["clip_norm"] or math.inf
         ranks = self._ranks if self._ranks and self._ranks.agree else None
         queued.decide(limit, self._guards.skip_nonfinite, found_inf, ranks)
         self.norm = queued.norm if self._guards.measures else None
+        self._skipped = wait and queued.skipped()
 
     def _commit(self, written: Sequence[Any], keep: Callable[[], None] | None) -> None:
         self._note_writes(written)

@@ -90,7 +90,7 @@ class Replay:
 
     def _let_go(self) -> None:
         for job in self._in_library:
-            job.arrays, job.count, job.converted, job.new = [None] * len(job.arrays), None, {}, 0
+            job.arrays, job.count, job.new = [None] * len(job.arrays), None, 0
             job.sparse = job.sparse and Sparse(None, None, job.sparse.leading)
 
     def _attach(self, params: list[Any], grads: list[Any], states: list[Any]) -> bool:

@@ -1,7 +1,7 @@
 """A parameter's state: making what is missing, converting it, and checking what is loaded."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -247,9 +247,3 @@ def check_complete(setting: Setting, label: str, saved: Mapping[str, Any], count
     needed += ["step"] * counted
     if saved and (missing := [name for name in needed if not holds(saved, name)]):
         raise ValueError(f"the state of {label} lacks {missing[0]!r}")
-
-
-def without(state: Mapping[str, Any], unused: Sequence[Any]) -> dict[str, Any]:
-    """Return a state as it would be had the host known that a GPU was skipping its first steps."""
-    kept = {name: x for name, x in state.items() if not any(x is slot for slot in unused)}
-    return {} if len(kept) < len(state) and not int(kept.get("step", 1)) else kept

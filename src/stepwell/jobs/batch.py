@@ -125,6 +125,10 @@ class Queued(Compiled):
         """Have the GPUs find the clipping factor, and whether to skip the step."""
 
     @abstractmethod
+    def skipped(self) -> bool:
+        """Wait for the GPUs, and return True if their last decision was to skip the step."""
+
+    @abstractmethod
     def norm(self) -> float:
         """Wait for the gradients' norm in their last decision."""
 
@@ -163,10 +167,3 @@ class Backend:
     def skipped_steps(self) -> int:
         """Count the steps that it has skipped by its own decision."""
         return 0
-
-    def unused_slots(self) -> list[Any]:
-        """List the slots that were made for steps which it then skipped."""
-        return []
-
-    def forget_slots(self) -> None:
-        """Take no slot to be unused from now on."""

@@ -43,7 +43,6 @@ class Job:
         place: The parameter's position among those that share a count, and their number.
         held: The key of each array that is the optimizer's state, by its position.
         no_blocks: Why the parameter's slots cannot be encoded, if an option asks for that.
-        converted: For each slot that this step gives another format, the array that it was.
         share: How it enters into sums over several processes.
         takes_found_inf: Whether a ``GradScaler`` may call the step off.
         in_norm: Whether its gradient, if that is measured, counts in the joint norm.
@@ -67,7 +66,6 @@ class Job:
     index: int = 0
     held: dict[int, str] = field(default_factory=dict)
     no_blocks: str | None = None
-    converted: dict[int, Any] = field(default_factory=dict)
     share: Share = _WHOLE
     takes_found_inf: bool = False
     in_norm: bool = True

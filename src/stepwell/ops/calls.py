@@ -193,8 +193,6 @@ def _launch(framework: Framework, job: Job) -> BoundSchedule:
         return is_update and overlap.same_view(a.buffer, b.buffer)
 
     check(framework, job)
-    for backend in _BACKENDS:
-        backend.forget_slots()  # Each call says for itself which slots are new.
     sums = share_sums([job])
     batches = make_batches(framework, [job], _BACKENDS, may_share)
     Notices().about(job)  # Python shows each warning once, as its text and place repeat.

@@ -577,11 +577,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return state
 
     def _whole_step(self, states: dict[Any, Any]) -> dict[Any, Any]:
-        unused = [slot for engine in self._engines for slot in engine.unused_slots()]
-        return state_dicts.whole_step(states, unused, snapshot=self._access.stepped_elsewhere)
+        return state_dicts.snapshot(states) if self._access.stepped_elsewhere else states
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as torch does, less any that only skipped steps have had.
+        """Return the state as torch does.
 
         Its tensors share memory with the live ones until the next load, unless another thread is
         taking the steps.
@@ -630,7 +629,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 in_place.put_back(self.state, held)
                 self._restarted, self._state_has_twin = None, False
                 for engine in self._engines:
-                    engine.forget_unused_slots()
+                    engine.drop_replay()
                 projections = {
                     id(param): float(state.pop(PROJECTION))
                     for param, state in self.state.items()

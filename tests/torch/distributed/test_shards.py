@@ -13,7 +13,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from stepwell.dialects import chainer
 from stepwell.torch.distributed import shards
-from tests.cuda.rigs import SimulatedTorch, interpreted
+from tests.cuda.rigs import SimulatedTorch, interpreted, never_waiting_once_stepped
 from tests.helpers import skips_steps
 from tests.torch.common import STATEFUL, assert_close, assert_equal, random
 from tests.torch.distributed.common import (
@@ -149,7 +149,7 @@ def test_the_host_does_not_wait_for_a_gpu():
         gpu = SimulatedTorch(monkeypatch)
         for poison in (False, True, False):
             ours.feed(poison=poison)
-            with gpu.never_waiting():
+            with never_waiting_once_stepped(gpu, ours.ours):
                 ours.ours.step()
         assert sw.explain(ours.ours).backends == {"cuda"}
     assert_close([whole(param) for param in ours.params], twins.wholes)

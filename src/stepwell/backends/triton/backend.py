@@ -28,7 +28,6 @@ class Triton(Backend):
         if reason := keys.obstacle(framework, job):
             return reason
         if self._failed and (reason := self._failed.get(_kind_of(job))):
-            self._feedback.hand_over(job)
             return reason
         return self_test.failure(framework, framework.device(job.arrays[PARAM]))
 
@@ -41,12 +40,6 @@ class Triton(Backend):
 
     def skipped_steps(self) -> int:
         return self._feedback.skipped_steps()
-
-    def unused_slots(self) -> list[Any]:
-        return list(self._feedback.unused())
-
-    def forget_slots(self) -> None:
-        self._feedback.flags.clear()
 
 
 def _kind_of(job: Job) -> Hashable:
@@ -105,6 +98,10 @@ class GpuBatch(Queued):
 
     def measure(self) -> float:
         return sum(self._on_each(lambda batch: batch.total(joint=False)))
+
+    def skipped(self) -> bool:
+        with self._devices[0].device.current():  # All devices reach the same decision.
+            return self._devices[0].skipped()
 
     def norm(self) -> float:
         with self._devices[0].device.current():

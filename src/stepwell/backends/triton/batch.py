@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,14 @@ import numpy as np
 
 from stepwell.backends.triton import checks
 from stepwell.backends.triton.counts import HostCounts
-from stepwell.backends.triton.feedback import Feedback, Flag
+from stepwell.backends.triton.feedback import Feedback
 from stepwell.backends.triton.group import Group
 from stepwell.backends.triton.kernel import write_kernels
 from stepwell.backends.triton.keys import classify, count_tasks
 from stepwell.backends.triton.launcher import CONTROL, WARM_UP, CannotLoad, DeviceTable, Launcher
 from stepwell.backends.triton.table import VECTOR_BYTES, Check, Decision, Field, KernelKey
 from stepwell.formats.dtypes import ITEM_BYTES
-from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
+from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Refused
 from stepwell.jobs.job import Job
@@ -135,27 +134,16 @@ class DeviceBatch:
             fields["numbers",] = self._live.address + 8 * (ends[1] + offsets[job.setting])
 
     def _make_flags(self, members: Sequence[_Member]) -> None:
-        """Point each job at a word that says whether a slot is new, if its rule asks."""
-        asked = [
-            (job, fields, node.index)
-            for job, _, fields in members
-            for node in job.program.nodes
-            if node.op == "new"
-        ]
-        self._new = DeviceTable(self.device, [1] * sum(job.new >> k & 1 for job, _, k in asked))
-        self._flags, positions = [], itertools.count()
-        for job, fields, k in asked:
-            key = (job.index, list(job.setting.plan.slots)[k - FIRST_SLOT])
-            flag = self._feedback.flags.get(key)
-            if job.new >> k & 1:
-                flag = Flag(weakref.ref(job.arrays[k]), self.device, self._new, next(positions))
-                self._feedback.flags[key] = flag
-            elif flag and k in job.converted and flag.slot() is job.converted[k]:
-                flag = self._feedback.flags[key] = flag._replace(slot=weakref.ref(job.arrays[k]))
-            elif flag and flag.slot() is not job.arrays[k]:
-                flag = None
-            fields["new", k] = flag.address if flag else 0
-            self._flags.append(flag)
+        """Give each new slot a word that its first step clears, if the rule calls ``is_new``."""
+        new = []
+        for job, _, fields in members:
+            for k in (node.index for node in job.program.nodes if node.op == "new"):
+                fields["new", k] = 0  # No address means that the slot is not new.
+                if job.new >> k & 1:
+                    new.append((fields, k))
+        self._new = DeviceTable(self.device, [1] * len(new))
+        for position, (fields, k) in enumerate(new):
+            fields["new", k] = self._new.address + 8 * position
 
     def _watch_gradients(self, members: Sequence[_Member], spans: list[list[int]] | None) -> None:
         grads = [job.buffers[GRAD] for job, _, _ in members]
@@ -284,6 +272,11 @@ class DeviceBatch:
         """Hand the device the host's decision."""
         self._decision.words[Decision.SCALE] = bits(scale)
         self._decision.upload(self._launcher)
+
+    def skipped(self) -> bool:
+        """Wait for the device, and return True if it has decided to skip the step."""
+        self.device.wait()
+        return not self.device.read(self._decision.array)[Decision.GO]
 
     def total(self, *, joint: bool) -> float:
         """Wait for the sum of the gradients' squares: this device's, or that of its decision."""

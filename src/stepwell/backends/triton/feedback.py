@@ -1,16 +1,12 @@
 """What the devices know about an optimizer and the host does not. It outlives any one batch."""
 
-import weakref
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from stepwell.backends.triton.launcher import DeviceTable, Launcher
+from stepwell.backends.triton.launcher import Launcher
 from stepwell.backends.triton.table import Mail
-from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.jobs.arrays import Device
-from stepwell.jobs.job import Job
 from stepwell.jobs.ranks import DIFFERENT_GRADIENTS, FailedElsewhere
 from stepwell.jobs.skips import MOST_IN_A_ROW, Skips
 
@@ -18,36 +14,15 @@ from stepwell.jobs.skips import MOST_IN_A_ROW, Skips
 _mailboxes: list[np.ndarray] = []
 
 
-class Flag(NamedTuple):
-    """A word on a device that is set until a step that was not skipped has used a slot."""
-
-    slot: "weakref.ref[Any]"
-    device: Device
-    table: DeviceTable
-    position: int
-
-    @property
-    def address(self) -> int:
-        return self.table.address + 8 * self.position
-
-    def read_table(self) -> np.ndarray:
-        """Wait for the words among which this one is."""
-        with self.device.current():
-            self.device.wait()
-            return self.device.read(self.table.array)
-
-
 class Feedback:
-    """Failed checks, skipped steps and unused slots.
+    """Failed checks and skipped steps.
 
     Attributes:
-        flags: By parameter index and slot name.
         captured: All that a CUDA graph may still read.
     """
 
     def __init__(self, skips: Skips) -> None:
         self._skips = skips
-        self.flags: dict[tuple[int, str], Flag] = {}
         self.captured: list[object] = []
         self._mailboxes: dict[Device, np.ndarray] = {}
         self._codes: dict[Hashable, int] = {}
@@ -122,19 +97,3 @@ class Feedback:
         """Wait for the devices, and count the steps that they have skipped."""
         self._wait()
         return sum(int(mailbox[Mail.SKIPS]) for mailbox in self._mailboxes.values())
-
-    def unused(self) -> Iterator[Any]:
-        """Wait for the devices, and yield each slot that only skipped steps have had."""
-        read: dict[DeviceTable, np.ndarray] = {}
-        for flag in self.flags.values():
-            if flag.table not in read:
-                read[flag.table] = flag.read_table()
-            if read[flag.table][flag.position] and (slot := flag.slot()) is not None:
-                yield slot
-
-    def hand_over(self, job: Job) -> None:
-        """Tell a job that leaves the kernels which of its slots only skipped steps have had."""
-        for k, name in enumerate(job.setting.plan.slots, FIRST_SLOT):
-            flag = self.flags.pop((job.index, name), None)
-            if flag and flag.slot() is job.converted.get(k, job.arrays[k]):
-                job.new |= bool(flag.read_table()[flag.position]) << k

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from stepwell.backends.library.codec import Codec
-from stepwell.engine.state import without
 from stepwell.formats.registry import encoding_of, every_key, keys_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL
@@ -58,16 +57,12 @@ def _tensors_in(states: Mapping[Any, Any]) -> Iterator[Tensor]:
     return (value for value in values if isinstance(value, Tensor))
 
 
-def whole_step(states: dict[Any, Any], unused: Sequence[Any], *, snapshot: bool) -> dict[Any, Any]:
-    """Return states without the slots that only skipped steps have had, and copied if asked."""
-    if not (unused or snapshot):
-        return states
-    kept, parts = copy.copy(states), set(map(id, unused))
+def snapshot(states: dict[Any, Any]) -> dict[Any, Any]:
+    """Return a copy of the states, which later steps do not change."""
+    kept = copy.copy(states)
     for key, state in states.items():
-        if isinstance(state, dict):  # The engine knows a DTensor by its shard.
-            kept[key] = without(state, [v for v in state.values() if id(shards.local(v)) in parts])
-            if snapshot:
-                kept[key] = {name: _snapshot(value) for name, value in kept[key].items()}
+        if isinstance(state, dict):
+            kept[key] = {name: _snapshot(value) for name, value in state.items()}
     return kept
 
 

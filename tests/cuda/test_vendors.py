@@ -50,7 +50,7 @@ def test_an_intel_gpu_has_kernels_only_with_float64(monkeypatch, has_fp64):
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
     cause = devices.why_no_kernels.__wrapped__(torch.device("xpu", 0))
     assert cause == (None if has_fp64 else "the kernels need float64, which xpu:0 lacks")
-    assert Buffer("float32", (), (), 64, device="xpu:0", obstacle=cause).on_gpu == has_fp64
+    assert Buffer("float32", (), (), 64, device="xpu:0", fallback_reason=cause).on_gpu == has_fp64
 
 
 @interpreted

@@ -17,7 +17,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from stepwell.backends.llvm import cache
 from stepwell.engine.binding import Binding
-from stepwell.engine.notices import PATIENCE
+from stepwell.engine.slow_paths import PATIENCE
 from stepwell.torch.tensors.framework import Torch
 from tests.helpers import assert_ran_on
 from tests.torch.common import NAMES, STATEFUL, Pair, assert_close, assert_equal, random

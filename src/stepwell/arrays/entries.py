@@ -14,7 +14,7 @@ from stepwell.engine.salts import read_salt, salt_array
 from stepwell.engine.state import StateBuilder, apply, decode_average, read_count
 from stepwell.formats.noise import SALT
 from stepwell.formats.registry import ENCODINGS, encoding_of, keys_of
-from stepwell.jobs.job import about, describe
+from stepwell.jobs.job import describe, prefix_errors
 from stepwell.lifecycle.averaging import current_average
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE, TIMES
@@ -89,7 +89,7 @@ class Entry:
             dtype = dtype if dtype in spec.dtypes else spec.dtypes[0]
             shape = spec.shape(builder.described.shape)
             value = np.broadcast_to(np.array(value, dtype), shape)
-        return builder.copy(spec, what, about(what, framework.adopt, value, self.param))
+        return builder.copy(spec, what, prefix_errors(what, framework.adopt, value, self.param))
 
 
 class EntryOwner(ReadOnlyOwner):

@@ -31,7 +31,7 @@ def set_mode(
     """Put all the entries that have a schedule-free recipe in one mode."""
     params = [entry.param for entry in entries]
     framework = framework_of(params)
-    engine = Engine(framework, backend, counted=False, tolerant=True)
+    engine = Engine(framework, backend, counted=False, allow_overlap=True)
     switch(engine.step, framework, access.overwrites, _members(entries), training=training)
     access.overwrites.note_switch(framework, params)
     for entry in entries:

@@ -78,10 +78,16 @@ class NumPy:
     def describe(self, array: Any) -> Buffer:
         if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
             raise TypeError(f"is a {type(array).__name__}, not a plain NumPy array")
-        obstacle = None if array.dtype.isnative else "its byte order is not this machine's"
+        fallback_reason = None if array.dtype.isnative else "its byte order is not this machine's"
         address, writable = address_of(array), array.flags.writeable
         return Buffer(
-            type_name(array.dtype), array.shape, array.strides, address, writable, "cpu", obstacle
+            type_name(array.dtype),
+            array.shape,
+            array.strides,
+            address,
+            writable,
+            "cpu",
+            fallback_reason,
         )
 
     def device(self, array: Any) -> Device:

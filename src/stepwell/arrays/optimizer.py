@@ -20,7 +20,7 @@ from stepwell.engine.norms import NOT_MONITORED, Norms
 from stepwell.engine.phases import Step
 from stepwell.engine.rows import Rows
 from stepwell.engine.state import apply
-from stepwell.jobs.job import about, describe, setting_for
+from stepwell.jobs.job import describe, prefix_errors, setting_for
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, check_deferrable
 from stepwell.lifecycle.modes import NOT_TRAINING, has_modes, is_evaluating
@@ -193,7 +193,9 @@ class Optimizer:
         """Return a copy of some rows of a table, as the dense optimizer would have them now."""
         with self._access.lock:
             deferred, entry = self._deferrals.get(self._position(key)), self._entries[key]
-            ids = about(f"the gather from {entry.label}", self._framework.rows, ids, entry.param)
+            ids = prefix_errors(
+                f"the gather from {entry.label}", self._framework.rows, ids, entry.param
+            )
             if deferred:
                 deferred.deferral.refuse_capture(entry.param)
                 deferred.catch_up(ids)

@@ -45,18 +45,18 @@ class Backends:
         return Interpreter()
 
     def route(self, framework: Framework, job: Job) -> None:
-        """Set a job's ``backend``, and its ``obstacle`` if it has to fall back."""
+        """Set a job's ``backend``, and its ``fallback_reason`` if it has to fall back."""
         param = job.buffers[PARAM]
         wanted = self.forced or ("cuda" if param.on_gpu else "cpu")
-        job.obstacle = self._refusal(wanted, framework, job)
-        if job.obstacle and self.forced:
-            raise ValueError(f"backend={wanted!r} cannot update {job.label}: {job.obstacle}")
-        job.backend = _FALLBACK if job.obstacle else wanted
-        if job.obstacle and param.device != "cpu" and framework.foreach():
+        job.fallback_reason = self._refusal(wanted, framework, job)
+        if job.fallback_reason and self.forced:
+            raise ValueError(f"backend={wanted!r} cannot update {job.label}: {job.fallback_reason}")
+        job.backend = _FALLBACK if job.fallback_reason else wanted
+        if job.fallback_reason and param.device != "cpu" and framework.foreach():
             if (cause := self._refusal("foreach", framework, job)) is None:
                 job.backend = "foreach"
-            elif cause != job.obstacle:
-                job.obstacle += f", and {cause}"
+            elif cause != job.fallback_reason:
+                job.fallback_reason += f", and {cause}"
         job.remark = self[job.backend].remark(job)
 
     def _refusal(self, name: str, framework: Framework, job: Job) -> str | None:

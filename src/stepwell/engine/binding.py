@@ -90,7 +90,7 @@ class Binding:
         skippable = may_skip(jobs)
         for job in jobs:
             count, param = job.count_buffer, job.arrays[PARAM]
-            if count is None or count.device == job.buffers[PARAM].device or job.obstacle:
+            if count is None or count.device == job.buffers[PARAM].device or job.fallback_reason:
                 continue
             if skippable or count.on_gpu or self._owner.capturable(job.index):
                 made = self._made[id(param)][1]

@@ -10,16 +10,16 @@ from stepwell.backends.choice import Backends
 from stepwell.engine.batching import make_batches, share_sums
 from stepwell.engine.binding import Binding
 from stepwell.engine.explain import Summary, summarize
-from stepwell.engine.meanings import Meanings
 from stepwell.engine.norms import NormReader
-from stepwell.engine.notices import Notices
 from stepwell.engine.overlap import Region, same_view
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import BoundSchedule, Step
 from stepwell.engine.replay import Replay
+from stepwell.engine.rule_drift import RuleDriftCheck
+from stepwell.engine.slow_paths import SlowPathWarnings
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
-from stepwell.jobs.job import Job, about
+from stepwell.jobs.job import Job, prefix_errors
 from stepwell.jobs.ranks import Ranks
 from stepwell.plan.options import BackendName, check_agreement
 from stepwell.plan.settings import Setting
@@ -37,7 +37,7 @@ class Engine:
         framework: The arrays' library.
         backend: The back end to insist on, if any.
         counted: Whether parameters keep a step count.
-        tolerant: Whether parameters may overlap, and are then updated in turn as torch would.
+        allow_overlap: Whether parameters may overlap, and are then updated in turn as torch would.
 
     Attributes:
         ran: The back ends that ran the last step.
@@ -52,10 +52,10 @@ class Engine:
         backend: BackendName | None,
         *,
         counted: bool = True,
-        tolerant: bool = False,
+        allow_overlap: bool = False,
     ) -> None:
         self._framework, self._backends = framework, Backends(backend)
-        self._counted, self._tolerant = counted, tolerant
+        self._counted, self._allow_overlap = counted, allow_overlap
         self.ran: frozenset[str] = frozenset()
         self.summaries: list[Summary] = []
         self.planned_steps = 0
@@ -72,10 +72,10 @@ class Engine:
         self._sharing: list[Setting] = []  # Those of the last jobs, if they have totals.
         self._expecting: list[int] = []  # Parameters for which a None gradient is not a skip.
         self._seen: dict[int, Sparse | None] = {}
-        self._notices, self._meanings = Notices(defers=True), Meanings()
+        self._slow_paths, self._rule_drift = SlowPathWarnings(defers=True), RuleDriftCheck()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fresh = functools.partial(Engine, counted=self._counted, tolerant=self._tolerant)
+        fresh = functools.partial(Engine, counted=self._counted, allow_overlap=self._allow_overlap)
         return fresh, (self._framework, self._backends.forced)
 
     @property
@@ -106,7 +106,7 @@ class Engine:
         if not self._run(replay.bound, step, written):
             return False
         self.ran = replay.finish(grads, written)
-        self._replay, self._notices.replanned = replay, 0
+        self._replay, self._slow_paths.replanned = replay, 0
         return True
 
     def start(self, owner: Owner, step: Step) -> None:
@@ -129,9 +129,9 @@ class Engine:
             queued.refuse_capture("a step that makes state; take one before the capture")
         active = [job for job in jobs if job.active]
         for job in active:
-            self._notices.about(job)
+            self._slow_paths.check(job)
         if active and not binding.makes_state and all(backends[j.backend].compiled for j in jobs):
-            self._notices.note_replanning()
+            self._slow_paths.note_replanning()
         self.summaries, self.norms = list(map(summarize, jobs)), NormReader(jobs, sums)
         self.ran = frozenset(job.backend for job in active)
         compiled = [job for job in active if backends[job.backend].compiled]
@@ -155,7 +155,7 @@ class Engine:
 
     def expect_replanning(self) -> None:
         """Give no warning about the steps that have had to start afresh."""
-        self._notices.replanned = 0
+        self._slow_paths.replanned = 0
 
     def make_state(self, owner: Owner, step: Step) -> None:
         """Give the owner the state that a step would start from, and take no step."""
@@ -214,7 +214,9 @@ class Engine:
         for index, grad in enumerate(step.grads):
             if grad is not None:
                 name = f"the gradient of {owner.label(index)}"
-                grads[index] = about(name, self._framework.gradient, grad, step.params[index])
+                grads[index] = prefix_errors(
+                    name, self._framework.gradient, grad, step.params[index]
+                )
         binding = Binding(self._framework, owner, counted=self._counted)
         binding.bind(replace(step, grads=grads), self._seen, self._mark)
         self._sharing = list(dict.fromkeys(j.setting for j in binding.jobs if j.program.totals))
@@ -222,7 +224,7 @@ class Engine:
         return binding, [j.index for j in binding.jobs if grads[j.index] is not step.grads[j.index]]
 
     def _mark(self, job: Job) -> None:
-        self._meanings.check(job.setting)
+        self._rule_drift.check(job.setting)
         job.takes_found_inf = self._takes_found_inf
         job.in_norm = job.setting.plan.guards.clip_norm or not self._clips
         if self._ranks:
@@ -235,6 +237,6 @@ class Engine:
         )
 
     def _may_share(self, a: Region, b: Region) -> bool:
-        if not self._tolerant or a.job is not b.job:
-            return self._tolerant
+        if not self._allow_overlap or a.job is not b.job:
+            return self._allow_overlap
         return {a.array, b.array} == {PARAM, GRAD} and same_view(a.buffer, b.buffer)

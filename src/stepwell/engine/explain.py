@@ -19,7 +19,7 @@ class Summary(NamedTuple):
 
     setting: Setting
     backend: str
-    obstacle: str | None
+    fallback_reason: str | None
     gradient: str
     dtypes: tuple[str, ...]
     formats: tuple[Format, ...]
@@ -34,7 +34,7 @@ def summarize(job: Job) -> Summary:
     return Summary(
         job.setting,
         job.backend,
-        job.obstacle,
+        job.fallback_reason,
         "dense" if job.sparse is None else f"sparse, updating {visited}",
         tuple(buffer.dtype for buffer in job.buffers),
         job.formats,
@@ -138,7 +138,9 @@ def _describe(alike: Sequence[Summary]) -> str:
         f"{len(alike)} {first.dtypes[PARAM]} tensor{'s' * (len(alike) > 1)} of "
         f"{sum(summary.elements for summary in alike):,} elements, {first.gradient}: "
     )
-    where = f"on {first.backend}" + (f", because {first.obstacle}" if first.obstacle else "")
+    where = f"on {first.backend}" + (
+        f", because {first.fallback_reason}" if first.fallback_reason else ""
+    )
     if first.remark:  # The bytes are those of fused passes.
         return f"{text}{where}; {first.remark}"
     text += f"{moved:.4g} bytes per element, {where}"

@@ -125,7 +125,7 @@ class Replay:
         check_row_range(job)
         # Only a sparse gradient's first axis may change its length.
         old, new = (
-            (b.dtype, b.shape[bool(job.sparse) :], b.device, b.obstacle)
+            (b.dtype, b.shape[bool(job.sparse) :], b.device, b.fallback_reason)
             for b in (was, job.buffers[GRAD])
         )
         return old == new and not self._is_written(job.buffers[GRAD])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.backends.library.codec import Codec
-from stepwell.formats.dtypes import FLOAT32_STEPS, FLOAT_TYPES, ITEM_BYTES, MOST_STEPS, compute_type
+from stepwell.formats.dtypes import FLOAT32_STEPS, FLOAT_TYPES, ITEM_BYTES, MAX_COUNT, compute_type
 from stepwell.formats.registry import ENCODINGS, encoding_of, every_key, holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.jobs.arrays import Buffer, Framework, Identity, computing
@@ -56,7 +56,7 @@ def _started_at_zero(setting: Setting, state: Mapping[str, Any], name: str) -> b
 def read_count(label: str, value: Any) -> float:
     """Read a step count of any number type."""
     count = number(f"the step count of {label}", value, NON_NEGATIVE)
-    if count >= MOST_STEPS or count % 1:
+    if count >= MAX_COUNT or count % 1:
         raise ValueError(f"the step count of {label} must be a whole number below 2**53: {count}")
     return count
 

@@ -9,7 +9,7 @@ TINY = {"float32": 2.0**-126, "float64": 2.0**-1022}
 # The spacing of each type at 1.
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 # Beyond these, adding 1 to a float32 or a float64 step count does nothing.
-FLOAT32_STEPS, MOST_STEPS = 2.0**24, 2.0**53
+FLOAT32_STEPS, MAX_COUNT = 2.0**24, 2.0**53
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 
 

@@ -23,8 +23,8 @@ class Buffer(NamedTuple):
         strides: In bytes.
         address: In the host's or a GPU's memory, which share one address space, as a signed word.
             Otherwise ``None``.
-        obstacle: Why no kernel can take the array, if none can.
-        plain: Whether it is no more than values in some device's memory, obstacle or not.
+        fallback_reason: Why no kernel can take the array, if none can.
+        plain: Whether it is no more than values in some device's memory, fallback_reason or not.
     """
 
     dtype: str
@@ -33,14 +33,14 @@ class Buffer(NamedTuple):
     address: int | None
     writable: bool = True
     device: str = "cpu"
-    obstacle: str | None = None
+    fallback_reason: str | None = None
     plain: bool = True
 
     @property
     def on_gpu(self) -> bool:
         """AMD's are named as NVIDIA's are. One of Intel's may be a device without kernels."""
         name = self.device
-        return name.startswith("cuda") or (name.startswith("xpu") and not self.obstacle)
+        return name.startswith("cuda") or (name.startswith("xpu") and not self.fallback_reason)
 
     @property
     def extent(self) -> tuple[int, int]:
@@ -258,7 +258,7 @@ def computing(
     framework: Framework, array: Any, buffer: Buffer, *, differentiable: bool = False
 ) -> Iterator[None]:
     """Prepare for the framework's own ops on an array. CuPy's run on the current device."""
-    on_gpu = buffer.on_gpu and not buffer.obstacle
+    on_gpu = buffer.on_gpu and not buffer.fallback_reason
     device = framework.device(array).current() if on_gpu else nullcontext()
     with framework.interpreting(differentiable), device:
         yield

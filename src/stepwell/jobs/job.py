@@ -74,7 +74,7 @@ class Job:
     # Set by describe_arrays() and check():
     buffers: list[Buffer] = field(default_factory=list)
     count_buffer: Buffer | None = None
-    obstacle: str | None = None
+    fallback_reason: str | None = None
     # Set by the engine as it makes batches:
     backend: str = ""
     remark: str | None = None
@@ -160,17 +160,17 @@ def operand_specs(setting: Setting, shape: tuple[int, ...]) -> list[ArraySpec]:
 
 def setting_for(setting: Setting, label: str, param: Any) -> Setting:
     """Return the setting for one parameter, or raise an error if its rule cannot take it."""
-    setting = about(f"{label}:", setting.for_ndim, param.ndim)
+    setting = prefix_errors(f"{label}:", setting.for_ndim, param.ndim)
     if (setting.plan.by_ndim or setting.plan.program.cuts) and "complex" in str(param.dtype):
         name = setting.recipe.name.capitalize()
         raise RuntimeError(f"{name} does not support complex parameters: {label}")
     for name, slot in setting.plan.slots.items():
         if slot.shape:
-            about(f"slot {name!r} of {label}:", slot.shape, tuple(param.shape))
+            prefix_errors(f"slot {name!r} of {label}:", slot.shape, tuple(param.shape))
     return setting
 
 
-def about(name: str, function: Callable[..., T], *args: Any) -> T:
+def prefix_errors(name: str, function: Callable[..., T], *args: Any) -> T:
     """Call a function whose errors are the rest of a sentence, and start them with a name."""
     try:
         return function(*args)
@@ -182,7 +182,7 @@ def describe(
     framework: Framework, array: Any, name: str, dtypes: Sequence[str] = FLOAT_TYPES
 ) -> Buffer:
     """Describe an array of one of these types, or raise an error that starts with its name."""
-    buffer: Buffer = about(name, framework.describe, array)
+    buffer: Buffer = prefix_errors(name, framework.describe, array)
     if buffer.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {buffer.dtype}, not one of {', '.join(dtypes)}")
     return buffer
@@ -232,11 +232,13 @@ def check(framework: Framework, job: Job) -> None:
     if job.count is not None:
         job.count_buffer = describe(framework, job.count, job.name(-1))
     described = [*job.buffers, *([job.count_buffer] if job.count_buffer else [])]
-    job.obstacle = next((buffer.obstacle for buffer in described if buffer.obstacle), None)
-    if not job.obstacle and any(b.device != param.device for b in job.buffers):
-        job.obstacle = "a slot is not on the parameter's device"
+    job.fallback_reason = next(
+        (buffer.fallback_reason for buffer in described if buffer.fallback_reason), None
+    )
+    if not job.fallback_reason and any(b.device != param.device for b in job.buffers):
+        job.fallback_reason = "a slot is not on the parameter's device"
     if job.setting.differentiable:
-        job.obstacle = NEEDS_AUTOGRAD
+        job.fallback_reason = NEEDS_AUTOGRAD
 
 
 def _check_rows(job: Job, gradient: Sparse) -> None:
@@ -265,7 +267,7 @@ def check_row_range(job: Job) -> None:
     if job.sparse is not None and job.sparse.entries and job.buffers[GRAD].device != "meta":
         ids, leading = job.sparse.ids, job.sparse.leading
         for row in (int(ids.min()), int(ids.max())):
-            about(job.name(GRAD), check_row, row, math.prod(leading))
+            prefix_errors(job.name(GRAD), check_row, row, math.prod(leading))
 
 
 def may_skip(jobs: Iterable[Job]) -> bool:

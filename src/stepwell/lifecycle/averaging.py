@@ -165,7 +165,7 @@ class Averaged(ContextDecorator):
         framework, part, state = self._framework, self.part(weight.param), weight.state or {}
         buffer, rows = framework.describe(part), ...
         with computing(framework, part, buffer):
-            if VISITS[0] in state and not buffer.obstacle and 0 not in buffer.shape:
+            if VISITS[0] in state and not buffer.fallback_reason and 0 not in buffer.shape:
                 rows = _moved_rows(framework.real(part), framework.real(self.part(state[AVERAGE])))
             return _Trained(weight, rows, namespace.copy(part) if rows is ... else part[rows])
 

@@ -64,7 +64,9 @@ class Deferral:
         self, framework: Framework, backend: BackendName | None, label: str, position: int
     ) -> None:
         self.framework, self.label, self._owner = framework, label, _Owner(label, position)
-        self._engines = [Engine(framework, backend, counted=False, tolerant=True) for _ in range(2)]
+        self._engines = [
+            Engine(framework, backend, counted=False, allow_overlap=True) for _ in range(2)
+        ]
         self.behind = self.dense = False
         self._steps = 0  # In the history, or more: a GPU skips a step without telling the host.
         self._made_for: tuple[Any, ...] = ()

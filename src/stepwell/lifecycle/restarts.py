@@ -19,7 +19,7 @@ from stepwell.graph.levels import Shaped
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Buffer, computing
-from stepwell.jobs.job import about, check_row, describe
+from stepwell.jobs.job import check_row, describe, prefix_errors
 from stepwell.lifecycle.writes import Write, write_all
 from stepwell.plan import average
 from stepwell.plan.settings import Setting
@@ -40,7 +40,7 @@ def read_rows(label: str, rows: Any, height: int | None, *, or_fresh: bool = Fal
         raise TypeError(f"{name} has dtype {ids.dtype}, not integers or booleans")
     for row in map(int, (ids.min(), ids.max())) if ids.size else ():
         if not (or_fresh and row == FRESH):
-            about(name, check_row, row, 2**62 if height is None else height)
+            prefix_errors(name, check_row, row, 2**62 if height is None else height)
     return ids.astype(np.int64).reshape(-1)
 
 

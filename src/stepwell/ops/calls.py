@@ -8,15 +8,15 @@ import numpy as np
 from stepwell.backends.choice import Backends
 from stepwell.engine import overlap
 from stepwell.engine.batching import make_batches, share_sums
-from stepwell.engine.notices import Notices
 from stepwell.engine.phases import BoundSchedule
 from stepwell.engine.rows import Rows
+from stepwell.engine.slow_paths import SlowPathWarnings
 from stepwell.formats.dtypes import FLOAT_TYPES
 from stepwell.formats.format import Format
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
 from stepwell.jobs.arrays import Buffer, Framework, Identity, Sparse
 from stepwell.jobs.batch import Compiled
-from stepwell.jobs.job import Job, about, check, describe, describe_arrays, operand_specs
+from stepwell.jobs.job import Job, check, describe, describe_arrays, operand_specs, prefix_errors
 from stepwell.ops import replays, shortcuts
 from stepwell.ops.libraries import empty_like, framework_of, gradient
 from stepwell.plan.settings import Setting
@@ -98,7 +98,7 @@ def _job(
         raise TypeError("grad is None, but an operator needs a gradient")
     param, *slots = operands
     rows = grad.values if isinstance(grad, Rows) else None
-    grad = about("grad", gradient, framework, grad, param.array)
+    grad = prefix_errors("grad", gradient, framework, grad, param.array)
     sparse = grad if type(grad) is Sparse else None
     arrays = [param.array, sparse.values if sparse else grad, *(slot.array for slot in slots)]
     names = [param.name, "grad", *(slot.name for slot in slots)]
@@ -195,7 +195,7 @@ def _launch(framework: Framework, job: Job) -> BoundSchedule:
     check(framework, job)
     sums = share_sums([job])
     batches = make_batches(framework, [job], _BACKENDS, may_share)
-    Notices().about(job)  # Python shows each warning once, as its text and place repeat.
+    SlowPathWarnings().check(job)  # Python shows each warning once, as its text and place repeat.
     written = [job.arrays[k] for k in job.written] if _BACKENDS[job.backend].compiled else []
     bound = BoundSchedule(batches, framework.note_writes, sums=sums)
     if not bound.run(written):

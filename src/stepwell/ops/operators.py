@@ -12,7 +12,7 @@ from stepwell.formats.dtypes import type_name
 from stepwell.formats.noise import SALT
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.graph.ops import Term
-from stepwell.jobs.job import about, describe, setting_for
+from stepwell.jobs.job import describe, prefix_errors, setting_for
 from stepwell.ops import replays
 from stepwell.ops.calls import run
 from stepwell.ops.libraries import framework_of
@@ -244,7 +244,9 @@ def _setting_for(
         raise TypeError(f"state must be a dict of slots by name, got {type(state).__name__}")
     if not isinstance(state_out, MutableMapping):
         raise TypeError(f"out[1] must be a dict of slots by name, got {type(state_out).__name__}")
-    setting = about("param:", _setting(recipe, rounding=rounding, lazy=lazy).for_ndim, param.ndim)
+    setting = prefix_errors(
+        "param:", _setting(recipe, rounding=rounding, lazy=lazy).for_ndim, param.ndim
+    )
     given = tuple(name for name in state if state[name] is not None)
     key = (recipe.rule, setting.plan, param.dtype, tuple(param.shape), given, *state, *state_out)
     if (held := replays.KEPT.stored.get(key)) is None:

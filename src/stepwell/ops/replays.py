@@ -5,9 +5,9 @@ from collections.abc import Hashable
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
-from stepwell.engine.notices import Notices
 from stepwell.engine.overlap import same_view
 from stepwell.engine.phases import BoundSchedule
+from stepwell.engine.slow_paths import SlowPathWarnings
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework
 from stepwell.jobs.batch import Compiled
@@ -59,7 +59,7 @@ def likeness(framework: Framework, job: Job) -> Hashable | None:
     """Return all that binding a call depends on, or ``None`` if its arrays may overlap."""
     buffers, written, setting = job.buffers, job.written, job.setting
     in_stages = job.program.cuts or job.program.totals
-    if in_stages or setting.on_device or any(b.obstacle or b.on_gpu for b in buffers):
+    if in_stages or setting.on_device or any(b.fallback_reason or b.on_gpu for b in buffers):
         return None
     spans = [[(b.address or 0) + offset for offset in b.extent] for b in buffers]
     # An operator without a parameter has the gradient in its place, as the update's input.
@@ -79,7 +79,7 @@ def replay(key: Hashable, job: Job) -> BoundSchedule | None:
     """Run a call as a like one was bound, and take that out. Otherwise nothing is done."""
     if (bound := KEPT.bound.pop(key, None)) is None:
         return None
-    Notices().about(job)
+    SlowPathWarnings().check(job)
     (batch,) = bound.batches
     assert isinstance(batch, Compiled)
     return bound if batch.reuse(job) and bound.run([job.arrays[k] for k in job.written]) else None

@@ -12,7 +12,7 @@ from stepwell.engine.phases import BoundSchedule
 from stepwell.formats.noise import tensor_key
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
-from stepwell.jobs.job import about
+from stepwell.jobs.job import prefix_errors
 from stepwell.optax import leaves, pairs, salts, trees
 from stepwell.optax.change import reads_count, reads_weight
 from stepwell.optax.inputs import Given, as_model, is_16_bit, read_leaf
@@ -96,7 +96,7 @@ class _Transformation:
         self._by_modulus = isinstance(self._rule, Dialect) and self._rule.by_modulus
 
     def _plan(self, label: str, like: jax.Array) -> Plan:
-        planned = about(f"{label}:", self._schedules.plan_for, like.ndim)
+        planned = prefix_errors(f"{label}:", self._schedules.plan_for, like.ndim)
         if jnp.iscomplexobj(like) and (planned.by_ndim or planned.program.cuts):
             raise TypeError(f"{label} is complex, which {self._name} does not support")
         return planned

@@ -15,7 +15,7 @@ from stepwell.engine.engine import Engine
 from stepwell.engine.explain import Explanation, explanation
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.norms import NOT_MONITORED, Norms
-from stepwell.jobs.job import about
+from stepwell.jobs.job import prefix_errors
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.projections import PROJECTION
 from stepwell.lifecycle.restarted import Restarted
@@ -163,7 +163,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             group, planned[setting] = self.param_groups[number], None
             for position, param in enumerate(group["params"] if setting.plan.by_ndim else ()):
                 name = f"{label(number, group, position)}:"
-                planned[about(name, setting.for_ndim, param.ndim)] = None
+                planned[prefix_errors(name, setting.for_ndim, param.ndim)] = None
         check_alike(planned)
         for setting in planned if self._partition else ():
             if setting.plan.totals:

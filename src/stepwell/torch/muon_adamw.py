@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from stepwell.engine.explain import Explanation
 from stepwell.engine.interrupts import uninterrupted
-from stepwell.jobs.job import about
+from stepwell.jobs.job import prefix_errors
 from stepwell.plan.settings import Setting
 from stepwell.rules.adam import adamw
 from stepwell.rules.matched_muon import cuts, matched_muon, read_layout
@@ -146,7 +146,9 @@ class MuonAdamW(FusedOptimizer):
             for position, param in enumerate(group["params"] if split is not None else ()):
                 _, axis = read_layout(setting.values["layout"], param.ndim)
                 shares = split if isinstance(split, tuple) else (split,)
-                about(f"{label(number, group, position)}:", cuts, param.shape[axis], *shares)
+                prefix_errors(
+                    f"{label(number, group, position)}:", cuts, param.shape[axis], *shares
+                )
 
     def _recipe_of(self, group: Group) -> Recipe:
         return _MUON if group["use_muon"] else _ADAMW

@@ -70,7 +70,7 @@ def test_a_gpu_that_the_kernels_refuse_gets_it_with_one_warning(monkeypatch, nam
         twins.kernels.step()
         with monkeypatch.context() as patch:
             simulation.play_torch(machine, patch)
-            patch.setattr(keys, "obstacle", lambda framework, job: "Triton is not installed")
+            patch.setattr(keys, "fallback_reason", lambda framework, job: "Triton is not installed")
             with nullcontext() if step else pytest.warns(match="unfused foreach ops: Triton is"):
                 twins.ours.step()
             assert sw.explain(twins.ours).backends == {"foreach"}

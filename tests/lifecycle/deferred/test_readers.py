@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stepwell as sw
 import stepwell.torch as optim
-from stepwell.engine.notices import PATIENCE
+from stepwell.engine.slow_paths import PATIENCE
 from stepwell.torch import compat
 from stepwell.torch.tables.parameter import WAS_DEFERRED, unwatched
 from tests.lifecycle.deferred.test_tables import HEIGHT, WIDTH, Twins, ids_of, near, plain_loss

@@ -47,8 +47,8 @@ class Cpu(Backend):
     def refuses(self, framework: Framework, job: Job) -> str | None:
         if job.buffers[PARAM].on_gpu:
             return f"it is on {job.buffers[PARAM].device}"
-        if obstacle := job.obstacle or permission.why_no_jit():
-            return obstacle
+        if fallback_reason := job.fallback_reason or permission.why_no_jit():
+            return fallback_reason
         if any(b.dtype == "float16" for b in job.buffers) and not jit.host().converts_float16:
             return "this CPU has no float16 instructions"
         return why_no_loops(job)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, JobWord, Launch, Mode
 from stepwell.backends.llvm.ir import Function, Module, Val, Variable
-from stepwell.formats.dtypes import FLOAT32_STEPS, MOST_STEPS
+from stepwell.formats.dtypes import FLOAT32_STEPS, MAX_COUNT
 from stepwell.graph.nodes import GRAD
 from stepwell.jobs.words import ABSENT
 
@@ -101,7 +101,7 @@ def _check(launch: Val, job: Val) -> None:
             f.finish(1)
     with f.when(job[JobWord.COUNT].ne(0)):
         value = _load_count(job)
-        limit = job[JobWord.COUNT_BYTES].eq(8).select(value.like(MOST_STEPS), FLOAT32_STEPS)
+        limit = job[JobWord.COUNT_BYTES].eq(8).select(value.like(MAX_COUNT), FLOAT32_STEPS)
         with f.when(~((value >= 0) & (value < limit) & value.eq(value.intrinsic("floor")))):
             f.finish(1)
 

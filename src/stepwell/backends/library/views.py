@@ -36,7 +36,7 @@ class HostViews:
     def __init__(self, framework: Framework, job: Job) -> None:
         param, pairs = job.buffers[PARAM], enumerate(zip(job.buffers, job.specs, strict=True))
         small = {k: buffer for k, (buffer, spec) in pairs if spec.level is not Level.ELEMENT}
-        plain = param.device == "cpu" and 0 not in param.shape and not job.obstacle
+        plain = param.device == "cpu" and 0 not in param.shape and not job.fallback_reason
         usable = (
             plain
             and not job.setting.plan.calls

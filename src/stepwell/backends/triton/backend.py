@@ -25,7 +25,7 @@ class Triton(Backend):
         self._failed: dict[Hashable, str] = {}  # Why binding failed, by kind of job.
 
     def refuses(self, framework: Framework, job: Job) -> str | None:
-        if reason := keys.obstacle(framework, job):
+        if reason := keys.fallback_reason(framework, job):
             return reason
         if self._failed and (reason := self._failed.get(_kind_of(job))):
             return reason

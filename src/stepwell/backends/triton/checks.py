@@ -4,7 +4,7 @@ import functools
 
 from stepwell.backends.triton.feedback import Feedback
 from stepwell.backends.triton.table import CHECKED
-from stepwell.jobs.job import about, check_row
+from stepwell.jobs.job import check_row, prefix_errors
 from stepwell.jobs.words import bits
 from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.settings import Setting, describe_number
@@ -13,7 +13,7 @@ from stepwell.rules.hyperparams import number
 
 def of_rows(feedback: Feedback, name: str, height: int) -> list[int]:
     """Make the record that checks one row number."""
-    complain = functools.partial(about, name, check_row)
+    complain = functools.partial(prefix_errors, name, check_row)
     code = feedback.code((name, height), lambda value: complain(int(value), height))
     return [0, CHECKED.index("int64"), bits(0), bits(height - 1), code]
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepwell.formats.dtypes import FLOAT32_STEPS, MOST_STEPS
+from stepwell.formats.dtypes import FLOAT32_STEPS, MAX_COUNT
 from stepwell.jobs.job import Job
 
-_LIMITS = {"float32": FLOAT32_STEPS, "float64": MOST_STEPS}
+_LIMITS = {"float32": FLOAT32_STEPS, "float64": MAX_COUNT}
 
 
 class HostCounts:

@@ -14,13 +14,13 @@ from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.settings import describe_number
 
 
-def obstacle(framework: Framework, job: Job) -> str | None:
+def fallback_reason(framework: Framework, job: Job) -> str | None:
     """Say why the CUDA kernels cannot take a checked job, if they cannot."""
-    if job.obstacle:
-        return job.obstacle
+    if job.fallback_reason:
+        return job.fallback_reason
     for index, value in job.setting.on_device.items():
         name, _ = describe_number(job.setting, index)
-        if found := describe(framework, value, name).obstacle:
+        if found := describe(framework, value, name).fallback_reason:
             return found
     if not all(_aligned(b, ITEM_BYTES[b.dtype]) for b in job.buffers):
         return "an array's elements are not aligned to their size"

@@ -12,7 +12,7 @@ from stepwell.engine.phases import Step
 from stepwell.formats.registry import every_key
 from stepwell.graph.levels import Level
 from stepwell.jobs.arrays import Identity
-from stepwell.jobs.job import about, setting_for
+from stepwell.jobs.job import prefix_errors, setting_for
 from stepwell.plan.options import guards_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, ArraySpec, specs_of
@@ -65,7 +65,7 @@ class Sharding:
             if self._partition:
                 check_partitioned(setting)
             if shards.is_dtensor(param):
-                about(owner.label(index), _check, param, setting, id(param) in listed)
+                prefix_errors(owner.label(index), _check, param, setting, id(param) in listed)
                 listed.add(id(param))
         plans, parts = [setting.plan for setting in settings], self._parts
         if parts and parts.groups:

@@ -18,7 +18,7 @@ class Foreach(Backend):
     def refuses(self, framework: Framework, job: Job) -> str | None:
         for buffer in filter(None, [*job.buffers, job.count_buffer]):
             if not buffer.plain:
-                return buffer.obstacle
+                return buffer.fallback_reason
         if job.setting.differentiable:
             return NEEDS_AUTOGRAD
         if job.program.catch_up:

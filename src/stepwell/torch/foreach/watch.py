@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.formats.dtypes import FLOAT32_STEPS, MOST_STEPS
+from stepwell.formats.dtypes import FLOAT32_STEPS, MAX_COUNT
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework
 from stepwell.jobs.batch import Spans
@@ -40,7 +40,7 @@ class Watch:
         counts = [(job, job.count_buffer) for job in jobs if job.count_buffer]
         self._counted = [job for job, _ in counts]
         self._on_host = [count.device == "cpu" for _, count in counts]
-        self._limits = [MOST_STEPS if x.dtype == "float64" else FLOAT32_STEPS for _, x in counts]
+        self._limits = [MAX_COUNT if x.dtype == "float64" else FLOAT32_STEPS for _, x in counts]
         self._held = _traits([job.arrays[k] for job, k in self._places], Tensor.data_ptr)
         of_counts: tuple[Trait, ...] = (type, _DTYPE, Tensor.data_ptr)  # Reading shows their size.
         self._counts = [(x, [x(job.count) for job in self._counted]) for x in of_counts]

@@ -6,7 +6,7 @@ new group may have no others. One that 0.2.0 saved may, and they keep the layout
 
 from torch import Tensor
 
-from stepwell.jobs.job import about
+from stepwell.jobs.job import prefix_errors
 from stepwell.rules.matched_muon import BY_AXES, lacks_layout, read_layout
 from stepwell.rules.recipe import Recipe
 from stepwell.torch.groups import label
@@ -27,4 +27,4 @@ def check_declared(recipe: Recipe, number: int, group: Group) -> None:
     """Refuse a new group that needs a layout and gives none."""
     for position, param in enumerate(group["params"] if lacks_layout(recipe, group) else ()):
         if is_ambiguous(param):
-            about(f"{label(number, group, position)}:", read_layout, None, param.ndim)
+            prefix_errors(f"{label(number, group, position)}:", read_layout, None, param.ndim)

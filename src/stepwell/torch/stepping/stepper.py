@@ -44,7 +44,7 @@ class Stepper(Transient):
         given: Given | None = None,
         state_only: bool = False,
     ) -> None:
-        self.engine = Engine(TORCH, backend, counted=counted, tolerant=True)
+        self.engine = Engine(TORCH, backend, counted=counted, allow_overlap=True)
         self.shard_hashes = ShardHashes()
         self.cache: dict[type, list[Tensor]] = {}
         self._sharding = Sharding(partition, parts) if partition else None

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from stepwell.engine.interrupts import uninterrupted
-from stepwell.engine.notices import PATIENCE
 from stepwell.engine.phases import Step
+from stepwell.engine.slow_paths import PATIENCE
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, check_deferrable
 from stepwell.plan.options import BackendName

@@ -43,7 +43,7 @@ def _is_plain(kind: Any) -> bool:
     return all(getattr(kind, hook) == getattr(model, hook) for hook in hooks)
 
 
-def _obstacle(tensor: Tensor) -> str | None:
+def _fallback_reason(tensor: Tensor) -> str | None:
     if cause := _why_not_plain(tensor):
         return cause
     return None if tensor.is_cpu else why_no_kernels(tensor.device)
@@ -100,13 +100,15 @@ class Torch:
         strides = tuple(stride * item for stride in array.stride())
         if dtype.is_complex:
             dtype, shape, strides = dtype.to_real(), (*shape, 2), (*strides, item // 2)
-        obstacle = _obstacle(array)
-        plain = not (obstacle and _why_not_plain(array))
+        fallback_reason = _fallback_reason(array)
+        plain = not (fallback_reason and _why_not_plain(array))
         address = address_of(array) if plain or _has_memory(array) else None
-        if not obstacle and compat.is_observed():
-            obstacle = "a dispatch mode or a tracer is active, and would not see a kernel"
+        if not fallback_reason and compat.is_observed():
+            fallback_reason = "a dispatch mode or a tracer is active, and would not see a kernel"
         name = type_name(dtype)
-        buffer = Buffer(name, shape, strides, address, True, str(array.device), obstacle, plain)
+        buffer = Buffer(
+            name, shape, strides, address, True, str(array.device), fallback_reason, plain
+        )
         if address is not None and 0 not in shape:
             reach = sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=False))
             if reach + item > self.room(array):
@@ -205,7 +207,7 @@ class Torch:
         return like.new_zeros(()).expand(like.shape) if shared else like.new_zeros(like.shape)
 
     def scalar(self, array: Any) -> Any:
-        if array.requires_grad or not array.is_cpu or _obstacle(array):
+        if array.requires_grad or not array.is_cpu or _fallback_reason(array):
             return array.reshape(()).clone()
         return float(array)
 
@@ -225,7 +227,7 @@ class Torch:
 
     def is_shared(self, value: Any) -> bool:
         plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided
-        return plain and not _obstacle(value) and value.is_shared()
+        return plain and not _fallback_reason(value) and value.is_shared()
 
     def note_writes(self, arrays: Sequence[Any]) -> None:
         # Otherwise a pending backward would silently use the new values.

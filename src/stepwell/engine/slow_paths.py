@@ -27,7 +27,7 @@ def _why_swept(setting: Setting) -> str:
     return f"the {' and the '.join(causes)} of {recipe.name}" if causes else recipe.name
 
 
-class Notices:
+class SlowPathWarnings:
     """The warnings of one optimizer, or of one call of an operator. Only the first ``defers``."""
 
     def __init__(self, *, defers: bool = False) -> None:
@@ -35,12 +35,20 @@ class Notices:
         self._defers = defers
         self.replanned = 0  # The latest steps that all had to start afresh.
 
-    def about(self, job: Job) -> None:
-        if job.obstacle and job.backend == "foreach":
-            if not job.buffers[PARAM].obstacle:  # On a device without kernels, nothing is amiss.
-                self._warn(job.obstacle, f"{job.label} runs on unfused foreach ops: {job.obstacle}")
-        elif job.obstacle:
-            self._warn(job.obstacle, f"{job.label} runs on the slow interpreter: {job.obstacle}")
+    def check(self, job: Job) -> None:
+        if job.fallback_reason and job.backend == "foreach":
+            if not job.buffers[
+                PARAM
+            ].fallback_reason:  # On a device without kernels, nothing is amiss.
+                self._warn(
+                    job.fallback_reason,
+                    f"{job.label} runs on unfused foreach ops: {job.fallback_reason}",
+                )
+        elif job.fallback_reason:
+            self._warn(
+                job.fallback_reason,
+                f"{job.label} runs on the slow interpreter: {job.fallback_reason}",
+            )
         if job.sweeps and job.setting.lazy is None and "sweep" not in self._given:
             self._warn("sweep", self._about_sweep(job))
 

@@ -10,7 +10,7 @@ from stepwell.plan.trace import Plan, plan
 from stepwell.rules.rule import Rule
 
 
-class Meanings:
+class RuleDriftCheck:
     """One optimizer's rules. A new option or group traces a rule again, and it may read globals."""
 
     def __init__(self) -> None:

@@ -1,4 +1,7 @@
-"""Other systems' optimizers as recipes, with their names, defaults, state and maths."""
+"""Other frameworks' optimizers as recipes, with their argument names, defaults, state and maths.
+
+Each module imitates one framework. A slot is one named array of the optimizer state.
+"""
 
 from stepwell.dialects import arrayfire, caffe2, chainer, keras, optax, paddle, tensorflow
 

@@ -1,7 +1,7 @@
 """The optimizers of ArrayFire-ML.
 
-Each step begins with ``p = p - weight_decay * p``, which the rate does not scale. A missing
-gradient is an error. ``learning_rate`` becomes the hyperparameter ``lr``.
+Each step begins with ``p = p - weight_decay * p``, which the learning rate does not scale. A
+missing gradient is an error. ``learning_rate`` becomes the hyperparameter ``lr``.
 """
 
 from functools import partial
@@ -50,7 +50,7 @@ def SGDOptimizer(
     weight_decay: float = 0.0,
     use_nesterov: bool = False,
 ) -> Recipe:
-    """Gradient descent. With momentum, the slot ``m_velocities`` includes the rate and sign.
+    """SGD. With momentum, the state ``m_velocities`` holds the velocity, scaled by ``-lr``.
 
     Example:
         >>> SGDOptimizer(0.1, momentum=0.9)
@@ -92,8 +92,8 @@ def RMSPropOptimizer(
 ) -> Recipe:
     """RMSprop with ``epsilon`` added to the root of the slot ``m_second``.
 
-    ``use_first`` subtracts the square of ``m_first`` from it. Where rounding takes that below
-    zero, ArrayFire gives NaN, and this stops at zero.
+    ``use_first`` subtracts the square of ``m_first`` from ``m_second``. If rounding makes the
+    difference negative, ArrayFire gives NaN, and this recipe uses zero.
 
     Example:
         >>> RMSPropOptimizer(0.01)

@@ -96,7 +96,7 @@ def Adagrad(
 
 
 def SparseAdagrad(lr: float, epsilon: float = 1e-5, weight_decay: float = 0.0) -> Recipe:
-    """Adagrad on the listed rows. Not even weight decay reaches the others.
+    """Adagrad on the rows that a sparse gradient lists. Other rows get no weight decay either.
 
     Example:
         >>> SparseAdagrad(lr=0.1)
@@ -106,7 +106,9 @@ def SparseAdagrad(lr: float, epsilon: float = 1e-5, weight_decay: float = 0.0) -
 
 
 def RowWiseSparseAdagrad(lr: float, epsilon: float = 1e-5, weight_decay: float = 0.0) -> Recipe:
-    """:func:`SparseAdagrad` whose slot ``moment`` has one number a row: it sums mean squares.
+    """:func:`SparseAdagrad` with one accumulator per row.
+
+    The accumulator, ``moment``, sums the mean of the row's squared gradient over the steps.
 
     Example:
         >>> RowWiseSparseAdagrad(lr=0.1)

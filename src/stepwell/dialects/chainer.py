@@ -102,7 +102,7 @@ def SGD(lr: float = 0.01) -> Recipe:
 
 
 def MomentumSGD(lr: float = 0.01, momentum: float = 0.9) -> Recipe:
-    """Momentum whose slot ``v`` holds the weight's last change, rate and sign included.
+    """SGD with momentum. The state ``v`` holds the weight's last change, scaled by ``-lr``.
 
     Example:
         >>> MomentumSGD()
@@ -112,7 +112,7 @@ def MomentumSGD(lr: float = 0.01, momentum: float = 0.9) -> Recipe:
 
 
 def NesterovAG(lr: float = 0.01, momentum: float = 0.9) -> Recipe:
-    """Nesterov momentum in a form that no other system shares.
+    """Chainer's own form of Nesterov momentum, which differs from other frameworks'.
 
     ::
 
@@ -166,7 +166,8 @@ def RMSpropGraves(
 def AdaDelta(rho: float = 0.95, eps: float = 1e-6) -> Recipe:
     """Adadelta, with the slots ``msg`` and ``msdx``.
 
-    Chainer's has no rate. The recipe has an ``lr`` of 1, so that it too can be scheduled.
+    Chainer's version has no learning rate. The recipe has an ``lr`` of 1, so that a scheduler can
+    still change it.
 
     Example:
         >>> AdaDelta()
@@ -199,7 +200,7 @@ def Adam(
 
 
 def SMORMS3(lr: float = 0.001, eps: float = 1e-16) -> Recipe:
-    """RMSprop with a memory for each element, which starts at 1.
+    """SMORMS3: RMSprop whose averaging window ``mem`` adapts for each element, starting from 1.
 
     ::
 

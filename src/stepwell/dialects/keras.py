@@ -88,7 +88,7 @@ def SGD(
     nesterov: bool = False,
     weight_decay: float | None = None,
 ) -> Recipe:
-    """Gradient descent. With momentum, the slot ``momentum`` includes the rate and sign.
+    """SGD. With momentum, the state ``momentum`` holds the velocity, scaled by ``-lr``.
 
     Example:
         >>> SGD(momentum=0.9)
@@ -179,7 +179,7 @@ def Ftrl(
     beta: float = 0.0,
     weight_decay: float | None = None,
 ) -> Recipe:
-    """:func:`stepwell.ftrl`. **The first step discards the starting weights.**
+    """FTRL, like :func:`stepwell.ftrl`, but **the first step discards the starting weights.**
 
     The slots are ``accumulator`` and ``linear``.
 

@@ -20,7 +20,8 @@ __all__ = ["adagrad", "adam", "adamw", "rmsprop", "sgd"]
 
 _CHECKS = Checks(optional=("momentum",))
 _dialect = partial(Dialect, checks=_CHECKS, by_modulus=True, policy=Policy(count="global"))
-_OPTIONAL = Hyperparam(None, NON_NEGATIVE)  # None leaves the trace out, and 0 does not.
+# A momentum of None has no ``trace`` slot, but a momentum of 0 keeps it.
+_OPTIONAL = Hyperparam(None, NON_NEGATIVE)
 
 _SGD = _dialect(
     "optax.sgd",
@@ -134,7 +135,8 @@ def rmsprop(
 ) -> Recipe:
     """RMSprop whose slot ``nu`` starts at ``initial_scale``.
 
-    ``centered`` adds the slot ``mu``. With momentum, ``trace`` includes the rate and sign.
+    ``centered`` adds the slot ``mu``. With momentum, ``trace`` holds the velocity, scaled by
+    ``-lr``.
 
     Example:
         >>> rmsprop(0.01)  # doctest: +NORMALIZE_WHITESPACE

@@ -1,7 +1,8 @@
 """The optimizers of ``paddle.optimizer``, as of PaddlePaddle 3.3.
 
-``learning_rate`` becomes the hyperparameter ``lr``. Arguments that follow ``parameters`` there are
-keyword-only here. ``weight_decay`` is a number, and joins the gradient except in :func:`AdamW`.
+``learning_rate`` becomes the hyperparameter ``lr``. Arguments that follow ``parameters`` in Paddle
+are keyword-only here. ``weight_decay`` is a number, and the decay is added to the gradient, except
+in :func:`AdamW`.
 
 Two defects of Paddle's sparse updates are not reproduced: Adam's count being one ahead, and the
 rows that Momentum and RMSProp lose when they arrive out of order.
@@ -89,7 +90,8 @@ def Adagrad(
 ) -> Recipe:
     """Adagrad with ``epsilon`` added to the root of the slot ``moment``.
 
-    Rows that are not listed are left alone, unless there is weight decay, which reaches them all.
+    Rows that a sparse gradient does not list are left alone, unless there is weight decay, which
+    applies to every row.
 
     Example:
         >>> Adagrad(0.1)
@@ -105,7 +107,9 @@ def Momentum(
     use_nesterov: bool = False,
     weight_decay: float | None = None,
 ) -> Recipe:
-    """Momentum whose slot ``velocity`` sums gradients. Rows that are not listed keep moving.
+    """SGD with momentum, whose slot ``velocity`` sums gradients.
+
+    Rows that a sparse gradient does not list keep moving.
 
     Example:
         >>> Momentum()
@@ -123,7 +127,7 @@ def RMSProp(
     *,
     weight_decay: float | None = None,
 ) -> Recipe:
-    """RMSprop with ``epsilon`` under the root. Rows that are not listed keep moving.
+    """RMSprop with ``epsilon`` under the root. Rows missing from a sparse gradient keep moving.
 
     The slots are ``mean_square``, ``momentum`` (the last step, rate included) and ``mean_grad``,
     which stays at 0 unless ``centered``.
@@ -168,7 +172,9 @@ def AdamW(
     lazy_mode: bool = False,
     amsgrad: bool = False,
 ) -> Recipe:
-    """:func:`Adam`, after ``p = p - lr * weight_decay * p``. Unlike Paddle's, it takes rows.
+    """:func:`Adam` with decoupled weight decay: ``p = p - lr * weight_decay * p`` comes first.
+
+    Unlike Paddle's version, this one accepts sparse gradients.
 
     Example:
         >>> AdamW()  # doctest: +NORMALIZE_WHITESPACE

@@ -1,11 +1,11 @@
-"""A dialect: one of our rules under another system's names and habits."""
+"""``Dialect``: one of stepwell's rules, under another framework's names and conventions."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from stepwell.graph.ops import Term
 from stepwell.rules.hyperparams import NON_NEGATIVE, Hyperparam, Range, number
@@ -14,22 +14,25 @@ from stepwell.rules.parts import single
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import Policy, Rule
 from stepwell.rules.slots import Slot
+from stepwell.types import GroupView
 
-# A number with no switch: a momentum declared so keeps its buffer up to date even at 0.
+# A non-negative number that no value turns off. A momentum declared this way keeps its buffer up to
+# date even at 0.
 UNSWITCHED = Hyperparam(limits=NON_NEGATIVE)
 
-_DIALECTS: dict[tuple[Any, ...], Dialect] = {}
+_DIALECTS: dict[tuple[object, ...], Dialect] = {}
 
 
 @dataclass(frozen=True)
 class Checks:
-    """A system's demands on the numbers that a constructor is given.
+    """The checks that another framework's constructor makes on its numeric arguments.
 
-    As in the systems, only the constructor makes them, so a schedule or a saved run is not bound.
+    As in those frameworks, only the constructor checks. A schedule or a checkpoint may set other
+    values.
 
     Attributes:
-        optional: The only numbers that may be ``None``.
-        limits: For those whose range is narrower than the rule's.
+        optional: The only numeric arguments that may be ``None``.
+        limits: The range of each argument whose range is narrower than the rule's.
     """
 
     optional: Collection[str] = ()
@@ -43,31 +46,36 @@ class Checks:
 
 @dataclass(eq=False, repr=False)
 class Dialect(Rule):
-    """A rule made from a table. All that the table leaves out keeps the base rule's default.
+    """Another framework's optimizer, described as a mapping onto one of stepwell's rules.
+
+    Whatever is not mapped keeps the base rule's default.
 
     Attributes:
-        name: The system's module here, a dot, and its name for the optimizer.
-        base: The maths.
-        names: The base's hyperparameter for each of the system's arguments.
-        slots: The base's slot for each of the system's.
-        fixed: Values for the base's hyperparameters that the system does not offer.
-        start: For slots that do not start as the base's: a number, or the argument that holds it.
-        declare: For arguments whose range or switch is not the base's.
-        checks: What else the system's constructor refuses.
-        singles: The arguments that the system rounds to float32.
-        decay: Whether ``weight_decay`` joins the gradient, or is the share that is taken off the
-            weight before the step, as it is or times the rate.
-        kept: Slots that the system holds even when its maths does not use them.
-        by_modulus: Whether the system squares a complex number's modulus, not each of its parts.
-        policy: What it does about unlisted rows, missing gradients and counting.
-        choices: Arguments that choose a policy, and their values for this one.
+        name: The dialect's module and the optimizer's name, such as ``"keras.Adam"``.
+        base: The rule that does the maths.
+        names: Maps each of the framework's arguments to the base rule's hyperparameter.
+        slots: Maps each of the framework's state names to the base rule's slot.
+        fixed: Values for the base rule's hyperparameters that the framework does not offer.
+        start: The initial value of each slot that starts differently from the base rule's: a
+            number, or the name of the argument that holds it.
+        declare: Declarations for arguments whose range, or whose off value, is not the base rule's.
+        checks: What else the framework's constructor refuses.
+        singles: The arguments that the framework rounds to float32.
+        decay: How ``weight_decay`` applies. ``"gradient"`` adds it to the gradient. ``"weight"``
+            takes ``weight_decay * p`` off the weight before the step, and ``"weight_by_rate"``
+            takes off ``lr`` times that.
+        kept: Slots that the framework stores even when its maths does not use them.
+        by_modulus: True if the framework squares a complex number's modulus, not its real and
+            imaginary parts separately.
+        policy: How the framework treats sparse gradients, missing gradients and step counts.
+        choices: The constructor flags that select a policy, with their values for this one.
     """
 
     name: str
     base: Rule
     names: Mapping[str, str]
     slots: Mapping[str, str] = field(default_factory=dict)
-    fixed: Mapping[str, Any] = field(default_factory=dict)
+    fixed: GroupView = field(default_factory=dict)
     start: Mapping[str, float | str] = field(default_factory=dict)
     declare: Mapping[str, Hyperparam] = field(default_factory=dict)
     checks: Checks = field(default_factory=Checks)
@@ -89,10 +97,11 @@ class Dialect(Rule):
         _DIALECTS[self.name, *self.choices.items()] = self
 
     def _key(self, argument: str) -> str:
-        """Name an argument as a hyperparameter. The rate is always ``lr``, for schedulers."""
+        """Return an argument's hyperparameter name. The learning rate is ``lr``, for schedulers."""
         return "lr" if self.names.get(argument) == "lr" else argument
 
     def _slot(self, name: str) -> Slot:
+        """Return the base rule's slot for a state name, with the framework's initial value."""
         slot = self.base.state[self.slots[name]]
         init = slot.init
         if isinstance(init, str):
@@ -101,11 +110,11 @@ class Dialect(Rule):
         return dataclasses.replace(slot, init=self.start.get(name, init))
 
     def choosing(self, policy: Policy, **choices: bool) -> Dialect:
-        """Return the same table under another policy."""
+        """Return a copy of this dialect with another policy, which the flags ``choices`` select."""
         return dataclasses.replace(self, policy=policy, choices=choices)
 
-    def recipe(self, arguments: Mapping[str, Any]) -> Recipe:
-        """Make a recipe from a constructor's ``locals()``."""
+    def recipe(self, arguments: GroupView) -> Recipe:
+        """Validate a constructor's arguments, given as its ``locals()``, and return the recipe."""
         values = {self._key(k): value for k, value in arguments.items() if k not in self.choices}
         recipe = Recipe(self, values, self.name)
         for argument, value in arguments.items():
@@ -114,7 +123,7 @@ class Dialect(Rule):
                 self.checks.require(self.name, argument, value)
         return recipe
 
-    def __call__(self, p: Term, g: Term, s: Any, t: Term, /, **hyperparams: Any) -> Term:
+    def __call__(self, p: Term, g: Term, s: Term, t: Term, /, **hyperparams: Term) -> Term:
         passed, state = dict(self.fixed), _Renamed(s, self.slots)
         for theirs, ours in self.names.items():
             value = hyperparams[self._key(theirs)]
@@ -125,18 +134,19 @@ class Dialect(Rule):
         share = share * passed["lr"] if self.decay == "weight_by_rate" else share
         return decayed_first(lambda p: self.base(p, g, state, t, **passed), p, share)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _find, (self.name, *self.choices.items())
 
 
-def _find(*key: Any) -> Dialect:
-    return _DIALECTS[key]  # Importing this module's package has made them all.
+def _find(*key: object) -> Dialect:
+    """Look up a dialect when unpickling. Stored pickles refer to this function by name."""
+    return _DIALECTS[key]  # Importing the package has registered every dialect.
 
 
 class _Renamed:
-    """State under the system's names, shown to a rule under its own."""
+    """The state ``s`` as the base rule sees it: its slot names map to the framework's."""
 
-    def __init__(self, state: Any, slots: Mapping[str, str]) -> None:
+    def __init__(self, state: object, slots: Mapping[str, str]) -> None:
         vars(self).update(_state=state, _theirs={ours: theirs for theirs, ours in slots.items()})
 
     def __getattr__(self, name: str) -> Term:

@@ -1,9 +1,9 @@
 """The optimizers of ``tf.compat.v1.train``.
 
 Rows that a sparse gradient does not list keep their values and state, except under Adam. As in
-TensorFlow, every hyperparameter but an accumulator's start is used at float32's precision.
+TensorFlow, every hyperparameter except an accumulator's initial value is rounded to float32.
 ``learning_rate`` becomes the hyperparameter ``lr``. Arguments that follow ``use_locking`` or
-``global_step`` there are keyword-only here.
+``global_step`` in TensorFlow are keyword-only here.
 """
 
 from collections.abc import Mapping
@@ -32,11 +32,13 @@ __all__ = [
 ]
 
 _START = "initial_accumulator_value"
-_ABOVE_ZERO = Hyperparam(limits=POSITIVE)  # There is no epsilon to keep a root from zero.
+# There is no epsilon, so a start of 0 would divide by zero.
+_ABOVE_ZERO = Hyperparam(limits=POSITIVE)
 _PENALTIES = {"l1_regularization_strength": "l1", "l2_regularization_strength": "l2"}
 
 
 def _dialect(name: str, base: Rule, names: Mapping[str, str], **table: Any) -> Dialect:
+    """Make a dialect with TensorFlow's conventions: float32 hyperparameters and lazy updates."""
     names = {"learning_rate": "lr", **names}
     singles = [k for k, ours in names.items() if ours not in (_START, "nesterov", "centered")]
     return Dialect(name, base, names, singles=singles, **{"policy": Policy(lazy=True), **table})
@@ -149,7 +151,9 @@ def AdagradDAOptimizer(
     l2_regularization_strength: float = 0.0,
     step_increment: float = 1,
 ) -> Recipe:
-    """:func:`stepwell.adagrad_da`. **An element's first update discards its starting weight.**
+    """AdagradDA, like :func:`stepwell.adagrad_da`, but starting from zero.
+
+    **An element's first update discards its starting weight.**
 
     The penalties grow with ``T = step_increment * t``, where t counts all the optimizer's steps,
     also for a row or a tensor that had no gradient in some. ``step_increment=2`` is what the graph
@@ -190,7 +194,9 @@ def FtrlOptimizer(
     l2_shrinkage_regularization_strength: float = 0.0,
     beta: float | None = 0.0,
 ) -> Recipe:
-    """:func:`stepwell.ftrl`. **An element's first update discards its starting weight.**
+    """FTRL, like :func:`stepwell.ftrl`, but starting from zero.
+
+    **An element's first update discards its starting weight.**
 
     The slots are ``accum`` and ``linear``. A ``beta`` of ``None`` means 0.
 
@@ -229,7 +235,8 @@ def AdamOptimizer(
 ) -> Recipe:
     """Adam with ``epsilon`` added before bias correction, and the slots ``m`` and ``v``.
 
-    All tensors share one count. Rows that are not listed have a zero gradient, and keep moving.
+    All tensors share one step count. Rows that a sparse gradient does not list count as having a
+    zero gradient, and keep moving.
 
     Example:
         >>> AdamOptimizer()

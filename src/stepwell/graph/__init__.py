@@ -1,1 +1,5 @@
-"""Traced values, their ops and their levels. Standard library only."""
+"""The graph that records a rule's arithmetic, and the functions that a rule may call.
+
+To trace a rule is to call it with placeholder values that record each operation. This package
+imports only the standard library.
+"""

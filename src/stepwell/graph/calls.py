@@ -1,8 +1,7 @@
-"""Calls from a rule into the array library."""
+"""``sw.call``, which lets a rule run array code that no fused kernel can, such as a matmul."""
 
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any
 
 from stepwell.graph.caller import CALLER
 from stepwell.graph.levels import Level
@@ -12,8 +11,8 @@ from stepwell.graph.values import Value, as_float
 
 
 def call(
-    function: Callable[..., Any],
-    *values: Any,
+    function: Callable[..., Term],
+    *values: Term,
     like: Term = None,
     every: Term = None,
     when: Term = None,
@@ -23,16 +22,18 @@ def call(
     """Run a function of whole arrays, such as a matrix product, in the parameters' own library.
 
     Args:
-        function: Plain array API code. It gets parameters of one shape stacked along a new first
-            axis, hyperparameters as Python numbers, and what is not traced as it is.
-        *values: Its arguments.
-        like: A value with the shape of its result, or a tuple of them if it returns a tuple. The
-            default is ``otherwise``, or else the first of ``values``. ``t`` stands for one number.
-        every: Run it only on steps that are a multiple of this.
-        when: Run it only on steps for which this holds, such as ``t == 1``.
-        otherwise: The result on the other steps.
-        copy: ``False`` promises that it neither changes its arguments nor returns views of them,
-            and so spares a copy of each.
+        function: Plain array API code. Parameters of one shape are stacked along a new first axis,
+            so that it can handle several at once. It gets hyperparameters as Python numbers, and
+            arguments that are not traced unchanged.
+        *values: The function's arguments.
+        like: A value with the shape of the result, or a tuple of such values if the function
+            returns a tuple. The default is ``otherwise``, or else the first of ``values``. Pass
+            ``t`` if the result is one number.
+        every: Run the function only on steps that are a multiple of this.
+        when: Run the function only on steps for which this condition holds, such as ``t == 1``.
+        otherwise: The result on the steps when the function does not run.
+        copy: ``False`` promises that the function neither changes its arguments nor returns views
+            of them, which saves a copy of each.
     """
     if not callable(function):
         raise TypeError("sw.call takes a function, and then a value from the parameter, or like=")
@@ -62,7 +63,7 @@ def call(
 
 
 def _due(every: Term, when: Term, otherwise: Term) -> Term:
-    """Return the condition for running, or ``None`` for every step."""
+    """Combine ``every`` and ``when`` into one condition. ``None`` means run at every step."""
     if every is None and when is None:
         return None
     if otherwise is None:
@@ -78,12 +79,14 @@ def _due(every: Term, when: Term, otherwise: Term) -> Term:
     return when
 
 
-def _run(function: Callable[..., Any], values: Sequence[Any], several: bool) -> list[Any]:
+def _run(function: Callable[..., Term], values: Sequence[Term], several: bool) -> list[Term]:
+    """Run the function at once on untraced arrays, each passed as a stack of one."""
     found = function(*(x[None] if getattr(x, "ndim", 0) else x for x in values))
     return [x[0] if getattr(x, "ndim", 0) else x for x in (found if several else [found])]
 
 
-def _check(function: Callable[..., Any], values: Sequence[Any], likes: Sequence[Any]) -> None:
+def _check(function: Callable[..., Term], values: Sequence[Term], likes: Sequence[Term]) -> None:
+    """Validate the arguments of a traced ``sw.call``, which must not hide any traced value."""
     if not likes or any(not isinstance(x, Value) or x.node.level is Level.UNIFORM for x in likes):
         raise TypeError("sw.call takes a function, and then a value from the parameter, or like=")
     if any(isinstance(m, Value) for x in values if isinstance(x, tuple | list) for m in x):

@@ -1,9 +1,8 @@
-"""The ops on Python floats, with IEEE results where ``math`` would raise."""
+"""Each graph op on Python floats. Where ``math`` would raise, these return inf or NaN."""
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 
 def _divide(a: float, b: float) -> float:
@@ -32,7 +31,7 @@ def _log(x: float) -> float:
     return math.log(x) if x > 0 else math.nan
 
 
-ON_FLOATS: dict[str, Callable[..., Any]] = {
+ON_FLOATS: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -42,7 +41,8 @@ ON_FLOATS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
     "exp": _exp,
-    "exp_in_float64": _exp,  # Libraries differ in float32's last bit, which this avoids.
+    # exp, computed in float64 because libraries disagree on the last bit of a float32 exp.
+    "exp_in_float64": _exp,
     "log": _log,
     "tanh": math.tanh,
     "floor": lambda x: float(math.floor(x)) if math.isfinite(x) else x,

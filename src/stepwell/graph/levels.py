@@ -13,23 +13,26 @@ from typing import Any, ClassVar
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """A set of a tensor's axes. Equal levels are one object.
+    """What a value varies over: the set of its tensor's axes along which it can differ.
 
-    Levels are ordered only as sets are: neither of a matrix's rows and columns is within the other.
+    Equal levels are the same object, so compare them with ``is``.
+
+    Levels are only partly ordered, as sets are. For a matrix, neither the per-row level nor the
+    per-column level is within the other.
     """
 
     name: str
     axes: frozenset[int] = frozenset()
 
-    UNIFORM: ClassVar[Level]  # The same for every tensor.
-    OPTIMIZER: ClassVar[Level]  # The same for every tensor, and computed from all of them.
-    TENSOR: ClassVar[Level]
-    ROW: ClassVar[Level]
-    ELEMENT: ClassVar[Level]  # Every axis, however many there are.
+    UNIFORM: ClassVar[Level]  # One number for every tensor, such as a hyperparameter.
+    OPTIMIZER: ClassVar[Level]  # One number for every tensor, computed from all of them.
+    TENSOR: ClassVar[Level]  # One number for each tensor, such as its norm.
+    ROW: ClassVar[Level]  # One number for each index of the first axis.
+    ELEMENT: ClassVar[Level]  # One number for each element, however many axes there are.
 
     @staticmethod
     def along(axes: Iterable[int], ndim: int) -> Level:
-        """Return the level of some of a tensor's axes."""
+        """Return the level of a value that varies along these axes of an ``ndim``-D tensor."""
         kept = frozenset(axes).intersection(range(ndim))
         if len(kept) == ndim > 0:
             return Level.ELEMENT
@@ -50,7 +53,7 @@ class Level:
         assert ndim is not None  # Unless a rule has asked about axes, one level contains the rest.
         return Level.along((axis for level in levels for axis in level.axes), ndim)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         names = (
             name for name in ("UNIFORM", "OPTIMIZER", "ELEMENT") if getattr(Level, name) is self
         )
@@ -63,7 +66,10 @@ class Level:
         return _SCOPES.index(self) <= _SCOPES.index(other)
 
     def shape(self, whole: Sequence[int]) -> tuple[int, ...]:
-        """Return the shape of a value at this level, which broadcasts to that of its tensor."""
+        """Return the shape of a value at this level, for a tensor of shape ``whole``.
+
+        Axes that the value does not vary along have length 1, so it broadcasts to the tensor.
+        """
         return tuple(size if axis in self.axes else 1 for axis, size in enumerate(whole))
 
 
@@ -80,10 +86,10 @@ _BY_AXES = {level.axes: level for level in (Level.TENSOR, Level.ROW)}
 
 @dataclass(frozen=True, kw_only=True)
 class Shaped(Level):
-    """The level of an array whose shape is any function of its tensor's.
+    """The level of an array with its own shape, such as one of SOAP's square matrices.
 
-    It shares no axis with the tensor. So no fused pass reads such an array, and every shard of the
-    tensor holds all of it.
+    ``sizes`` computes that shape from the parameter's. The array shares no axis with the parameter,
+    so no fused kernel reads it, and every shard of the parameter holds all of it.
     """
 
     sizes: Callable[[tuple[int, ...]], tuple[int, ...]]
@@ -107,7 +113,7 @@ def read_axes(given: Any) -> tuple[int, ...]:
         raise TypeError(f"axes are an integer or a tuple of integers, got {given!r}") from None
 
 
-def count_from_zero(axes: Any, ndim: int) -> set[int]:
+def count_from_zero(axes: object, ndim: int) -> set[int]:
     """Return axes as numbers from 0. Negative ones count from the end, as in the array API."""
     for axis in (listed := read_axes(axes)):
         if not -ndim <= axis < ndim:

@@ -1,19 +1,22 @@
 """The graph that a rule is traced into."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepwell.graph.levels import Level
+from stepwell.types import Array
 
-# Operands are the arrays of one update, by index: the parameter, its gradient, and then the slots.
+# An operand is one of the arrays that a parameter's update reads or writes. Operands are numbered:
+# the parameter, its gradient, and then the slots (the pieces of optimizer state).
 PARAM, GRAD, FIRST_SLOT = 0, 1, 2
 
-# A reduction runs along the axes that its argument's level has and its own lacks. A total is a
-# sum that goes on over all tensors.
+# A reduction runs along the axes that its argument varies over and its result does not. A total is
+# a sum over all the parameters that share a rule (``sw.total``).
 REDUCTIONS = frozenset({"sum", "sum_squares", "mean", "max", "total"})
 
-# A tensor's properties: its place among the tensors that share a count, their number, the spacing
-# of its type at 1, and then its whole shape.
+# The indices of ``property`` nodes. POSITION is the tensor's index among the tensors that share a
+# step count, and POPULATION is how many do. PRECISION is the machine epsilon of its dtype. The
+# sizes of the whole tensor's axes start at FIRST_EXTENT.
 POSITION, POPULATION, PRECISION, FIRST_EXTENT = range(4)
 
 # Ops whose result is a truth value. Every other node is a float.
@@ -24,19 +27,20 @@ PREDICATES = frozenset(
 
 
 class Node(NamedTuple):
-    """One operation. ``args`` are positions of earlier nodes.
+    """One operation of a traced rule. ``args`` are the positions of earlier nodes in the graph.
 
-    Leaves have no arguments, and ``detail`` says which one they are:
+    A leaf is a node with no arguments. Its ``op`` is one of these, and ``detail`` says which one:
 
     - ``const``: a literal, as ``float.hex`` so that -0.0 and NaN compare by value;
     - ``number``: a hyperparameter, by index;
-    - ``load``: an operand, by index;
-    - ``new``: whether that operand was allocated for this step;
-    - ``single``: whether elements are computed in float32;
-    - ``fact``: a number that each step brings: the ``step`` from 1, or the clipping ``scale``;
-    - ``property``: a fixed number of the tensor, such as a size, by index.
+    - ``load``: the value of an operand (the parameter, its gradient or a slot), by index;
+    - ``new``: true if the operand with that index was allocated for this step;
+    - ``single``: true if elements are computed in float32;
+    - ``fact``: a number given at each step: the ``step`` count from 1, or the clipping ``scale``;
+    - ``property``: a fixed number that describes the tensor, such as an axis's size, by index.
 
-    The ``detail`` of a ``call`` is the index of its function, and that of a ``total`` its number.
+    The ``detail`` of a ``call`` is its index in ``Graph.calls``. That of a ``total`` is its index
+    in ``Graph.totals``.
     """
 
     op: str
@@ -54,7 +58,7 @@ class Node(NamedTuple):
 
     @property
     def is_scalar(self) -> bool:
-        """True if it has one value for all of a tensor's elements."""
+        """True if the node is one number for the whole tensor, rather than an array."""
         return not self.level.axes
 
     def is_load_of(self, operand: int) -> bool:
@@ -62,19 +66,23 @@ class Node(NamedTuple):
 
 
 class LibraryCall(NamedTuple):
-    """One result of a function on whole arrays. A function's results are listed together.
+    """One result of an ``sw.call``: a function that NumPy, torch or JAX runs on whole arrays.
+
+    A function with several results has one entry for each, and they are adjacent in
+    ``Graph.calls``.
 
     Attributes:
         arguments: The function's arguments. The class ``Value`` marks each traced one, and the
             node's ``args`` supply those in order.
         position: Which of the function's results this is.
-        results: How many it returns in a tuple, or ``None`` if it returns an array.
-        conditional: Whether the node has one more argument, which is 0 when it is not due.
-        copies: Whether the function may change its arguments.
+        results: The length of the tuple that the function returns, or ``None`` for one array.
+        conditional: True if the node has one more argument, which is 0 on the steps when the
+            function must not run.
+        copies: True if the function gets copies of its arguments, because it may change them.
     """
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    function: Callable[..., Array]
+    arguments: tuple[object, ...]
     position: int = 0
     results: int | None = None
     conditional: bool = False
@@ -85,8 +93,8 @@ class TotalKey(NamedTuple):
     """Identifies one ``sw.total`` across the graphs of different parameters.
 
     Attributes:
-        owner: The rule or wrapper that called it.
-        number: How many totals that owner had asked for before.
+        owner: The rule or wrapper that called ``sw.total``.
+        number: How many times that owner had called it before, in the same step.
     """
 
     owner: object
@@ -94,11 +102,14 @@ class TotalKey(NamedTuple):
 
 
 class UnknownAxes(Exception):
-    """A rule has asked about its parameter's axes, so it must be traced for each number of them."""
+    """Raised when a rule needs its parameter's number of axes, and the trace was not given one.
+
+    The planner catches this, and then traces the rule separately for each number of axes.
+    """
 
 
 class Graph:
-    """An append-only list of nodes in which equal nodes are stored once."""
+    """The record of a traced rule: an append-only list of nodes, with equal nodes stored once."""
 
     def __init__(self, ndim: int | None = None) -> None:
         self.nodes: list[Node] = []
@@ -113,6 +124,7 @@ class Graph:
         return self._ndim
 
     def add(self, node: Node) -> int:
+        """Add a node unless an equal one exists, and return its position."""
         position = self._positions.setdefault(node, len(self.nodes))
         if position == len(self.nodes):
             self.nodes.append(node)
@@ -122,12 +134,16 @@ class Graph:
         return self.add(Node("const", (), Level.UNIFORM, float(value).hex()))
 
     def apply(self, op: str, *args: int) -> int:
+        """Add an elementwise op on the nodes at these positions, and return its position."""
         level = Level.joining([self.nodes[arg].level for arg in args], self._ndim)
         return self.add(Node(op, args, level))
 
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] = ()) -> list[int]:
-    """List the roots and all that they depend on, in order. Skips the arguments of ``stop``."""
+    """List the positions of ``roots`` and of every node that they depend on, in graph order.
+
+    A node in ``stop`` is listed, but the search does not go on to its arguments.
+    """
     needed, waiting = set(), list(roots)
     while waiting:
         if (position := waiting.pop()) not in needed:

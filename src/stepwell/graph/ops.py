@@ -13,6 +13,7 @@ Term: TypeAlias = Any
 
 
 def _apply(op: str, *args: Term) -> Term:
+    """Record an op if an argument is traced. Otherwise compute it on the arrays or floats."""
     if any(isinstance(arg, Value) for arg in args):
         return record(op, *args)
     for arg in args:
@@ -88,7 +89,11 @@ def sign(x: Term) -> Term:
 
 
 def is_new(slot: Term, t: Term) -> Term:
-    """Tell whether a slot was allocated for this step. ``slot`` must read no other operand."""
+    """Tell whether a piece of optimizer state was allocated for this step.
+
+    ``slot`` must be computed from that one state array and no other array. Outside a trace, the
+    answer is ``t == 1``.
+    """
     if not isinstance(slot, Value):
         return t == 1
     nodes = slot.graph.nodes
@@ -99,10 +104,10 @@ def is_new(slot: Term, t: Term) -> Term:
 
 
 def is_single(t: Term) -> Term:
-    """Tell whether the tensor whose step is ``t`` is computed in float32."""
+    """Tell whether the parameter is computed in float32. ``t`` is the rule's step argument."""
     return isinstance(t, Value) and leaf(t.graph, "single", level=Level.UNIFORM)
 
 
 def precision(t: Term) -> Term:
-    """Return the machine epsilon of the type of the tensor whose step is ``t``."""
+    """Return the machine epsilon of the parameter's dtype. ``t`` is the rule's step argument."""
     return leaf(t.graph, "property", PRECISION) if isinstance(t, Value) else math.ulp(1.0)

@@ -1,4 +1,4 @@
-"""The functions of whole tensors that a rule may call. Each takes traced values or arrays."""
+"""The reductions that a rule may call, such as ``sw.norm``. Each takes traced values or arrays."""
 
 from stepwell.graph.caller import CALLER
 from stepwell.graph.levels import Level, count_from_zero
@@ -7,7 +7,8 @@ from stepwell.graph.ops import Term, sqrt
 from stepwell.graph.values import Value, as_float
 
 Axis = int | tuple[int, ...] | None
-COUNTING = -1  # The number of the total that counts elements, which no rule asks for.
+# The ``TotalKey.number`` of stepwell's own count of elements. A rule's totals count from 0.
+COUNTING = -1
 
 
 def _record(op: str, x: Value, level: Level) -> Value:
@@ -15,6 +16,7 @@ def _record(op: str, x: Value, level: Level) -> Value:
 
 
 def _reduce(op: str, x: Term, axis: Axis) -> Term:
+    """Reduce an array at once, or record the reduction of a traced value."""
     if not isinstance(x, Value):
         return getattr(x, op)(axis=axis, keepdims=True) if getattr(x, "ndim", 0) else x
     graph, level, kept = x.graph, x.node.level, Level.TENSOR
@@ -29,16 +31,24 @@ def _reduce(op: str, x: Term, axis: Axis) -> Term:
 
 
 def _ones(graph: Graph) -> Value:
+    """Return a traced value that is 1 at every element, so that its sum counts the elements."""
     return Value(graph, graph.add(Node("abs", (graph.constant(1),), Level.ELEMENT)))
 
 
 def size(graph: Graph) -> Value:
-    """Count the elements that a step visits. As a sum, it is right for shards and lazy steps."""
+    """Return the traced number of elements that a step visits in one tensor.
+
+    The count is a sum of ones, so it stays right when the tensor is sharded, or when a lazy step
+    visits only some rows.
+    """
     return _record("sum", _ones(graph), Level.TENSOR)
 
 
 def needs_elements(graph: Graph, position: int) -> bool:
-    """Tell whether a scalar is undefined if a step visits no element, as a mean is but no sum."""
+    """Tell whether the scalar at ``position`` is undefined when a step visits no elements.
+
+    A mean or a maximum of nothing is undefined. A sum of nothing is 0.
+    """
     count, nodes = size(graph).position, graph.nodes
     for i in ancestors(nodes, [position], {*graph.totals.values()}):
         if nodes[i].op in {*REDUCTIONS, "call"} and nodes[i].level is Level.TENSOR:
@@ -59,21 +69,25 @@ def mean(x: Term, axis: Axis = None) -> Term:
 
 
 def max(x: Term, axis: Axis = None) -> Term:
-    """Return the largest value along some axes, as :func:`sum` does, or NaN if any is NaN."""
+    """Return the largest value along some axes, or over the whole tensor. NaN if any is NaN.
+
+    The axes stay, with length 1.
+    """
     return _reduce("max", x, axis)
 
 
 def row_mean(x: Term) -> Term:
     """Return the mean over each row, where a row is one index of the first axis."""
     if isinstance(x, Value) and x.node.level is Level.ELEMENT:
-        return _record("mean", x, Level.ROW)  # This need not know the number of axes.
+        # Unlike mean(), this does not need the number of axes.
+        return _record("mean", x, Level.ROW)
     if isinstance(x, Value) and x.node.level.within(Level.ROW):
         return x
     return mean(x, tuple(range(1, getattr(x, "ndim", 0))))
 
 
 def squares(x: Value) -> Value:
-    """Return the sum of the squares, which are taken in float64."""
+    """Return the sum of a traced value's squares over the tensor. It squares in float64."""
     return _record("sum_squares", x, Level.TENSOR)
 
 
@@ -87,7 +101,8 @@ def norm(x: Term) -> Term:
 def total(x: Term) -> Term:
     """Return the sum over all elements of all parameters that take this step under this rule.
 
-    A value with one number for each tensor, row or column counts once for each of those.
+    A value that has one number per tensor, row or column is added once per tensor, row or column,
+    not once per element.
     """
     caller = CALLER.get()
     if caller is None or not isinstance(caller.t, Value):
@@ -104,7 +119,7 @@ def total(x: Term) -> Term:
 
 
 def elements_stepped(graph: Graph, owner: object) -> Value:
-    """Count the elements of all parameters that take this step under a rule."""
+    """Return the traced count of elements in all parameters that ``owner``, a rule, steps now."""
     return _record_total(_ones(graph), TotalKey(owner, COUNTING))
 
 

@@ -13,6 +13,8 @@ _LOGICAL = frozenset({"logical_and", "logical_or", "logical_not"})
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Value, object], Value]:
+    """Make the method for a binary operator. ``swap`` reverses its two arguments."""
+
     def method(self: Value, other: object) -> Value:
         return record(op, other, self) if swap else record(op, self, other)
 
@@ -22,6 +24,8 @@ def _binary(op: str, *, swap: bool = False) -> Callable[[Value, object], Value]:
 def _augmented(
     operator: Callable[[Value, object], Value],
 ) -> Callable[[Value, object], Value]:
+    """Make the method for an operator such as ``+=``. It marks its left side as ``augmented``."""
+
     def method(self: Value, other: object) -> Value:
         self.augmented = True
         return operator(self, other)
@@ -30,7 +34,7 @@ def _augmented(
 
 
 class Value:
-    """A node of a graph, with the operators of an array.
+    """The placeholder that a rule gets for an array. Its operators add nodes to a graph.
 
     Attributes:
         augmented: True if it was on the left of an operator such as ``*=``. An array would have
@@ -38,7 +42,7 @@ class Value:
     """
 
     __slots__ = ("augmented", "graph", "position")
-    __array_ufunc__ = None  # Makes a NumPy scalar on the left defer to us.
+    __array_ufunc__ = None  # Makes ``numpy_scalar * value`` call this class's __rmul__.
 
     def __init__(self, graph: Graph, position: int) -> None:
         self.graph = graph
@@ -57,7 +61,7 @@ class Value:
 
     @property
     def shape(self) -> tuple[Value | int, ...]:
-        """The whole tensor's sizes. They are traced, so a new shape needs no new kernel."""
+        """The sizes of the whole tensor, as traced values, so a new shape needs no new kernel."""
         return tuple(
             leaf(self.graph, "property", FIRST_EXTENT + axis) if axis in self.node.level.axes else 1
             for axis in range(self.ndim)
@@ -82,7 +86,7 @@ class Value:
     __or__ = __ror__ = _binary("logical_or")
 
     def __pow__(self, exponent: object) -> Value:
-        # A general power is a library call per element; the common ones need none.
+        # A general power calls the maths library for each element. Common exponents avoid that.
         if isinstance(exponent, Real) and float(exponent) in _POWERS:
             return _POWERS[float(exponent)](self)
         return record("pow", self, exponent)
@@ -134,7 +138,8 @@ class Value:
         )
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        # NumPy would take it for an array of one object, whose mean is that object.
+        # Otherwise NumPy would wrap the value in an object array, and np.mean would return it
+        # unchanged.
         raise TypeError(
             "a traced value is not an array. Use stepwell's ops, such as sw.mean, sw.norm and "
             "sw.where, in place of NumPy's, or pass a function of arrays to sw.call"
@@ -155,11 +160,12 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
 
 
 def leaf(graph: Graph, op: str, detail: int | str = 0, level: Level = Level.TENSOR) -> Value:
+    """Add a node with no arguments, such as a load or a hyperparameter, and return its value."""
     return Value(graph, graph.add(Node(op, (), level, detail)))
 
 
 def as_float(graph: Graph, value: object) -> int:
-    """Return the node for a number or a traced value. Truth values count as 0 and 1."""
+    """Return the position of a float node for a number or a traced value. A bool is 0 or 1."""
     position = _node(graph, value)
     if graph.nodes[position].op in PREDICATES:
         return graph.apply("where", position, graph.constant(1), graph.constant(0))
@@ -167,6 +173,7 @@ def as_float(graph: Graph, value: object) -> int:
 
 
 def _as_truth(graph: Graph, value: object) -> int:
+    """Return the position of a boolean node for a value. A number is true unless it is 0."""
     position = _node(graph, value)
     if graph.nodes[position].op in PREDICATES:
         return position
@@ -184,7 +191,7 @@ def _node(graph: Graph, value: object) -> int:
 
 
 def record(op: str, *args: object) -> Value:
-    """Add an op to the graph of its traced arguments."""
+    """Add an op to the graph that its traced arguments belong to, and return the result."""
     graph = next(arg.graph for arg in args if isinstance(arg, Value))
     truths = len(args) if op in _LOGICAL else int(op == "where")
     positions = [(_as_truth if i < truths else as_float)(graph, arg) for i, arg in enumerate(args)]

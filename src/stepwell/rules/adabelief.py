@@ -1,4 +1,4 @@
-"""AdaBelief."""
+"""AdaBelief: Adam that divides by the gradient's deviation from its moving average."""
 
 from stepwell.graph.ops import Term, sqrt
 from stepwell.rules.hyperparams import BELOW_ONE, NON_NEGATIVE
@@ -38,9 +38,9 @@ def adabelief(
     Args:
         lr: The learning rate.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_var`` (v).
-        eps: Added to v at every step, and to its root. It is like the square of Adam's.
+        eps: Added to v at every step, and to its root. It compares to the square of Adam's ``eps``.
         weight_decay: Decays the weight itself, as in :func:`adamw`.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
         decoupled_weight_decay: ``False`` adds the decay to the gradient instead.
 
     Example:

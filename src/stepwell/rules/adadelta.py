@@ -1,4 +1,4 @@
-"""Adadelta."""
+"""Adadelta, which scales each step by the ratio of past steps to past gradients."""
 
 from stepwell.graph.ops import Term, sqrt
 from stepwell.rules.hyperparams import FRACTION, NON_NEGATIVE
@@ -33,11 +33,11 @@ def adadelta(
         p = p - lr * d
 
     Args:
-        lr: A factor on the step, which finds its own size.
+        lr: A factor on the step. Adadelta finds the step's size itself, so 1 is usual.
         rho: The decay of ``square_avg`` (v) and ``acc_delta`` (u).
         eps: Added under both roots. It sets the size of the first steps.
         weight_decay: Adds this multiple of the weight to the gradient.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -53,7 +53,7 @@ def adafactor(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adafactor, as ``torch.optim.Adafactor``: a number for each row and column.
+    """Adafactor, as ``torch.optim.Adafactor``: a second moment per row and column, to save memory.
 
     ::
 
@@ -65,12 +65,12 @@ def adafactor(
     ``row_var`` holds R and ``col_var`` holds C. A vector keeps the whole ``variance``.
 
     Args:
-        lr: The largest step, as a share of the weights' root mean square.
-        beta2_decay: Step t has the share ``t**beta2_decay`` in the averages.
-        eps: ``(eps1, eps2)``. ``None`` stands for the precision of the parameter's type.
+        lr: The largest step, as a fraction of the weights' root mean square.
+        beta2_decay: Step t has the weight ``t**beta2_decay`` in the averages.
+        eps: ``(eps1, eps2)``. ``None`` stands for the machine epsilon of the parameter's dtype.
         d: The root mean square to which u is clipped.
         weight_decay: Decays the weight itself, as in :func:`adamw`.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

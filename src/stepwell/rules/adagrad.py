@@ -23,6 +23,7 @@ def general_adagrad(
     decay: Term = None,
     eps_in_root: bool = False,
 ) -> Term:
+    """Adagrad with the options that other frameworks' versions need."""
     scale = root(accumulate(s, g * g, decay), eps, eps_in_root)
     return ratio(lr * g, scale) if eps_in_root else lr * g / scale
 
@@ -58,7 +59,7 @@ def rowwise_adagrad_rule(
     initial_accumulator_value: Term,
     eps: Term,
 ) -> Term:
-    # Dividing the rate, not the gradient, costs one division a row.
+    # Dividing the learning rate rather than the gradient costs only one division per row.
     return _decayed(lr, lr_decay, t) / root(accumulate(s, row_mean(g * g)), eps) * g
 
 
@@ -83,8 +84,8 @@ def adagrad(
         lr_decay: How fast the rate falls with the step.
         weight_decay: Adds this multiple of the weight to the gradient.
         initial_accumulator_value: Where ``sum`` (h) starts.
-        eps: Added to the root.
-        maximize: Ascend.
+        eps: Added to the square root in the denominator.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -108,7 +109,7 @@ def rowwise_adagrad(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad with one accumulator a row, for embedding tables that fill the memory.
+    """Adagrad with one accumulator per row, for embedding tables too large for full state.
 
     ::
 

@@ -26,10 +26,11 @@ def general_adam(
     eps_root: Term = None,
     amsgrad: bool = False,
     nesterov: bool = False,
-    eps_hat: bool = False,  # Add eps to the root of the uncorrected v.
-    incremental: bool = False,
-    powers: Term = None,  # Stand-ins for beta1**t and beta2**t.
+    eps_hat: bool = False,  # Add eps before the bias correction of v, as Keras does.
+    incremental: bool = False,  # See parts.average: this changes only the rounding.
+    powers: Term = None,  # Values to use in place of beta1**t and beta2**t.
 ) -> Term:
+    """Adam with the options that other frameworks' versions need."""
     s.exp_avg = m = average(s.exp_avg, beta1, g, incremental=incremental)
     s.exp_avg_sq = v = average(s.exp_avg_sq, beta2, g, squared=True, incremental=incremental)
     if amsgrad:
@@ -53,7 +54,10 @@ def adam_rule(
 
 @variant(general_adam)
 def adam_held_powers(p: Term, g: Term, s: Term, t: Term, **rest: Term) -> Term:
-    """The bias corrections have the tensor's precision, in which 1 - 0.999**t keeps few digits."""
+    """Adam whose bias corrections are rounded to the parameter's precision, as in Keras and optax.
+
+    The difference shows in float32, where ``1 - 0.999**t`` keeps few digits.
+    """
     powers = [held(held(rest[beta], t) ** t, t) for beta in ("beta1", "beta2")]
     return general_adam(p, g, s, t, powers=powers, **rest)
 
@@ -65,9 +69,13 @@ _POWERS = dict.fromkeys(("beta1_power", "beta2_power"), Derivable(1.0, "tensor")
 def adam_running_powers(
     p: Term, g: Term, s: Term, t: Term, *, always_single: bool = False, **rest: Term
 ) -> Term:
-    """The powers are slots, multiplied by their betas and rounded at every step."""
+    """Adam that keeps ``beta1**t`` and ``beta2**t`` as state, as TensorFlow and Paddle do.
+
+    Each step multiplies the powers by their betas and rounds them: to float32 with
+    ``always_single``, and otherwise to the parameter's precision.
+    """
     hold = single if always_single else lambda x: held(x, t)
-    # They start again from the count if they are unset, or if it has moved without them.
+    # Recompute the powers from t if they are unset, or if the step count changed without them.
     in_step = (s.power_step == t - 1) | (s.power_step == 0)
     s.power_step, powers = t, []
     for name in ("beta1", "beta2"):
@@ -108,10 +116,10 @@ def adam(
     Args:
         lr: The learning rate.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        eps: Added to the root after bias correction.
+        eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Adds this multiple of the weight to the gradient.
         amsgrad: Divide by the largest v so far, kept in ``max_exp_avg_sq``.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
         decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
 
     Example:

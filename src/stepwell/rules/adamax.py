@@ -1,4 +1,4 @@
-"""Adamax."""
+"""Adamax: Adam with a decaying maximum in place of the second moment."""
 
 from stepwell.graph.ops import Term, abs, maximum
 from stepwell.rules.hyperparams import BELOW_ONE, NON_NEGATIVE
@@ -36,7 +36,7 @@ def adamax(
         betas: The decays of ``exp_avg`` (m) and ``exp_inf`` (u).
         eps: Added to each gradient's magnitude.
         weight_decay: Adds this multiple of the weight to the gradient.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

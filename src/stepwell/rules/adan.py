@@ -1,4 +1,4 @@
-"""Adan."""
+"""Adan: adaptive Nesterov momentum."""
 
 from stepwell.graph.ops import Term, sqrt, where
 from stepwell.rules.hyperparams import BELOW_ONE, NON_NEGATIVE
@@ -56,10 +56,10 @@ def adan(
     Args:
         lr: The learning rate. It can be several times AdamW's.
         betas: The decays of ``exp_avg`` (m), ``exp_avg_diff`` (d) and ``exp_avg_sq`` (v).
-        eps: Added to the root after bias correction.
+        eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Decays the weight itself.
         no_prox: Decay before the step, as :func:`adamw` does.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,4 +1,4 @@
-"""AdEMAMix."""
+"""AdEMAMix: AdamW with a second, very slow momentum."""
 
 from stepwell.graph.ops import Term, exp, log, sqrt, where
 from stepwell.rules.hyperparams import BELOW_ONE, NON_NEGATIVE
@@ -63,11 +63,12 @@ def ademamix(
         lr: The learning rate.
         betas: The decays of ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``exp_avg_slow``.
         alpha: The weight of the slow momentum.
-        eps: Added to the root after bias correction.
+        eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Decays the weight itself, as in :func:`adamw`.
-        alpha_warmup: The steps over which alpha rises from 0. The paper takes the whole run.
-        beta3_warmup: The steps over which the half-life of b3 rises from that of b1. Likewise.
-        maximize: Ascend.
+        alpha_warmup: The steps over which alpha rises from 0. The paper uses the whole run.
+        beta3_warmup: The steps over which the half-life of b3 rises from that of b1. The paper uses
+            the whole run.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

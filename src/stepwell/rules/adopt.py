@@ -1,4 +1,4 @@
-"""ADOPT."""
+"""ADOPT: Adam that normalizes each gradient by the second moment of the earlier ones."""
 
 from stepwell.graph.ops import Term, clip, maximum, sqrt, where
 from stepwell.rules.hyperparams import BELOW_ONE, NON_NEGATIVE, POSITIVE
@@ -48,7 +48,7 @@ def adopt(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
 ) -> Recipe:
-    """ADOPT, as in timm: it scales by the earlier gradients alone, and so converges for any b2.
+    """ADOPT, as in timm: Adam that scales by earlier gradients only, and converges for any b2.
 
     ::
 
@@ -61,11 +61,11 @@ def adopt(
     Args:
         lr: The learning rate.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        eps: The least root.
+        eps: The smallest value that the root of v may take.
         clip_exp: How fast the bound on a scaled gradient grows, or ``None`` for no bound.
         weight_decay: Adds this multiple of the weight to the gradient.
         decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -33,7 +33,7 @@ def asgd(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """SGD with a falling rate, which keeps the weights' average, as ``torch.optim.ASGD``.
+    """Averaged SGD, as ``torch.optim.ASGD``: a decaying rate, and a running mean of the weights.
 
     ::
 
@@ -46,9 +46,9 @@ def asgd(
         lr: Where ``eta`` starts. A change takes effect one step late, as in torch.
         lambd: Decays both the weight and the rate.
         alpha: The power with which the rate falls.
-        t0: The step after which ``ax`` averages the weights. Until then it is their copy.
+        t0: The step after which ``ax`` averages the weights. Until then it is a copy of them.
         weight_decay: Adds this multiple of the weight to the gradient.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,4 +1,7 @@
-"""SOAP's work on stacked arrays: a Gram matrix for each axis, and the bases that it gives."""
+"""SOAP's linear algebra: a Gram matrix for each axis of a parameter, and its eigenvectors.
+
+These functions run through ``sw.call``, so each array is a stack with one more leading axis.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,11 +10,17 @@ from array_api_compat import array_namespace, device, is_torch_array
 
 from stepwell.graph.ops import Term
 
-_SHIFT = 1e-30  # Of every eigenvalue, which changes no eigenvector.
+_SHIFT = 1e-30  # Added to every eigenvalue for stability. It changes no eigenvector.
 
 
 class Axes(NamedTuple):
-    """How a parameter's axes are merged, and which of them have matrices."""
+    """How SOAP merges a parameter's axes, and which axes get a preconditioner matrix.
+
+    Attributes:
+        longest: ``max_precondition_dim``. A longer axis is not preconditioned.
+        merged: ``merge_dims``: whether neighbouring axes are joined.
+        channels_last: Whether the last of four axes is moved to second place before merging.
+    """
 
     longest: int
     merged: bool
@@ -22,7 +31,7 @@ class Axes(NamedTuple):
         return (0, 3, 1, 2) if moves else tuple(range(ndim))
 
     def sizes(self, shape: tuple[int, ...]) -> list[int]:
-        """Return the axes' lengths. Merging joins neighbours for as long as they stay short."""
+        """Return the axes' lengths after merging, which joins neighbours up to ``longest``."""
         if not self.merged:
             return list(shape)
         sizes = [1]
@@ -32,11 +41,12 @@ class Axes(NamedTuple):
         return sizes
 
     def side(self, shape: tuple[int, ...], axis: int) -> int:
-        """Return the side of an axis's matrices. One that is left as it is has a single number."""
+        """Return the size of an axis's square matrices, or 1 if it is not preconditioned."""
         sizes = self.sizes(shape)
         return sizes[axis] if axis < len(sizes) and sizes[axis] <= self.longest else 1
 
     def view(self, x: Term) -> Term:
+        """Reshape a stack of parameters to their merged axes."""
         if not self.merged:
             return x
         order = (0, *(1 + axis for axis in self._order(x.ndim - 1)))
@@ -44,6 +54,7 @@ class Axes(NamedTuple):
         return array_namespace(x).permute_dims(x, order).reshape((x.shape[0], *sizes))
 
     def restore(self, x: Term, like: Term) -> Term:
+        """Undo :meth:`view`, giving ``x`` the shape of ``like``."""
         if not self.merged:
             return x
         order = (0, *(1 + axis for axis in self._order(like.ndim - 1)))
@@ -52,17 +63,21 @@ class Axes(NamedTuple):
 
 
 def _used(matrices: Term) -> list[tuple[int, Term]]:
-    """Pair each matrix that is more than a number with its axis in a stack."""
+    """List ``(axis, matrix)`` for each matrix larger than 1 by 1. Axis 0 is the stack's."""
     return [(axis, one) for axis, one in enumerate(matrices, 1) if one.shape[-1] > 1]
 
 
 def _copied_numbers(matrices: Term) -> list[Term]:
-    """Return a list to fill in, whose unused places hold no view of an argument."""
+    """List the matrices, with a copy of each 1 by 1 placeholder.
+
+    The caller replaces the others. Its result then has no view of an argument, as
+    ``sw.call(copy=False)`` requires.
+    """
     return [one if one.shape[-1] > 1 else one * 1 for one in matrices]
 
 
 def rotated(x: Term, axes: Axes, back: bool, *bases: Term) -> Term:
-    """Return an array's coordinates in some bases, or with ``back`` the array of coordinates."""
+    """Rotate ``x`` into the eigenbasis of each axis, or with ``back``, out of it."""
     xp, y = array_namespace(x), axes.view(x)
     for axis, q in _used(bases):
         shape, count, side = y.shape, y.shape[0], y.shape[axis]
@@ -80,7 +95,7 @@ def rotated(x: Term, axes: Axes, back: bool, *bases: Term) -> Term:
 
 
 def with_products(g: Term, axes: Axes, beta: float, *grams: Term) -> tuple[Term, ...]:
-    """Move each axis's Gram matrix toward that of a gradient."""
+    """Update each axis's moving average of Gram matrices with the gradient ``g``."""
     xp, y, moved = array_namespace(g), axes.view(g), _copied_numbers(grams)
     for axis, gram in _used(grams):
         rows = xp.moveaxis(y, axis, 1).reshape((y.shape[0], y.shape[axis], -1))
@@ -99,7 +114,11 @@ def eigenbases(*grams: Term) -> tuple[Term, ...]:
 
 
 def _eigenbasis(gram: Term) -> Term:
-    """In float32, or with rows of exact zeros, LAPACK can fail or give NaN."""
+    """Return a Gram matrix's eigenvectors as columns, the largest eigenvalue's first.
+
+    This works in float64 and shifts the diagonal, because LAPACK can fail or return NaN in float32,
+    or on rows of exact zeros.
+    """
     xp = array_namespace(gram)
     shift = _SHIFT * xp.eye(gram.shape[-1], dtype=xp.float64, device=device(gram))
     vectors = xp.linalg.eigh(xp.astype(gram, xp.float64) + shift)[1]
@@ -111,7 +130,7 @@ def _orthonormal(x: Term) -> Term:
 
 
 def _wherever_possible(function: Callable[[Term], Term], x: Term) -> Term:
-    """Have the host do what one of torch's devices cannot, for want of float64 or of an op."""
+    """Run ``function`` on x's device, or on the CPU if a torch device lacks float64 or the op."""
     try:
         return function(x)
     except (TypeError, RuntimeError):
@@ -121,16 +140,16 @@ def _wherever_possible(function: Callable[[Term], Term], x: Term) -> Term:
 
 
 def refreshed(axes: Axes, v: Term, *grams_and_bases: Term) -> tuple[Term, ...]:
-    """Improve the bases by one power iteration.
+    """Improve the eigenbases by one step of power iteration, and sort them by eigenvalue.
 
-    Returns v in their new order, the Gram matrices and the bases.
+    Returns the second moment ``v`` reordered to match, then the Gram matrices, then the bases.
     """
     xp, half, y = array_namespace(v), len(grams_and_bases) // 2, axes.view(v)
     grams, old = grams_and_bases[:half], grams_and_bases[half:]
     bases, each = _copied_numbers(old), xp.arange(v.shape[0], device=device(v))[:, None]
     for axis, q in _used(old):
         rows = xp.matrix_transpose(q)
-        images = rows @ grams[axis - 1]  # As rows, which are quick to reorder.
+        images = rows @ grams[axis - 1]  # The vectors are kept as rows, which are quick to reorder.
         order = xp.argsort(-xp.sum(images * rows, axis=-1), stable=True)
         y = xp.moveaxis(xp.moveaxis(y, axis, 1)[each, order], 1, axis)
         bases[axis - 1] = _wherever_possible(_orthonormal, xp.matrix_transpose(images[each, order]))
@@ -139,6 +158,9 @@ def refreshed(axes: Axes, v: Term, *grams_and_bases: Term) -> tuple[Term, ...]:
 
 
 def _flushed(x: Term) -> Term:
-    """A rare token's products decay into subnormals, which some CPUs crawl on."""
+    """Set subnormal values to zero, because some CPUs are very slow on them.
+
+    They appear when the Gram entries of a rare token decay over many steps.
+    """
     xp = array_namespace(x)
     return xp.where(xp.abs(x) < xp.finfo(x.dtype).smallest_normal, xp.zeros_like(x), x)

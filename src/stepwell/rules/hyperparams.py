@@ -1,4 +1,4 @@
-"""What values a hyperparameter may take, and their canonical form."""
+"""Declares which values a hyperparameter may take, validates them and makes them canonical."""
 
 import difflib
 import math
@@ -8,11 +8,12 @@ from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
-# A value after cleaning: an option (bool, None or a choice), a number, or a tuple of them.
+# A validated value in canonical form: a bool, None, a string, a float, or a tuple of these.
 Clean: TypeAlias = bool | float | str | tuple["Clean", ...] | None
-# Closed bounds of a number, or of each member of a tuple.
+# The lowest and highest value that a number may take, both included.
 Range: TypeAlias = tuple[float, float]
-# A hyperparameter may instead be one of some whole numbers, or of some names.
+# What a hyperparameter may be: a number in a Range, a tuple with a Range for each member, a whole
+# number in a ``range``, or one of a set of strings.
 Limits: TypeAlias = Range | tuple[Range, ...] | range | frozenset[str | None]
 
 _LARGEST = sys.float_info.max
@@ -24,17 +25,22 @@ FRACTION: Range = (0.0, 1.0)
 BELOW_ONE: Range = (0.0, math.nextafter(1.0, 0.0))
 STEPS = range(1, 2**53)
 
-REQUIRED: Any = type("Required", (), {"__repr__": lambda self: "<required>"})()
+# The default of a hyperparameter that has none.
+REQUIRED: object = type("Required", (), {"__repr__": lambda self: "<required>"})()
 
 
 class Hyperparam(NamedTuple):
     """The declaration of one hyperparameter.
 
-    At the value ``off``, the rule receives ``None`` and can leave a whole term out. A
-    ``static`` one decides a slot's shape, so the rule receives its number, not a traced value.
+    Attributes:
+        default: Its default, or ``REQUIRED``.
+        limits: The values that it may take.
+        off: The value at which the rule receives ``None``, and can leave a whole term out.
+        static: True if it decides a slot's shape. The rule then receives the plain number, not a
+            traced value.
     """
 
-    default: Any = REQUIRED
+    default: object = REQUIRED
     limits: Limits | None = None
     off: float | None = None
     static: bool = False
@@ -69,8 +75,11 @@ class Hyperparam(NamedTuple):
         return number(name, value, limits)
 
 
-def read_limits(name: str, given: Any, default: object) -> Limits | None:
-    """Check what a rule declares. One pair of bounds holds for each member of a tuple."""
+def read_limits(name: str, given: object, default: object) -> Limits | None:
+    """Validate the ``limits`` that a rule declares for one hyperparameter, and normalize them.
+
+    If the default is a tuple and one pair of bounds is given, the pair applies to each member.
+    """
     if given is None or (isinstance(given, range) and given.step > 0 and given):
         return given
     if isinstance(given, Set) and all(isinstance(choice, str | None) for choice in given):
@@ -81,8 +90,8 @@ def read_limits(name: str, given: Any, default: object) -> Limits | None:
     return (bounds,) * len(default) if isinstance(default, tuple | list) else bounds
 
 
-def _bounds(name: str, pair: Any) -> Range:
-    """Read a lowest and a highest value. ``None`` leaves a side open to any finite number."""
+def _bounds(name: str, pair: object) -> Range:
+    """Validate a ``(lowest, highest)`` pair. ``None`` allows any finite number on that side."""
     if isinstance(pair, tuple | list) and len(pair) == 2:
         low, high = (widest if x is None else x for x, widest in zip(pair, FINITE, strict=True))
         if isinstance(low, Real) and isinstance(high, Real) and low <= high:
@@ -133,7 +142,7 @@ def _whole(name: str, value: object, allowed: range) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    """Read a boolean. As in torch, ``None``, 0 and 1 will do."""
+    """Convert a flag to a bool, or raise. As in torch, ``None``, 0 and 1 are accepted."""
     value = _item(name, value)
     if value is None or (isinstance(value, Real) and value in (0, 1)):
         return bool(value)
@@ -141,7 +150,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def number(name: str, value: Any, limits: Range | None) -> float:
-    """Read a real number of any type, and check its range."""
+    """Convert a real number of any type to a float. Raise if it is NaN or outside ``limits``."""
     if type(value) is not float:
         value = _item(name, value)
         if not isinstance(value, Real | Decimal):
@@ -167,7 +176,7 @@ def _describe(low: float, high: float) -> str:
 def unknown_name(
     owner: str, kind: str, name: object, known: Collection[str], likeness: float = 0.6
 ) -> str:
-    """Word the error for a name that is not among ``known``."""
+    """Return the error message for a name that is not in ``known``, suggesting a close match."""
     close = difflib.get_close_matches(str(name), known, n=1, cutoff=likeness)
     hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known) or 'none'}."
     return f"{owner} has no {kind} {name!r}. {hint}"

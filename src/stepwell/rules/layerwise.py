@@ -9,7 +9,10 @@ from stepwell.rules.rule import rule
 
 
 def _trust(p: Term, u: Term, coefficient: Term = 1.0, eps: Term = 0.0) -> Term:
-    """Return the ratio of the norms. It is 1 if either is 0, so that zero weights can move."""
+    """Return the trust ratio, ``coefficient * norm(p) / (norm(u) + eps)``.
+
+    The ratio is 1 if either norm is 0, so that weights that start at zero can move.
+    """
     weight, update = norm(p), norm(u)
     return where((weight == 0) | (update == 0), 1, coefficient * weight / (update + eps))
 
@@ -80,12 +83,12 @@ def lamb(
         p = p - lr * norm(p) / norm(u) * u      # The ratio is 1 if either norm is 0.
 
     Args:
-        lr: The length of a step, as a share of the tensor's norm.
+        lr: The length of a step, as a fraction of the tensor's norm.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v), as in :func:`adam`.
-        eps: Added to the root after bias correction.
+        eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Adds this multiple of the weight to the direction.
         trust_ratio: ``False`` leaves the ratio out, as is usual for biases and norm layers.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -123,11 +126,11 @@ def lars(
         lr: The learning rate. It is inside the buffer, so a change reaches only new gradients.
         momentum: The decay of ``momentum_buffer`` (b). At 0 there is none.
         weight_decay: Adds this multiple of the weight to the gradient.
-        trust_coefficient: The length of ``ratio * u``, as a share of the tensor's norm.
+        trust_coefficient: The length of ``ratio * u``, as a fraction of the tensor's norm.
         eps: Added to the gradient's norm.
-        nesterov: Step from where the momentum is about to lead.
+        nesterov: Use Nesterov momentum.
         trust_ratio: ``False`` leaves the ratio out, as is usual for biases and norm layers.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,4 +1,4 @@
-"""Adam for embedding tables: it moves only the rows that a gradient lists."""
+"""Lazy Adam for embedding tables, which updates only the rows that a sparse gradient lists."""
 
 from stepwell.graph.ops import Term
 from stepwell.rules.adam import general_adam

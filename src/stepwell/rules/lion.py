@@ -1,4 +1,4 @@
-"""Lion."""
+"""Lion, which steps by the sign of the momentum."""
 
 from stepwell.graph.ops import Term, sign
 from stepwell.rules.hyperparams import BELOW_ONE
@@ -31,9 +31,10 @@ def lion(
 
     Args:
         lr: The size of every step. Start from a third to a tenth of AdamW's.
-        betas: The momentum's share in the step, and the decay of ``exp_avg`` (m).
-        weight_decay: Decays the weight itself. Raise AdamW's as much as you lower the rate.
-        maximize: Ascend.
+        betas: The momentum's weight in the step, and the decay of ``exp_avg`` (m).
+        weight_decay: Decays the weight itself. Raise AdamW's value by the factor by which you lower
+            ``lr``.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,4 +1,4 @@
-"""MARS."""
+"""MARS: AdamW or Lion on a variance-reduced gradient."""
 
 from typing import Literal
 
@@ -72,14 +72,14 @@ def mars(
     Args:
         lr: The learning rate.
         betas: The decays of ``exp_avg`` and ``exp_avg_sq``.
-        eps: Added to the root after bias correction.
+        eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Decays the weight itself, as in :func:`adamw`.
         gamma: The strength of the correction.
         mars_type: ``"lion"`` steps by the sign of ``exp_avg``.
-        optimize_1d: Correct vectors too. Otherwise they get plain AdamW.
-        lr_1d_factor: The multiple of the rate at which they do.
-        betas_1d: Their decays, if not ``betas``.
-        maximize: Ascend.
+        optimize_1d: Apply the correction to 1-D parameters too. Otherwise they get plain AdamW.
+        lr_1d_factor: Multiplies ``lr`` for the parameters that get plain AdamW.
+        betas_1d: The betas for those parameters. ``None`` means ``betas``.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,9 +1,8 @@
-"""Muon for any hidden weight, with steps of AdamW's size."""
+"""Muon for matrices, convolutions and stacks of matrices, scaled to match AdamW's step size."""
 
 import math
-from collections.abc import Mapping
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
@@ -17,20 +16,25 @@ from stepwell.rules.parts import average
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import rule
 from stepwell.rules.slots import Slot
+from stepwell.types import GroupView
 
 ADAMW_RMS = 0.2  # The usual root mean square of AdamW's step, at a rate of 1.
 _NORMUON_EPS = 1e-10
-BY_AXES = "out_in_or_filters"  # The layout that goes by the number of axes.
-# NorMuon's slot under "filters_last", by the weight's number of axes. Each keeps the last axis.
+# The layout that means "out_in" up to three axes, and "filters" beyond.
+BY_AXES = "out_in_or_filters"
+# The name of NorMuon's second moment under "filters_last", by the weight's number of axes. Each has
+# one number for each index of the last axis.
 _KERNEL_SLOTS = {3: "kernel1d_var", 4: "kernel2d_var", 5: "kernel3d_var"}
 
 
 class Method(NamedTuple):
-    """The options of the iteration.
+    """How to view a weight as matrices, and how to run Muon's Newton-Schulz iteration on them.
 
     Attributes:
         flatten: True if the whole weight is one matrix, and False if its last two axes are.
-        outputs: The weight's axis that has its outputs: 0, -2 or -1.
+        outputs: The axis of the weight that indexes the layer's outputs: 0, -2 or -1.
+        polar_express: True to use the Polar Express coefficients.
+        dtype: The dtype of the iteration, or ``None`` for the default.
     """
 
     flatten: bool
@@ -40,7 +44,10 @@ class Method(NamedTuple):
 
 
 def read_layout(layout: str | None, ndim: int) -> tuple[bool, int]:
-    """Return the ``flatten`` and ``outputs`` of :class:`Method` for a weight of ``ndim`` axes."""
+    """Return ``(flatten, outputs)``, as in :class:`Method`, for a weight with this layout.
+
+    Raises ValueError if the weight has fewer than two axes, or has more and no layout.
+    """
     if ndim < 2:
         raise ValueError(f"Muon is for matrices, and this has {ndim} axes; give it AdamW")
     if ndim > 2 and layout is None:
@@ -55,22 +62,25 @@ def read_layout(layout: str | None, ndim: int) -> tuple[bool, int]:
     return flatten, 0 if flatten else -2
 
 
-def lacks_layout(recipe: Recipe, values: Mapping[str, Any]) -> bool:
-    """Tell whether a recipe runs this rule, perhaps in a wrapper, and ``values`` give no layout."""
+def lacks_layout(recipe: Recipe, values: GroupView) -> bool:
+    """Tell whether a recipe runs ``matched_muon``, wrapped or not, and ``values`` has no layout."""
     is_ours = recipe.rule.owner_of("momentum_buffer") is matched_muon_rule
     return is_ours and values.get("layout") is None
 
 
-def saved_layout(recipe: Recipe, values: Mapping[str, Any], ndim: int) -> dict[str, str]:
-    """Return the layout to add to saved hyperparameters, if they need one and have none.
+def saved_layout(recipe: Recipe, values: GroupView, ndim: int) -> dict[str, str]:
+    """Return the ``layout`` entry to add to a checkpoint's hyperparameters that need and lack one.
 
-    Only 0.2.0 saved such hyperparameters. It chose the layout by the number of axes.
+    Only version 0.2.0 saved such checkpoints. It chose the layout by the number of axes.
     """
     return {"layout": BY_AXES} if ndim > 2 and lacks_layout(recipe, values) else {}
 
 
 def cuts(length: int, *split: float) -> list[int]:
-    """Return where the parts of a fused weight begin and end. One number counts equal parts."""
+    """Return the boundaries of the parts of a fused weight, such as attention's Q, K and V.
+
+    ``split`` is one number, the count of equal parts, or several numbers, their relative sizes.
+    """
     counted = len(split) == 1 and 1 <= split[0] <= length and not split[0] % 1
     shares = (1,) * int(split[0]) if counted else split or (1,)
     if (len(split) == 1 and not counted) or any(x <= 0 or length * x % sum(shares) for x in shares):
@@ -101,7 +111,10 @@ def _matched(x: Term, method: Method, a: float, b: float, c: float, *numbers: fl
 
 
 def _by_neuron(u: Term, s: Term, beta: Term, method: Method, ndim: int, rms: Term) -> Term:
-    """Even out the steps of a weight's outputs, and scale each matrix to a root mean square."""
+    """Apply NorMuon: divide each output neuron's step by the root of its second moment.
+
+    Each matrix is then rescaled to the root mean square ``rms``.
+    """
     if method.outputs == 0:
         s.filter_var = v = average(s.filter_var, beta, row_mean(u * u))
     elif method.outputs == -2:
@@ -183,7 +196,7 @@ def matched_muon(
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
     ns_steps: int = 5,
     ns_eps: float = 1e-7,
-    ns_dtype: Any = None,
+    ns_dtype: object = None,
     polar_express: bool = False,
     normuon: bool = False,
     normuon_beta: float = 0.95,
@@ -202,15 +215,16 @@ def matched_muon(
         lr: The learning rate, as for :func:`adamw`.
         weight_decay: Decays the weight itself.
         momentum: The decay of ``momentum_buffer``.
-        nesterov: Step from where the momentum is about to lead.
-        ns_coefficients: The terms of the odd quintic that each iteration applies.
+        nesterov: Use Nesterov momentum.
+        ns_coefficients: The coefficients of the odd quintic in each Newton-Schulz iteration.
         ns_steps: The number of iterations.
-        ns_eps: The least norm that a matrix is divided by, before them. Below it, steps shrink.
-        ns_dtype: Their type: ``"bfloat16"``, ``"float32"`` or ``"float64"``. The default is
-            bfloat16 for torch's CUDA tensors, and elsewhere the type that the step computes in.
+        ns_eps: Each matrix is divided by its norm before the iterations, or by this if that is
+            larger. Steps shrink once the norm is below it.
+        ns_dtype: The iterations' dtype: ``"bfloat16"``, ``"float32"`` or ``"float64"``. The default
+            is bfloat16 for torch's CUDA tensors, and elsewhere the dtype that the step computes in.
         polar_express: Use Polar Express's coefficients, which differ for each iteration.
-        normuon: Also even out the outputs' steps, as NorMuon does, with one number for each.
-        normuon_beta: The decay of those numbers.
+        normuon: Also normalize each output neuron's step by its second moment, as NorMuon does.
+        normuon_beta: The decay of those second moments.
         layout: What the weight's axes are. ``"out_in"`` and ``"in_out"`` are a matrix, or a stack
             of matrices along the earlier axes. ``"filters"`` is one matrix whose outputs are the
             first axis, as in torch's convolutions. ``"filters_last"`` is one matrix whose outputs
@@ -219,8 +233,8 @@ def matched_muon(
             ``"out_in"``, a torch optimizer's weight of four or five axes is ``"filters"``, and any
             other weight of more than two axes is refused.
         split: For a fused weight, such as attention's Q, K and V, the number of equal parts along
-            the outputs, or their shares. Each is a matrix of its own.
-        maximize: Ascend.
+            the outputs, or their relative sizes. Each part is orthogonalized separately.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,4 +1,4 @@
-"""Functions of stacked matrices, in any array library, for rules to pass to ``sw.call``."""
+"""Muon's Newton-Schulz iteration on stacks of matrices, for rules to pass to ``sw.call``."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,8 +9,8 @@ from stepwell.graph.ops import Term
 
 Coefficients = tuple[float, float, float]
 
-# The best odd quintic for each round, for singular values from 0.001 to 1. The last one repeats.
-# Amsel et al., "The Polar Express", 2025.
+# The coefficients of the best odd quintic for each iteration, for singular values from 0.001 to 1.
+# Further iterations repeat the last row. Amsel et al., "The Polar Express", 2025.
 _POLAR_EXPRESS = (
     (8.28721201814563, -23.595886519098837, 17.300387312530933),
     (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
@@ -21,30 +21,35 @@ _POLAR_EXPRESS = (
     (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
     (1.875, -1.25, 0.375),
 )
-# Beyond the end of its range a quintic diverges, and rounding can take a value there.
+# A safety factor. Each quintic diverges above its range, and rounding can push a singular value
+# there.
 _MARGIN = 1.01
 
 
 def polar_express(steps: int) -> list[Coefficients]:
+    """Return the Polar Express coefficients for each of ``steps`` Newton-Schulz iterations."""
     *early, last = _POLAR_EXPRESS
     rounds = [(a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5) for a, b, c in early]
     return (rounds + [last] * steps)[:steps]
 
 
 def newton_schulz(x: Term, a: float, b: float, c: float, steps: float, eps: float) -> Term:
-    """Do as ``torch.optim.Muon`` does: the same round each time, in bfloat16."""
+    """Orthogonalize as ``torch.optim.Muon`` does: in bfloat16, with fixed coefficients."""
     return orthogonalized(x, [(a, b, c)] * int(steps), eps, "bfloat16")
 
 
 def orthogonalized(x: Term, rounds: Sequence[Coefficients], eps: float, dtype: str | None) -> Term:
-    """Push each matrix's singular values toward 1. ``None`` is the type that is fast for it.
+    """Push the singular values of each matrix in a stack toward 1, by Newton-Schulz iteration.
 
-    Each round is x = a x + (b G + c G G) x, where G is the smaller of x's Gram matrices.
+    Each ``(a, b, c)`` in ``rounds`` computes ``x = a x + (b G + c G G) x``, where G is the smaller
+    of x's two Gram matrices. A ``dtype`` of ``None`` means bfloat16 for torch's CUDA tensors, and
+    x's own dtype elsewhere.
     """
-    if x.shape[:-2] == (1,):  # A batched product can round its last bit unlike torch's Muon.
+    # Unbatch a single matrix: a batched product can differ from torch's Muon in the last bit.
+    if x.shape[:-2] == (1,):
         return orthogonalized(x[0], rounds, eps, dtype)[None]
     xp, tall = array_namespace(x), x.shape[-2] > x.shape[-1]
-    # Most CPUs have no bfloat16 products, and take many times as long to imitate them.
+    # Most CPUs have no bfloat16 matmul, and emulating it is many times slower.
     dtype = dtype or ("bfloat16" if getattr(x, "is_cuda", False) else None)
     rounded = partial(_rounded, dtype)
     x = rounded(xp.matrix_transpose(x) if tall else x)
@@ -64,14 +69,19 @@ def _rounded(dtype: str | None, x: Term) -> Term:
 
 
 def _bfloat16(x: Term) -> Term:
-    """Round to the nearest bfloat16. Only a library with fused products gets that type itself."""
+    """Round to the nearest bfloat16 value.
+
+    A library with ``baddbmm`` (torch) gets a real bfloat16 array. Others get the rounded values in
+    float32.
+    """
     xp = array_namespace(x)
     if hasattr(xp, "baddbmm"):
         return xp.astype(x, xp.bfloat16, copy=False)
     x = xp.astype(x, xp.float32, copy=False)
     bits = x.view(xp.int32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
-    # The difference is zero, and carries the derivative that bits lack.
+    # The added difference is zero. It lets autodiff through, since bit operations have no
+    # derivative.
     return xp.where(xp.isfinite(x), rounded.view(xp.float32) + (x - bits.view(xp.float32)), x)
 
 

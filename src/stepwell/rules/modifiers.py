@@ -1,4 +1,4 @@
-"""The stages around a rule, which every rule gets without asking."""
+"""Modifiers: weight decay and ``maximize``, which stepwell applies around every rule."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from stepwell.graph.ops import Term
 from stepwell.graph.values import Value
 from stepwell.rules.hyperparams import NON_NEGATIVE, Hyperparam
 
-# A rule that names one of these among its own arguments takes that stage over.
+# A rule that has an argument with one of these names applies that modifier itself.
 MODIFIERS = {
     "weight_decay": Hyperparam(0.0, NON_NEGATIVE, off=0.0),
     "decoupled_weight_decay": Hyperparam(False),
@@ -25,17 +25,26 @@ class Assign:
 
 
 class Update:
-    """What a recipe would do to a weight, as a wrapper sees it.
+    """The result of running a recipe on one weight, as a wrapper's ``update(p, g)`` returns it.
 
     Attributes:
-        weight: The new weight: the old one, less ``step`` and ``decay``.
+        weight: The new weight: the old one minus ``step`` and ``decay``.
         grad: The gradient as the rule saw it, after ``maximize`` and coupled weight decay.
     """
 
     def __init__(
         self, p: Term, grad: Term, result: Term, share: Term = None, inner: "Update | None" = None
     ) -> None:
-        """A weight that a wrapper assigns is taken to hold the decay of its ``inner`` update."""
+        """Compute the new weight from what a rule or wrapper returned.
+
+        Args:
+            p: The old weight.
+            grad: The gradient that the rule saw.
+            result: The step to subtract, or an ``Assign``.
+            share: The fraction of the weight that decoupled weight decay removes, if any.
+            inner: For a wrapper, the wrapped recipe's update. If ``result`` is an ``Assign``, its
+                weight is assumed to include that update's decay.
+        """
         if result is None:
             raise TypeError("it returned None; return the step to subtract, or sw.Assign(weight)")
         if getattr(p, "augmented", False) and not isinstance(result, Assign):
@@ -52,7 +61,7 @@ class Update:
 
     @property
     def step(self) -> Term:
-        """What the rule subtracts for the gradient."""
+        """The amount that the rule subtracts from the weight, without decoupled weight decay."""
         result = self._result
         if self._inner:
             return self._p - result.value - self._inner.decay
@@ -60,13 +69,17 @@ class Update:
 
     @property
     def decay(self) -> Term:
-        """What decoupled weight decay subtracts."""
+        """The amount that decoupled weight decay subtracts from the weight."""
         own = self._inner.decay if self._inner else _split_decay(self._result)[1]
         return own if self._share is None else self._share * self._p + own
 
 
 def _split_decay(step: Term) -> tuple[Term, Term]:
-    """Take from the end of a traced step a term whose elements come from the weight alone."""
+    """Split a traced ``step + factor * p`` into the step and the weight decay term.
+
+    The last term counts as decay if the weight is the only array that it reads. Otherwise the
+    result is ``(step, 0.0)``.
+    """
     if not isinstance(step, Value) or step.node.op != "add":
         return step, 0.0
     nodes, (rest, last) = step.graph.nodes, step.node.args
@@ -89,7 +102,7 @@ def modified(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
 ) -> Update:
-    """Run a rule, given as a function of the gradient, inside these stages."""
+    """Run a rule with ``maximize`` and weight decay applied. ``step(g)`` runs the bare rule."""
     if maximize:
         g = -g
     if weight_decay is not None and not decoupled_weight_decay:
@@ -99,7 +112,8 @@ def modified(
 
 
 def decayed_first(step: Callable[[Term], Term], p: Term, share: Term) -> Assign:
-    """Take a share off the weight, then run the rule, given as a function of the weight."""
-    p = p - share * p  # Not a product with 1 - share, whose rounding would add up over a run.
+    """Shrink the weight by the fraction ``share``, then run the rule ``step`` on the result."""
+    # Not p * (1 - share): the rounding error of that factor would add up over a run.
+    p = p - share * p
     result = step(p)
     return result if isinstance(result, Assign) else Assign(p - result)

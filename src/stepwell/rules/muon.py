@@ -73,9 +73,9 @@ def muon(
         lr: The learning rate.
         weight_decay: Decays the weight itself, as in :func:`adamw`.
         momentum: The decay of ``momentum_buffer`` (m).
-        nesterov: Step from where the momentum is about to lead.
-        ns_coefficients: The terms of the odd quintic that each iteration applies.
-        eps: The least norm that the matrix is divided by, before the iterations.
+        nesterov: Use Nesterov momentum.
+        ns_coefficients: The coefficients of the odd quintic in each Newton-Schulz iteration.
+        eps: The matrix is divided by its norm before the iterations, or by this if that is larger.
         ns_steps: The number of iterations, which run in bfloat16.
         adjust_lr_fn: The gain of a matrix of A by B. ``None`` and ``"original"`` give
             ``sqrt(max(1, A / B))``, and ``"spectral_unclamped"`` gives ``sqrt(A / B)``.

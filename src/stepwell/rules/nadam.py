@@ -1,4 +1,4 @@
-"""NAdam."""
+"""NAdam: Adam with Nesterov momentum."""
 
 import operator
 
@@ -22,7 +22,7 @@ def nadam_rule(
 
 @variant(nadam_rule)
 def nadam_single_product(p: Term, g: Term, s: Term, t: Term, **rest: Term) -> Term:
-    """The product is taken in float32, as torch's is even for float64 weights."""
+    """NAdam with ``mu_product`` rounded to float32, as torch keeps it even for float64 weights."""
     return _nadam(g, s, t, lambda product, mu: single(product * single(mu)), **rest)
 
 
@@ -68,11 +68,11 @@ def nadam(
     Args:
         lr: The learning rate.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v), as in :func:`adam`.
-        eps: Added to the root after bias correction.
+        eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Adds this multiple of the weight to the gradient.
         momentum_decay: How fast mu rises from half of b1. ``mu_product`` holds P.
         decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

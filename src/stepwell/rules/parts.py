@@ -8,10 +8,11 @@ _SPLITTER = 2.0**29 + 1  # float64 has 29 more bits than float32.
 def average(
     old: Term, decay: Term, g: Term, *, squared: bool = False, incremental: bool = False
 ) -> Term:
-    """Move an exponential average toward ``g``, or toward its square.
+    """Return an exponential moving average after one update with ``g``, or with its square.
 
-    The two forms differ only in rounding, but float32 holds a decay of 0.999 so coarsely that
-    they drift 1e-5 apart. The incremental one multiplies by ``1 - decay`` alone.
+    By default this is ``decay * old + (1 - decay) * g``. With ``incremental`` it is
+    ``old + (1 - decay) * (g - old)``. They differ only in rounding, but float32 holds a decay of
+    0.999 so coarsely that they drift 1e-5 apart.
     """
     if incremental:
         return old + (1 - decay) * ((g * g if squared else g) - old)
@@ -19,7 +20,7 @@ def average(
 
 
 def accumulate(s: Term, squares: Term, decay: Term = None) -> Term:
-    """Add to the slot ``sum``, and return it."""
+    """Add ``squares`` to Adagrad's accumulator ``s.sum``, after any ``decay``, and return it."""
     s.sum = (s.sum if decay is None else decay * s.sum) + squares
     return s.sum
 
@@ -27,7 +28,11 @@ def accumulate(s: Term, squares: Term, decay: Term = None) -> Term:
 def heavy_ball(
     s: Term, u: Term, momentum: Term, *, nesterov: bool = False, share: Term = None
 ) -> Term:
-    """Pass ``u`` through the slot ``momentum_buffer``, which takes in ``share`` if given."""
+    """Apply momentum to the direction ``u``, and update ``s.momentum_buffer``.
+
+    The buffer adds ``share`` in place of ``u`` if that is given, as SGD's dampening needs. If
+    ``momentum`` is ``None``, ``u`` is returned unchanged.
+    """
     if momentum is None:
         return u
     s.momentum_buffer = b = momentum * s.momentum_buffer + (u if share is None else share)
@@ -35,29 +40,29 @@ def heavy_ball(
 
 
 def decaying(u: Term, weight_decay: Term, p: Term) -> Term:
-    """Add the decay to a direction, for a rule that takes that stage over."""
+    """Return ``u + weight_decay * p``, for a rule that applies weight decay itself."""
     return u if weight_decay is None else u + weight_decay * p
 
 
 def warmed(x: Term, t: Term, steps: Term) -> Term:
-    """Rise from 0 to ``x`` in a straight line over so many steps, if any."""
+    """Return ``x`` with a linear warm-up from 0 over ``steps`` steps. ``None`` means no warm-up."""
     return x if steps is None else x * minimum(t / steps, 1)
 
 
 def root(v: Term, eps: Term, eps_in_root: bool = False) -> Term:
-    """Return the square root, kept from zero by ``eps`` if there is one."""
+    """Return ``sqrt(v) + eps``, or ``sqrt(v + eps)``. An ``eps`` of ``None`` is left out."""
     if eps is None:
         return sqrt(v)
     return sqrt(v + eps) if eps_in_root else sqrt(v) + eps
 
 
 def ratio(a: Term, b: Term) -> Term:
-    """Divide, but give 0 where an accumulator that is still empty makes ``b`` zero."""
+    """Return ``a / b``, or 0 where ``b`` is 0, as it is for an accumulator that is still empty."""
     return where(b == 0, 0.0, a / b)
 
 
 def shrink(x: Term, threshold: Term) -> Term:
-    """Move toward zero by the threshold, and stop there."""
+    """Soft-threshold ``x``: move it toward zero by ``threshold``, without crossing zero."""
     return x - clip(x, -threshold, threshold)
 
 
@@ -68,5 +73,9 @@ def single(x: Term) -> Term:
 
 
 def held(x: Term, t: Term) -> Term:
-    """Round a scalar as a system does that holds it in the type of the tensor with step ``t``."""
+    """Round a scalar to float32's precision if the parameter is computed in float32.
+
+    This imitates frameworks that keep scalars in the parameter's dtype. ``t`` is the rule's step
+    argument.
+    """
     return where(is_single(t), single(x), x)

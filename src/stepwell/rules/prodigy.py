@@ -1,4 +1,4 @@
-"""Prodigy, which finds its own rate from how far the weights have come."""
+"""Prodigy, which estimates its own learning rate from how far the weights have moved."""
 
 import math
 
@@ -11,10 +11,12 @@ from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import rule
 from stepwell.rules.slots import Slot
 
-_ROUNDED = 1 + 1e-7  # JAX may have kept d as float32.
+# A tolerance for the test that d is still d0, since JAX may have stored d as float32.
+_ROUNDED = 1 + 1e-7
 
 
 def _sampled(shape: tuple[int, ...], *, slice_p: int | None) -> tuple[int]:
+    """Return the shape of a flat sample that takes one in every ``slice_p`` elements."""
     return (-(-math.prod(shape) // (slice_p or 1)),)
 
 
@@ -23,7 +25,11 @@ def _sample(x: Term, slice_p: int) -> Term:
 
 
 def _evidence(p: Term, g: Term, s: Term, t: Term, decay: Term, gain: Term, slice_p: Term) -> Term:
-    """Return how the gradient agrees with the way so far, and its running sum."""
+    """Return the two arrays from which Prodigy estimates its rate, and update their state.
+
+    They are ``g * (p0 - p)`` and the decayed sum of gradients. With ``slice_p``, both cover only a
+    sample of the elements.
+    """
     if slice_p is None:
         s.s = decay * s.s + gain * g
         return g * (s.p0 - p), s.s
@@ -72,7 +78,7 @@ def prodigy_rule(
     if weight_decay is not None and not decouple:
         g, weight_decay = g + weight_decay * p, None
     d, k, beta3 = s.d, s.k + 1, sqrt(betas[1]) if beta3 is None else beta3
-    b1, b2, b3 = (where(lr == 0, 1, beta) for beta in (*betas, beta3))  # A rate of 0 freezes all.
+    b1, b2, b3 = (where(lr == 0, 1, beta) for beta in (*betas, beta3))  # At lr=0, no average moves.
     rate = d * lr * (sqrt(1 - betas[1] ** k) / (1 - betas[0] ** k) if use_bias_correction else 1)
     s.exp_avg = m = average(s.exp_avg, b1, d * g)
     s.exp_avg_sq = v = average(s.exp_avg_sq, b2, d * g, squared=True)
@@ -116,7 +122,7 @@ def prodigy(
     Args:
         lr: A factor on the estimate. Leave it at 1, and schedule it down to 0.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        beta3: That of the estimate's sums. ``None`` is the root of the second beta.
+        beta3: The decay of the sums r and s. ``None`` is the square root of the second beta.
         eps: Added to the root, in units of d.
         weight_decay: Decays the weight itself, at the estimated rate.
         decouple: ``False`` adds the decay to the gradient instead.
@@ -125,8 +131,8 @@ def prodigy(
         d0: The first d.
         d_coef: A factor on the estimate, and the one to tune: try 0.5 or 2.
         growth_rate: The most that d may be multiplied by in a step, after its first rise.
-        slice_p: Estimate from only one element in so many. That saves state, and costs time.
-        maximize: Ascend.
+        slice_p: Estimate d from one element in every ``slice_p``. That saves state, but is slower.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

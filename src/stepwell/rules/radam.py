@@ -1,4 +1,4 @@
-"""RAdam."""
+"""RAdam: rectified Adam."""
 
 from stepwell.graph.ops import Term, sqrt, where
 from stepwell.rules.hyperparams import BELOW_ONE, NON_NEGATIVE
@@ -40,12 +40,13 @@ def radam(
         p = p - lr * m / (1 - b1**t) * (r * sqrt(1 - b2**t) / (sqrt(v) + eps) if rho > 5 else 1)
 
     Args:
-        lr: The learning rate. Until rho passes 5, it multiplies the gradient's own scale.
+        lr: The learning rate. Until rho passes 5, it multiplies the momentum without dividing by
+            v's root, as in SGD.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v), as in :func:`adam`.
-        eps: Added to the root before bias correction.
+        eps: Added to the square root of the second moment, before bias correction.
         weight_decay: Adds this multiple of the weight to the gradient.
         decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,18 +1,18 @@
-"""A recipe is a rule with its hyperparameters."""
+"""``Recipe``: an update rule with values for its hyperparameters, as ``sw.adamw()`` returns."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from stepwell.rules.hyperparams import REQUIRED, Clean, Hyperparam, unknown_name
 from stepwell.rules.modifiers import MODIFIERS
+from stepwell.types import GroupView
 
 if TYPE_CHECKING:
     from stepwell.rules.rule import Rule
 
-# Keys of a parameter group that belong to the optimizer.
+# Keys of a parameter group that the optimizer itself uses, so no hyperparameter may have them.
 RESERVED = frozenset(
     {"params", "recipe", "backend", "lazy", "clip_norm", "clip_value", "skip_nonfinite"}
     | {"rounding", "state_dtype", "seed", "ema_decay", "monitor"}
@@ -20,19 +20,21 @@ RESERVED = frozenset(
 
 
 class Recipe:
-    """A rule with its hyperparameters. Immutable, and usable from every front end.
+    """An update rule with values for its hyperparameters, such as ``sw.adamw(lr=1e-3)``.
+
+    A recipe is immutable, and works with every front end.
 
     Attributes:
-        name: What messages and checkpoints call it.
+        name: The recipe's name in error messages and checkpoints.
         hyperparams: A read-only mapping of every hyperparameter to its value.
     """
 
     __slots__ = ("hyperparams", "name", "rule")
     rule: Rule
     name: str
-    hyperparams: Mapping[str, Any]
+    hyperparams: GroupView
 
-    def __init__(self, rule: Rule, hyperparams: Mapping[str, Any], name: str) -> None:
+    def __init__(self, rule: Rule, hyperparams: GroupView, name: str) -> None:
         values = {key: declared.default for key, declared in rule.declared.items()}
         for key in hyperparams:
             if key not in values and not rule.takes_any and key not in RESERVED:
@@ -48,7 +50,7 @@ class Recipe:
             values[key] = self.clean(key, value)
         object.__setattr__(self, "hyperparams", MappingProxyType(values))
 
-    def using(self, **hyperparams: Any) -> Recipe:
+    def using(self, **hyperparams: object) -> Recipe:
         """Return a copy with some hyperparameters changed."""
         return Recipe(self.rule, {**self.hyperparams, **hyperparams}, self.name)
 
@@ -56,6 +58,7 @@ class Recipe:
         return self.rule.declared.get(key, Hyperparam())
 
     def clean(self, key: str, value: object) -> Clean:
+        """Validate a value for the hyperparameter ``key``, and return its canonical form."""
         return self.declared(key).clean(f"{self.name}: {key}", value)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -64,14 +67,15 @@ class Recipe:
     def __delattr__(self, name: str) -> NoReturn:
         self.__setattr__(name, None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Recipe, (self.rule, dict(self.hyperparams), self.name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._identity() == other._identity()
 
-    def _identity(self) -> tuple[Any, ...]:
-        # By their text, since True is an option and 1.0 a number, though Python finds them equal.
+    def _identity(self) -> tuple[object, ...]:
+        # Compare values by repr. Python says that True == 1.0, but a rule treats a bool and a
+        # number differently.
         return self.rule, self.name, {key: repr(value) for key, value in self.hyperparams.items()}
 
     def __hash__(self) -> int:
@@ -87,7 +91,7 @@ class Recipe:
 
 
 def require_recipe(value: object) -> Recipe:
-    """Return a recipe, or explain how to get one from what was passed in its place."""
+    """Return ``value`` if it is a recipe. Otherwise raise a TypeError that says how to make one."""
     if isinstance(value, Recipe):
         return value
     hint = ".using(lr=...)" if hasattr(value, "using") else "(...)" if callable(value) else None

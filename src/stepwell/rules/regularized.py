@@ -1,4 +1,4 @@
-"""The relatives of Adagrad whose l1 penalty makes weights exactly zero."""
+"""AdagradDA, FTRL and proximal Adagrad, whose l1 penalty makes weights exactly zero."""
 
 import math
 
@@ -14,7 +14,8 @@ _SUM = Slot(init="initial_accumulator_value")
 _START = {"initial_weight": StartingWeights()}
 _LIMITS = dict.fromkeys(("l1", "l2", "initial_accumulator_value"), NON_NEGATIVE)
 _START_LIMITS = {"initial_accumulator_value": NON_NEGATIVE}
-_LEAST_RATE = 2.0**-100  # Dividing by less could overflow float32, so it counts as 0.
+# A learning rate up to this counts as 0, since dividing by it could overflow float32.
+_LEAST_RATE = 2.0**-100
 
 
 def _penalized(
@@ -23,7 +24,7 @@ def _penalized(
     """Return ``scale * shrink(stiffness * start - z, l1) / divisor``.
 
     ``divisor / scale`` must be ``stiffness + l2``. The result is computed as ``start`` plus a
-    change, so a weight that nothing pulls on keeps its exact value.
+    change, so a weight with no gradient and no penalty keeps its exact value.
     """
     unpenalized = stiffness * start - z
     change = ratio(scale * (-z - clip(unpenalized, -l1, l1) - l2 * start), divisor)
@@ -31,7 +32,10 @@ def _penalized(
 
 
 def _dual_average(g: Term, s: Term, t: Term, start: Term, *, lr: Term, l1: Term, l2: Term) -> Term:
-    """Return AdagradDA's weights, which move away from ``start``, or from zero for ``None``."""
+    """Update AdagradDA's state and return the new weights.
+
+    ``start`` is the weights before the first step, or ``None`` to start from zero.
+    """
     s.grad_sum = z = s.grad_sum + g
     root = sqrt(accumulate(s, g * g))
     divisor = l2 * t * lr + root
@@ -54,7 +58,7 @@ def adagrad_da_rule(
     l2: Term,
     initial_accumulator_value: Term,
 ) -> Term:
-    """As in TensorFlow, the weights start from zero, whatever they were."""
+    """AdagradDA as in TensorFlow, which ignores the initial weights and starts from zero."""
     return Assign(_dual_average(g, s, t, None, lr=lr, l1=l1, l2=l2))
 
 
@@ -67,7 +71,7 @@ def adagrad_da_from_weights_rule(
 
 @variant(adagrad_da_rule, limits={"stride": POSITIVE})
 def adagrad_da_strided(p: Term, g: Term, s: Term, t: Term, *, stride: Term, **rest: Term) -> Term:
-    """The count grows by ``stride`` at each step."""
+    """AdagradDA whose step count grows by ``stride`` at each step, rather than by 1."""
     return adagrad_da_rule(p, g, s, stride * t, **rest)
 
 
@@ -84,7 +88,10 @@ def _leader(
     lr_power: Term,
     l2_shrinkage: Term,
 ) -> Term:
-    """Return FTRL's weights, which move away from ``start``, or from zero for ``None``."""
+    """Update FTRL's state and return the new weights.
+
+    ``start`` is the weights before the first step, or ``None`` to start from zero.
+    """
     power = 0.5 if lr_power is None else -lr_power  # A literal 0.5 is traced as a square root.
     before, after = s.sum**power, accumulate(s, g * g) ** power
     moving = lr > _LEAST_RATE
@@ -122,7 +129,7 @@ def ftrl_rule(
     l2_shrinkage: Term,
     initial_accumulator_value: Term,
 ) -> Term:
-    """As in TensorFlow and Keras, the weights start from zero, whatever they were."""
+    """FTRL as in TensorFlow and Keras, which ignores the initial weights and starts from zero."""
     penalties = {"l1": l1, "l2": l2, "l2_shrinkage": l2_shrinkage}
     return Assign(_leader(p, g, s, None, lr=lr, beta=beta, lr_power=lr_power, **penalties))
 
@@ -163,7 +170,7 @@ def adagrad_da(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad by dual averaging, from the weights p0 that it starts with.
+    """Adagrad with dual averaging and l1 and l2 penalties. p0 is the initial weights.
 
     ::
 
@@ -181,7 +188,7 @@ def adagrad_da(
             there while its mean gradient, ``grad_sum`` (z) over t, is within this.
         l2: The strength of the squared penalty, for each step.
         initial_accumulator_value: Where ``sum`` (h) starts.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -208,7 +215,7 @@ def ftrl(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """FTRL-Proximal, from the weights p0 that it starts with.
+    """FTRL-Proximal (follow the regularized leader), for sparse models. p0 is the initial weights.
 
     ::
 
@@ -222,7 +229,8 @@ def ftrl(
     you write to the weights, call the optimizer's ``reset``. The penalties pull toward zero.
 
     Args:
-        lr: The learning rate. At 0 the weights stand still, and z lacks the term over ``lr``.
+        lr: The learning rate. At 0 the weights do not move, and z's update leaves out the term that
+            divides by ``lr``.
         l1: The strength of the absolute penalty, for the whole run. A weight that starts at zero
             stays there while ``linear`` (z) is within this.
         l2: The strength of the squared penalty, for the whole run.
@@ -230,7 +238,7 @@ def ftrl(
         lr_power: How an element's rate falls with ``sum`` (h). At 0 it is constant.
         l2_shrinkage: A squared penalty for each step, which stays out of h.
         initial_accumulator_value: Where h starts.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -253,7 +261,7 @@ def proximal_adagrad(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad, followed by the exact step for an l1 and an l2 penalty.
+    """Adagrad, followed by the proximal step for an l1 and an l2 penalty.
 
     ::
 
@@ -267,7 +275,7 @@ def proximal_adagrad(
         l1: The strength of the absolute penalty, for each step.
         l2: The strength of the squared penalty, for each step.
         initial_accumulator_value: Where ``sum`` (h) starts. Above 0, as there is no epsilon.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

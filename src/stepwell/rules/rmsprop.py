@@ -1,4 +1,4 @@
-"""RMSprop, and the places that its rate can take."""
+"""RMSprop, with the variants that other frameworks use."""
 
 from stepwell.graph.ops import Term, maximum
 from stepwell.rules.hyperparams import FRACTION, NON_NEGATIVE
@@ -28,9 +28,10 @@ def general_rmsprop(
     nesterov: bool = False,
     bias_correction: bool = False,
     eps_in_root: bool = False,
-    lr_inside: bool = False,  # The buffer sums steps, so a new rate reaches only new gradients.
+    lr_inside: bool = False,  # Apply lr before momentum, so a new lr affects only new gradients.
     incremental: bool = False,
 ) -> Term:
+    """RMSprop with the options that other frameworks' versions need."""
     s.square_avg = v = average(s.square_avg, alpha, g, squared=True, incremental=incremental)
     if centered:
         s.grad_avg = m = average(s.grad_avg, alpha, g, incremental=incremental)
@@ -61,7 +62,10 @@ def rmsprop_rule(
 
 @variant(general_rmsprop)
 def rmsprop_velocity(p: Term, g: Term, s: Term, t: Term, *, lr: Term, **rest: Term) -> Term:
-    """With ``lr_inside``, the buffer holds the weight's change: the negative of the step."""
+    """RMSprop with the momentum buffer's sign reversed.
+
+    With ``lr_inside``, the buffer then holds the weight's change, rather than the step to subtract.
+    """
     return -general_rmsprop(p, g, s, t, lr=-lr, **rest)
 
 
@@ -69,7 +73,7 @@ def rmsprop_velocity(p: Term, g: Term, s: Term, t: Term, *, lr: Term, **rest: Te
 def rmsprop_rescaled_buffer(
     p: Term, g: Term, s: Term, t: Term, *, lr: Term, momentum: Term, **rest: Term
 ) -> Term:
-    """With ``lr_inside``, the rate multiplies the old buffer again at every step."""
+    """RMSprop with an effective momentum of ``lr * momentum``, as in Caffe2's optimizer class."""
     return general_rmsprop(p, g, s, t, lr=lr, momentum=lr * momentum, **rest)
 
 
@@ -94,11 +98,11 @@ def rmsprop(
     Args:
         lr: The learning rate.
         alpha: The decay of ``square_avg`` (v) and ``grad_avg``.
-        eps: Added to the root.
+        eps: Added to the square root in the denominator.
         weight_decay: Adds this multiple of the weight to the gradient.
         momentum: The decay of ``momentum_buffer`` (b). At 0 there is none.
         centered: Subtract the square of ``grad_avg`` from v, stopping at 0.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

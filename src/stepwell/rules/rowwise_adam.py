@@ -1,4 +1,4 @@
-"""Adam for embedding tables, in which each row keeps its own time."""
+"""Adam for embedding tables, with a step count and one second moment for each row."""
 
 from stepwell.graph.ops import Term, log, sqrt, tanh, where
 from stepwell.graph.reductions import row_mean
@@ -11,7 +11,7 @@ from stepwell.rules.slots import Slot
 
 
 def _correction(beta: Term, count: Term) -> Term:
-    """Return ``1 - beta**count``, in a form that keeps its digits in float32."""
+    """Return the bias correction ``1 - beta**count``, in a form that stays accurate in float32."""
     half = tanh(log(beta) * -0.5 * count)
     return 2 * half / (1 + half)
 

@@ -1,4 +1,4 @@
-"""Rprop."""
+"""Rprop: resilient backpropagation, which uses only the gradient's sign."""
 
 import math
 
@@ -45,7 +45,7 @@ def rprop(
         lr: Where ``step_size`` starts. Changing it after the first step has no effect.
         etas: The factors ``(shrink, grow)``.
         step_sizes: The smallest and the largest step.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

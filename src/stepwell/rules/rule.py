@@ -1,4 +1,4 @@
-"""A rule is the maths of an update, with its slots and the hyperparameters that it takes."""
+"""``Rule`` and the ``@sw.rule`` decorator: an update function, its state and hyperparameters."""
 
 from __future__ import annotations
 
@@ -24,17 +24,20 @@ from stepwell.rules.hyperparams import (
 from stepwell.rules.modifiers import MODIFIERS, Update, modified
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.slots import Slot
+from stepwell.types import Group, GroupView
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What a recipe does beside its maths. The defaults are torch's.
+    """How a rule treats sparse gradients, missing gradients and step counts. Defaults are torch's.
 
     Attributes:
-        lazy: The default of the optimizer's option of that name.
-        missing: What a ``None`` gradient means.
-        count: What the rule's ``t`` counts: the steps of its own tensor, every step of the
-            optimizer, or every update of any tensor that has this rule.
+        lazy: The default of the optimizer's ``lazy`` option, under which rows that a sparse
+            gradient does not list are left alone.
+        missing: What a ``None`` gradient does: skip the parameter, count as zeros, or raise.
+        count: What the rule's ``t`` counts. ``"tensor"`` is the steps of its own tensor,
+            ``"global"`` every step of the optimizer, and ``"shared"`` every update of any tensor
+            that has this rule.
     """
 
     lazy: bool = False
@@ -43,19 +46,26 @@ class Policy:
 
 
 class EvaluationPoint(NamedTuple):
-    """Declares that the weights to evaluate are those to train, less a share of a slot."""
+    """Tells ``eval()`` how to get the evaluation weights of a rule such as schedule-free AdamW.
+
+    They are the training weights minus ``share(hyperparams)`` times the state named ``slot``.
+    """
 
     slot: str
-    share: Callable[[Mapping[str, Any]], float]  # Of the hyperparameters.
+    share: Callable[[GroupView], float]
 
 
 class Rule:
-    """An update rule, made by :func:`rule`. Calling it runs the plain function."""
+    """An optimizer's update function, with the state and hyperparameters that it declares.
+
+    Make one with :func:`rule`. Calling it runs the plain function.
+    """
 
     name: str
     policy = Policy()
-    choices: Mapping[str, bool] = MappingProxyType({})  # Arguments that chose this rule.
-    kept: tuple[str, ...] = ()  # Slots that are stored even if the maths leaves them alone.
+    # Constructor flags that selected this rule, such as Paddle's lazy_mode.
+    choices: Mapping[str, bool] = MappingProxyType({})
+    kept: tuple[str, ...] = ()  # Slots that are stored even if the function never assigns them.
     evaluation: EvaluationPoint | None = None
 
     def __init__(
@@ -78,47 +88,53 @@ class Rule:
         self.take_hyperparams(declare(self.name, defaults, slots, limits, switches, self.takes_any))
 
     def take_hyperparams(self, own: dict[str, Hyperparam]) -> None:
-        """Take these hyperparameters, and the modifiers that they leave free."""
+        """Declare the rule's own hyperparameters, plus each modifier that it does not handle.
+
+        The modifiers are ``weight_decay``, ``decoupled_weight_decay`` and ``maximize``.
+        """
         self.modifiers = [name for name in MODIFIERS if name not in own]
         if "weight_decay" in own and "decoupled_weight_decay" not in own:
             self.modifiers.remove("decoupled_weight_decay")
         self.declared = own | {name: MODIFIERS[name] for name in self.modifiers}
 
-    def __call__(self, /, *p_g_s_t: Term, **hyperparams: Any) -> Term:
+    def __call__(self, /, *p_g_s_t: Term, **hyperparams: Term) -> Term:
         if len(p_g_s_t) != 4:
             raise TypeError(
                 f"{self.name}(p, g, s, t, ...) is the maths; a recipe is {self.name}.using(lr=...)"
             )
-        caller = CALLER.get()  # A rule that another calls is a part of that one.
+        # When one rule calls another, the outer rule stays the owner of any totals.
+        caller = CALLER.get()
         with calling(caller.owner if caller else self, p_g_s_t[3]):
             return self._function(*p_g_s_t, **hyperparams)
 
-    def using(self, **hyperparams: Any) -> Recipe:
+    def using(self, **hyperparams: object) -> Recipe:
         """Return the recipe that runs this rule with the given hyperparameters.
 
-        Beside its own, every rule takes ``weight_decay``, ``decoupled_weight_decay`` and
-        ``maximize``. A rule that names the first itself does not get the second.
+        Besides its own hyperparameters, every rule takes ``weight_decay``,
+        ``decoupled_weight_decay`` and ``maximize``. A rule that has its own ``weight_decay``
+        argument does not get ``decoupled_weight_decay``.
         """
         return Recipe(self, hyperparams, self.name)
 
     @property
     def is_built_in(self) -> bool:
-        """Whether this is one of stepwell's own rules, which read nothing but their arguments."""
+        """True for stepwell's own rules. They read only their arguments, so traces are cached."""
         return str(self.__module__).startswith("stepwell.")
 
     def owner_of(self, slot: str) -> object:
-        """Return the rule or wrapper that has declared a slot."""
+        """Return the rule or wrapper that declared the state with this name."""
         return self
 
-    def update(self, p: Term, g: Term, s: Any, t: Term, hyperparams: Mapping[str, Any]) -> Update:
-        """Run the rule inside its modifiers."""
+    def update(self, p: Term, g: Term, s: Term, t: Term, hyperparams: GroupView) -> Update:
+        """Run the rule with its modifiers applied: ``maximize`` and weight decay."""
         own = dict(hyperparams)
         stages = {name: own.pop(name) for name in self.modifiers}
         with calling(self, t):
             return modified(lambda g: self(p, g, s, t, **own), p, g, lr=own["lr"], **stages)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        # A decorated function's name now means the rule, so only the rule can go by that name.
+    def __reduce__(self) -> str | tuple[object, ...]:
+        # The decorator rebinds the function's name to the rule. Pickle then cannot find the
+        # function by name, so the rule is pickled by that name instead.
         if getattr(sys.modules.get(self.__module__), self.name, None) is self:
             return str(self.name)
         return Rule, self._arguments
@@ -132,16 +148,19 @@ class Rule:
 
 @functools.lru_cache(maxsize=256)
 def keeping(rule: Rule, slots: tuple[str, ...]) -> Rule:
-    """Return a twin of a rule that stores these slots, whether or not it changes them."""
+    """Return a copy of a rule that stores these slots, even if it never assigns them."""
     twin = object.__new__(type(rule))
     vars(twin).update(vars(rule), kept=(*rule.kept, *slots))
     return twin
 
 
-def read_signature(
-    function: Callable[..., Term], inputs: int
-) -> tuple[dict[str, Any] | None, bool]:
-    """Return the hyperparameters that follow so many inputs, and whether ``**rest`` does."""
+def read_signature(function: Callable[..., Term], inputs: int) -> tuple[Group | None, bool]:
+    """Read the hyperparameters from the signature of a rule's or a wrapper's function.
+
+    Returns:
+        The default of each argument after the first ``inputs`` positional ones, or ``None`` if the
+            function has too few positional arguments; and whether it takes ``**kwargs``.
+    """
     parameters = list(inspect.signature(function).parameters.values())
     defaults = {
         p.name: REQUIRED if p.default is p.empty else p.default
@@ -155,13 +174,13 @@ def read_signature(
 
 def declare(
     owner: str,
-    defaults: Mapping[str, Any],
+    defaults: GroupView,
     slots: Mapping[str, Slot],
     limits: Mapping[str, Limits],
     switches: Mapping[str, float],
     takes_any: bool = False,
 ) -> dict[str, Hyperparam]:
-    """Gather what a function and its decorator say of each hyperparameter."""
+    """Build each hyperparameter's declaration from its default and the decorator's arguments."""
     static = [name for slot in slots.values() for name in slot.shaped_by]
     starts = (slot.init for slot in slots.values() if isinstance(slot.init, str))
     declared = {}
@@ -177,7 +196,7 @@ def declare(
 def read_declarations(
     function: object, state: str | Iterable[str] | Mapping[str, Slot], **by_name: Any
 ) -> tuple[dict[str, Slot], dict[str, Limits], dict[str, float]]:
-    """Check a decorator's arguments. Returns the slots, the limits and the switches."""
+    """Validate the arguments of ``@sw.rule`` or ``@sw.wrapper``. Return slots, limits, switches."""
     if function is not None and not callable(function):
         raise TypeError(f"slots are named by keyword: @sw.rule(state={function!r})")
     for keyword, given in by_name.items():
@@ -208,21 +227,23 @@ def rule(
     state: str | Iterable[str] | Mapping[str, Slot] = (),
     limits: Mapping[str, Limits] | None = None,
     switches: Mapping[str, float] | None = None,
-) -> Any:
+) -> Rule | Callable[[Callable[..., Term]], Rule]:
     """Turn a function ``(p, g, s, t, *, lr, ...)`` into a :class:`Rule`.
 
-    The function gets the parameter, its gradient, its state and the step from 1. It assigns to
-    the slots of ``s`` and returns the step to subtract, or :class:`Assign`. Hyperparameters that
-    are booleans or ``None`` are options, for a plain ``if``. Numbers are traced, so changing one
-    compiles nothing.
+    The function gets the parameter, its gradient, its optimizer state and the step count from 1.
+    Each piece of state is a slot: an attribute of ``s`` that the function reads and assigns. The
+    function returns the step to subtract, or :class:`Assign`. Hyperparameters that are booleans or
+    ``None`` arrive as they are, so a plain ``if`` can test them. Numbers arrive as traced values,
+    so changing one compiles nothing.
 
     Args:
         function: The rule, when the decorator is used without arguments.
         state: The slots' names, or a :class:`Slot` for each name.
-        limits: For any hyperparameter, the lowest and highest value that it or each of its members
-            may take; or a ``range`` of whole numbers; or a ``frozenset`` of names, which are
-            options. A tuple's members may each have bounds of their own.
-        switches: For any hyperparameter, the value at which the rule receives ``None``.
+        limits: The values that each hyperparameter may take: ``(lowest, highest)``, a ``range`` of
+            whole numbers, or a ``frozenset`` of strings, which a plain ``if`` can test. For a tuple
+            such as ``betas``, give one pair for all members, or a pair for each.
+        switches: For any hyperparameter, the value that turns it off. The rule then receives
+            ``None``, and can leave a term out. An example is ``{"momentum": 0}``.
 
     Example:
         >>> import stepwell as sw
@@ -248,7 +269,10 @@ def variant(
     limits: Mapping[str, Limits] | None = None,
     switches: Mapping[str, float] | None = None,
 ) -> Callable[[Callable[..., Term]], Rule]:
-    """Make a rule of a function that passes ``**rest`` on to ``base``, and has its slots too."""
+    """Return a decorator like :func:`rule`, for a function that passes ``**rest`` on to ``base``.
+
+    The new rule inherits the slots and hyperparameters of ``base``, and may add its own.
+    """
 
     def decorate(function: Callable[..., Term]) -> Rule:
         made = rule(state={**base.state, **(state or {})}, limits=limits, switches=switches)(
@@ -262,4 +286,5 @@ def variant(
 
 
 def _own(rule: Rule) -> dict[str, Hyperparam]:
+    """Return a rule's hyperparameter declarations, without the modifiers that every rule gets."""
     return {k: declared for k, declared in rule.declared.items() if k not in rule.modifiers}

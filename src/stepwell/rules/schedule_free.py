@@ -1,9 +1,9 @@
 """Schedule-free AdamW.
 
 The paper has three sequences: z takes the steps, x is their average, and gradients are taken at
-y = x + (1 - b1) * (z - x). The weights hold y, and one slot holds z - x. Unlike z itself, that
-starts at zero, so it is right for rows that a lazy step has not yet met; and it is small, so
-it loses little in a narrow type.
+y = x + (1 - b1) * (z - x). Here the weights hold y, and the state holds z - x rather than z. The
+difference starts at zero, so it is already right for rows that a lazy step has not yet visited. It
+is also small, so it loses little precision in a 16-bit or 8-bit type.
 """
 
 from stepwell.graph.ops import Term, maximum, sqrt
@@ -38,7 +38,8 @@ def schedule_free_adamw_rule(
     warmup_steps: Term,
     r: Term,
     weight_lr_power: Term,
-    train_mode: bool = False,  # The front ends read it. As a hyperparameter, it is saved.
+    # Only the front ends read this. It is a hyperparameter so that checkpoints save it.
+    train_mode: bool = False,
 ) -> Term:
     b1, b2 = betas
     lr = warmed(lr, t, warmup_steps)
@@ -49,7 +50,7 @@ def schedule_free_adamw_rule(
     s.exp_avg_sq = v = average(s.exp_avg_sq, b2, g, squared=True)
     root = sqrt(1 - b2**t)
     step = lr * decaying(root * g / (sqrt(v) + eps * root), weight_decay, p)
-    gap = s.z_minus_x - step  # z has stepped, and x now covers the share c of the way to it.
+    gap = s.z_minus_x - step  # z has stepped. Now x moves the fraction c of the way to z.
     s.z_minus_x = gap - c * gap
     return (1 - b1) * step - (b1 * c) * gap
 
@@ -70,7 +71,7 @@ def schedule_free_adamw(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """AdamW that averages its weights in place of a decaying rate, as in ``schedulefree``.
+    """Schedule-free AdamW, as in ``schedulefree``: it averages weights rather than decaying lr.
 
     ::
 
@@ -83,13 +84,13 @@ def schedule_free_adamw(
 
     Args:
         lr: The learning rate, which needs no schedule.
-        betas: The share of x in the weights, and the decay of ``exp_avg_sq`` (v).
-        eps: Added to the root after bias correction.
+        betas: The fraction of x in the weights, and the decay of ``exp_avg_sq`` (v).
+        eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Adds this multiple of the weight to z's step.
         warmup_steps: The steps over which the rate rises from 0.
         r: Above 0, later steps count for more in the average.
         weight_lr_power: How much less the steps of the warm-up count.
-        maximize: Ascend.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,4 +1,4 @@
-"""Stochastic gradient descent, and the forms that momentum takes."""
+"""Stochastic gradient descent, with the variants of momentum that frameworks use."""
 
 from stepwell.graph.ops import Term, is_new, where
 from stepwell.rules.hyperparams import NON_NEGATIVE
@@ -30,7 +30,11 @@ def sgd_rule(
 
 @variant(sgd_rule)
 def sgd_first_replaces(p: Term, g: Term, s: Term, t: Term, **rest: Term) -> Term:
-    """A new buffer is replaced, also if an earlier listing of the same tensor has filled it."""
+    """SGD whose first step overwrites the momentum buffer rather than adding to it.
+
+    This matters if a tensor is listed twice, so that its first update has already filled the new
+    buffer.
+    """
     if rest["momentum"] is not None:
         s.momentum_buffer = where(is_new(s.momentum_buffer, t), 0, s.momentum_buffer)
     return sgd_rule(p, g, s, t, **rest)
@@ -40,13 +44,16 @@ def sgd_first_replaces(p: Term, g: Term, s: Term, t: Term, **rest: Term) -> Term
 def sgd_velocity(
     p: Term, g: Term, s: Term, t: Term, *, lr: Term, momentum: Term, nesterov: bool = False
 ) -> Term:
-    """The buffer holds the weight's change, so a new rate reaches only new gradients."""
+    """SGD with momentum whose buffer holds the weight's change, learning rate included.
+
+    A new learning rate therefore affects only new gradients.
+    """
     return -heavy_ball(s, -lr * g, momentum, nesterov=nesterov)
 
 
 @rule(state="momentum_buffer", limits=_LIMITS)
 def sgd_momentum_squared(p: Term, g: Term, s: Term, t: Term, *, lr: Term, momentum: Term) -> Term:
-    """Bengio's form of Nesterov momentum, but on the velocity after its update."""
+    """Chainer's Nesterov momentum: Bengio's formula, applied to the already updated velocity."""
     v = -sgd_velocity(p, g, s, t, lr=lr, momentum=momentum)
     return Assign(p + momentum * momentum * v - (1 + momentum) * lr * g)
 
@@ -70,10 +77,10 @@ def sgd(
     Args:
         lr: The learning rate.
         momentum: The decay of the buffer ``momentum_buffer``. At 0 there is none.
-        dampening: The share of each gradient that is kept out of the buffer.
+        dampening: The fraction of each gradient that is kept out of the buffer.
         weight_decay: Adds this multiple of the weight to the gradient.
-        nesterov: Step from where the momentum is about to lead.
-        maximize: Ascend.
+        nesterov: Use Nesterov momentum.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

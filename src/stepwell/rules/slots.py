@@ -1,16 +1,17 @@
-"""The kinds of state that a rule can declare."""
+"""Slots: the named pieces of optimizer state that a rule declares, such as ``exp_avg``."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from stepwell.graph.levels import Level, Shaped, count_from_zero, read_axes
 from stepwell.rules.hyperparams import number
+from stepwell.types import GroupView
 
 _LEVELS = {
     "element": Level.ELEMENT,
@@ -22,11 +23,17 @@ _LEVELS = {
 
 @dataclass(frozen=True)
 class Sizes:
-    """A slot's shape function, with the values of the hyperparameters that it reads."""
+    """Computes the shape of a ``Slot(shape=...)`` from its parameter's shape, with a cache.
 
-    function: Callable[..., Any]
-    prefix: str = ""  # Of those hyperparameters' names, in a wrapper.
-    values: tuple[tuple[str, Any], ...] = ()
+    Attributes:
+        function: The user's shape function.
+        prefix: What a wrapper has put before the names of the hyperparameters that it reads.
+        values: The values of those hyperparameters, by keyword.
+    """
+
+    function: Callable[..., tuple[int, ...]]
+    prefix: str = ""
+    values: tuple[tuple[str, object], ...] = ()
 
     @property
     def keywords(self) -> list[str]:
@@ -38,7 +45,7 @@ class Sizes:
         return {}
 
     def __call__(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if shape not in self._known:  # Every step asks.
+        if shape not in self._known:  # Cached, because this runs at every step.
             self._known[shape] = self._find(shape)
         return self._known[shape]
 
@@ -53,7 +60,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Slot:
-    """One piece of a rule's state.
+    """One piece of the optimizer state that a rule keeps, such as Adam's ``exp_avg``.
 
     Args:
         init: The starting value, or the name of the hyperparameter that holds it.
@@ -97,29 +104,29 @@ class Slot:
 
     @property
     def shaped_by(self) -> list[str]:
-        """The hyperparameters that its shape depends on."""
+        """The names of the hyperparameters that the slot's shape depends on."""
         sizes = self.shape
         return [sizes.prefix + key for key in sizes.keywords] if isinstance(sizes, Sizes) else []
 
-    def given(self, hyperparams: Mapping[str, Any]) -> Self:
-        """Return the slot with the shape that some hyperparameters give it."""
+    def given(self, hyperparams: GroupView) -> Self:
+        """Return a copy of the slot whose shape function uses these hyperparameter values."""
         if not isinstance(sizes := self.shape, Sizes):
             return self
         values = tuple((key, hyperparams[sizes.prefix + key]) for key in sizes.keywords)
         return replace(self, shape=Sizes(sizes.function, values=values))
 
     def prefixed(self, prefix: str) -> Self:
-        """Return the slot for hyperparameters whose names have gained a prefix."""
+        """Return a copy that refers to its hyperparameters by prefixed names, for a wrapper."""
         init = prefix + self.init if isinstance(self.init, str) else self.init
         shape = replace(self.shape, prefix=prefix) if isinstance(self.shape, Sizes) else None
         return replace(self, init=init, shape=shape)
 
     def fits(self, ndim: int) -> bool:
-        """Tell whether a parameter with so many axes has those that the slot reduces."""
+        """Tell whether a parameter with ``ndim`` axes has every axis in ``reduced``."""
         return all(-ndim <= axis < ndim for axis in read_axes(self.reduced))
 
     def level(self, ndim: Callable[[], int]) -> Level:
-        """Return what the slot varies over. Only one with reduced axes asks for ``ndim``."""
+        """Return what the slot varies over. ``ndim()`` is called only if it has reduced axes."""
         if self.shape:
             return Shaped(sizes=self.shape)
         if not self.reduced:
@@ -128,14 +135,15 @@ class Slot:
 
 
 class Derivable(Slot):
-    """A slot that its rule can work out from the step, so that a given state may lack it."""
+    """A slot that a loaded state may lack, because its rule can derive it from the step count."""
 
 
 @dataclass(frozen=True)
 class StartingWeights(Derivable):
-    """A copy of the weights that a run started from.
+    """A slot that holds a copy of the weights from before the first step.
 
-    A state that has the rule's other slots and lacks this one is from a run that started at zero.
+    If a loaded state has the rule's other slots but not this one, the starting weights are taken to
+    be zero.
     """
 
     from_weight: bool = field(default=True, kw_only=True)

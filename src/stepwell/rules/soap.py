@@ -24,6 +24,7 @@ def _square(
     merge_dims: bool,
     data_format: str,
 ) -> tuple[int, int]:
+    """Return the shape of the Gram matrix and of the eigenbasis for one axis of a parameter."""
     axes = Axes(max_precondition_dim, merge_dims, data_format == "channels_last")
     return (axes.side(shape, axis),) * 2
 
@@ -32,12 +33,14 @@ _MATRICES = [Slot(shape=partial(_square, axis)) for axis in range(MOST_AXES)]
 
 
 def _read(s: Term, name: str, count: int) -> list[Term]:
+    """Read a matrix for each of ``count`` axes from the state, such as ``s.Q0`` and ``s.Q1``."""
     if count > MOST_AXES:
         raise ValueError(f"SOAP takes at most {MOST_AXES} axes, got {count}")
     return [getattr(s, f"{name}{axis}") for axis in range(count)]
 
 
 def _write(s: Term, **matrices: Term) -> None:
+    """Store a matrix for each axis in the state: ``Q=[a, b]`` sets ``s.Q0`` and ``s.Q1``."""
     for name, values in matrices.items():
         for axis, value in enumerate(values):
             setattr(s, f"{name}{axis}", value)
@@ -86,7 +89,8 @@ def soap_rule(
     b1, b2 = (where(n == 0, 1, beta) for beta in betas)  # The first step only finds the bases.
     coordinates = _rotated(g, axes, bases)
     s.exp_avg = r = m = average(s.exp_avg, b1, g)
-    if count:  # While the bases stand still, this spares a third of the rotations.
+    # Keeping m in rotated form saves one rotation in three while the bases do not change.
+    if count:
         r = average(s.exp_avg_rotated, b1, coordinates)
     s.exp_avg_sq = v = average(s.exp_avg_sq, b2, coordinates, squared=True)
     u = _rotated(r / (sqrt(v) + eps), axes, bases, back=True)
@@ -122,7 +126,7 @@ def soap(
     eps: float = 1e-8,
     maximize: bool = False,
 ) -> Recipe:
-    """SOAP, as in ``pytorch-optimizer``: Adam, in bases that follow each axis's gradients.
+    """SOAP, as in ``pytorch-optimizer``: Adam, run in the eigenbases of Shampoo's preconditioner.
 
     ::
 
@@ -131,22 +135,24 @@ def soap(
         GG0, GG1 = the averages of g @ g.T and of g.T @ g, whose eigenvectors Q0 and Q1 follow
 
     The first step only finds the bases. An axis of length n takes ``2 * n**2`` numbers of state.
-    The steps use m's coordinates, ``exp_avg_rotated``, which each refresh finds anew from m.
+    The steps use ``exp_avg_rotated``, which is m in those bases. Each refresh of the bases
+    recomputes it from m.
 
     Args:
         lr: The learning rate.
         betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        shampoo_beta: That of the Gram matrices. ``None`` is the second beta.
+        shampoo_beta: The decay of the Gram matrices GG0 and GG1. ``None`` is the second beta.
         weight_decay: Decays the weight itself, after the step.
         precondition_frequency: The steps between two refreshes of the bases.
-        max_precondition_dim: A longer axis is left as it is. Keep it below a vocabulary's size.
+        max_precondition_dim: A longer axis is not preconditioned. Keep it below the vocabulary's
+            size.
         merge_dims: Join neighbouring axes, such as a convolution's, up to that length.
         precondition_1d: Give vectors a basis too.
         correct_bias: Correct the averages as Adam does.
         normalize_gradient: Scale each tensor's step to a root mean square of 1.
         data_format: With ``"channels_last"``, the last of four axes is merged as the second.
-        eps: Added to the root.
-        maximize: Ascend.
+        eps: Added to the square root in the denominator.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -1,4 +1,4 @@
-"""A wrapper turns any recipe into another, by a function that calls its update."""
+"""``@sw.wrapper``: builds modifications, such as Lookahead, that apply to any recipe."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from itertools import count
-from typing import Any, overload
+from typing import overload
 
 from stepwell.graph.caller import calling
 from stepwell.graph.ops import Term
@@ -16,10 +16,14 @@ from stepwell.rules.modifiers import Assign, Update
 from stepwell.rules.recipe import Recipe, require_recipe
 from stepwell.rules.rule import Rule, declare, read_declarations, read_signature
 from stepwell.rules.slots import Slot
+from stepwell.types import GroupView
 
 
 class Wrapper:
-    """Made by :func:`wrapper`. Call it with a recipe and its own hyperparameters."""
+    """A modification of any recipe, such as Lookahead, made by :func:`wrapper`.
+
+    Call it with a recipe and the wrapper's own hyperparameters to get a new recipe.
+    """
 
     def __init__(
         self,
@@ -40,17 +44,17 @@ class Wrapper:
         self._rules: weakref.WeakValueDictionary[Rule, Wrapped] = weakref.WeakValueDictionary()
 
     def around(self, inner: Rule) -> Wrapped:
-        """Return the one rule that is this wrapper around another."""
+        """Return the rule that applies this wrapper to ``inner``. The result is cached."""
         return self._rules.get(inner) or self._rules.setdefault(inner, Wrapped(self, inner))
 
-    def __call__(self, recipe: Recipe, /, **hyperparams: Any) -> Recipe:
+    def __call__(self, recipe: Recipe, /, **hyperparams: object) -> Recipe:
         rule = self.around(require_recipe(recipe).rule)
         for name in hyperparams.keys() - self.declared.keys():
             raise TypeError(unknown_name(self.name, "hyperparameter", name, self.declared))
         own = {rule.prefix + name: value for name, value in hyperparams.items()}
         return Recipe(rule, {**recipe.hyperparams, **own}, f"{self.name}({recipe.name})")
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         name = getattr(self.function, "__name__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
@@ -61,7 +65,11 @@ class Wrapper:
 
 
 class Wrapped(Rule):
-    """A rule inside a wrapper, whose slots and hyperparameters have its name as a prefix."""
+    """A rule inside a wrapper.
+
+    The wrapper's slots and hyperparameters get its name as a prefix, as in ``lookahead_k``, so that
+    they cannot clash with those of the inner rule.
+    """
 
     def __init__(self, wrapper: Wrapper, inner: Rule) -> None:
         self._wrapper, self._inner, self.name = wrapper, inner, f"{wrapper.name}({inner.name})"
@@ -82,10 +90,10 @@ class Wrapped(Rule):
     def owner_of(self, slot: str) -> object:
         return self._inner.owner_of(slot) if slot in self._inner.state else self
 
-    def __call__(self, p: Term, g: Term, s: Any, t: Term, /, **hyperparams: Any) -> Term:
+    def __call__(self, p: Term, g: Term, s: Term, t: Term, /, **hyperparams: Term) -> Term:
         return Assign(self.update(p, g, s, t, dict.fromkeys(self.modifiers) | hyperparams).weight)
 
-    def update(self, p: Term, g: Term, s: Any, t: Term, hyperparams: Mapping[str, Any]) -> Update:
+    def update(self, p: Term, g: Term, s: Term, t: Term, hyperparams: GroupView) -> Update:
         wrapper, rest, seen = self._wrapper, dict(hyperparams), []
         own = {name: rest.pop(self.prefix + name) for name in wrapper.declared}
         own |= {"lr": rest["lr"]} if wrapper.reads_rate else {}
@@ -100,15 +108,16 @@ class Wrapped(Rule):
             raise TypeError("a wrapper calls update(p, g) once, since that advances the state")
         return seen[0] if result is seen[0] else Update(p, seen[0].grad, result, inner=seen[0])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._wrapper.around, (self._inner,)
 
 
 class _Prefixed:
-    """State under prefixed names, shown to a wrapper under its own."""
+    """The state ``s`` as a wrapper sees it: ``s.slow`` stands for the slot ``lookahead_slow``."""
 
-    def __init__(self, state: Any, prefix: str) -> None:
-        vars(self)[" "] = (state, prefix)  # No slot's name can be spelt so.
+    def __init__(self, state: object, prefix: str) -> None:
+        # The key is a space, so that it cannot clash with a slot's name.
+        vars(self)[" "] = (state, prefix)
 
     def __getattr__(self, name: str) -> Term:
         state, prefix = vars(self)[" "]
@@ -128,16 +137,23 @@ def wrapper(
     limits: Mapping[str, Limits] | None = None,
     switches: Mapping[str, float] | None = None,
 ) -> Callable[[Callable[..., Term]], Wrapper]: ...
-def wrapper(function: Callable[..., Term] | None = None, *, state: Any = (), **by_name: Any) -> Any:
-    """Turn a function ``(update, p, g, s, t, *, ...)`` into one from a recipe to a recipe.
+def wrapper(
+    function: Callable[..., Term] | None = None,
+    *,
+    state: str | Iterable[str] | Mapping[str, Slot] = (),
+    **by_name: object,
+) -> Wrapper | Callable[[Callable[..., Term]], Wrapper]:
+    """Turn a function ``(update, p, g, s, t, *, ...)`` into a wrapper, which modifies any recipe.
 
-    The function calls ``update(p, g)`` once, which runs the recipe and gives its new ``weight``,
-    its ``step``, its ``decay`` and the ``grad`` that it saw. It returns that update, the whole
-    amount to subtract, or :class:`Assign`. The keywords are those of :func:`rule`.
+    The function must call ``update(p, g)`` once. That runs the wrapped recipe, and returns an
+    object with the new ``weight``, the ``step``, the weight ``decay`` and the ``grad`` that the
+    recipe saw. The function returns that object, the whole amount to subtract, or :class:`Assign`.
+    The decorator's keywords are those of :func:`rule`.
 
-    The wrapper's own slots and hyperparameters get its name as a prefix, and an argument named
-    ``lr`` gets the recipe's rate. The recipe keeps its own, and its totals and its ``eval()``. One
-    that decays by itself has that in ``decay`` if it returns ``step + share * p``.
+    The wrapper's own slots and hyperparameters get its name as a prefix. An argument named ``lr``
+    gets the recipe's learning rate. The wrapped recipe keeps its own names, its totals and its
+    ``eval()``. If a rule applies weight decay itself and returns ``step + factor * p``, the second
+    term is reported as ``decay``.
 
     Example:
         >>> import stepwell as sw

@@ -1,4 +1,4 @@
-"""The built-in wrappers."""
+"""The built-in wrappers, ``lookahead`` and ``cautious``, which modify any recipe."""
 
 from stepwell.graph.ops import Term, maximum, where
 from stepwell.graph.reductions import mean
@@ -8,7 +8,7 @@ from stepwell.rules.recipe import Recipe
 from stepwell.rules.slots import Slot
 from stepwell.rules.wrapper import wrapper
 
-_LEAST_SHARE = 1e-3  # Of the elements that a rescaled step counts as moving.
+_LEAST_SHARE = 1e-3  # The floor on the fraction of unmasked elements that cautious divides by.
 
 
 @wrapper(state={"slow": Slot(from_weight=True)}, limits={"k": STEPS, "alpha": FRACTION})
@@ -23,24 +23,26 @@ def _cautious(update: Term, p: Term, g: Term, s: Term, t: Term, *, rescale: bool
     u = update(p, g)
     agrees = ((u.step > 0) & (u.grad > 0)) | ((u.step < 0) & (u.grad < 0))
     mask = where(agrees, 1.0, 0.0)
-    step = u.step * mask  # A product, so that a NaN shows.
+    step = u.step * mask  # Multiply rather than select, so that a NaN step is not hidden.
     return (step * (1 / maximum(mean(mask), _LEAST_SHARE)) if rescale else step) + u.decay
 
 
 def lookahead(recipe: Recipe, k: int = 5, alpha: float = 0.5) -> Recipe:
-    """Go back, every ``k`` steps, to a point on the way that those steps have made.
+    """Lookahead: every ``k`` steps, pull the weights back toward where they were ``k`` steps ago.
 
     ::
 
         p = the recipe's new weight
         if t % k == 0:  p = slow = slow + alpha * (p - slow)
 
-    It adds the slot ``lookahead_slow``, which starts as the weights, and no pass.
+    This adds the state ``lookahead_slow``, which starts as a copy of the weights. It needs no extra
+    pass over memory.
 
     Args:
         recipe: Any recipe.
-        k: The steps between two returns. In the result it is ``lookahead_k``.
-        alpha: The share of the way that is kept, as ``lookahead_alpha``.
+        k: The number of steps between pull-backs. The new recipe calls it ``lookahead_k``.
+        alpha: The fraction of those steps' progress that is kept. The new recipe calls it
+            ``lookahead_alpha``.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -66,8 +68,8 @@ def cautious(recipe: Recipe, rescale: bool = True) -> Recipe:
 
     Args:
         recipe: Any recipe.
-        rescale: Divide by the mask's mean, which takes one more pass. In the result it is
-            ``cautious_rescale``.
+        rescale: Divide by the mask's mean, which takes one more pass over memory. The new recipe
+            calls it ``cautious_rescale``.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -10,13 +10,14 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 import stepwell as sw
 from stepwell.backends.cpu import threads
 from stepwell.plan.options import BackendName
+from stepwell.types import Array
 
 _DEPENDENCIES = "numpy|llvmlite|safetensors|array-api-compat"
 _FRAMEWORKS = (
@@ -38,7 +39,7 @@ def versions(names: str) -> list[str]:
     return [f"{name} {importlib.metadata.version(name)}" for name in found]
 
 
-def _jit() -> Any:
+def _jit() -> ModuleType:
     from stepwell.backends.llvm import jit  # noqa: PLC0415  (a broken llvmlite is worth reporting)
 
     return jit
@@ -61,14 +62,14 @@ def _threads(count: int) -> str:
     return f"{count}, on OpenMP ({runtime.name})" if runtime else f"{count}, stepwell's own"
 
 
-def _verdict(weights: Any) -> str:
-    """Judge a step of SGD from ones, on ones, at a rate of a quarter."""
+def _verdict(weights: Array) -> str:
+    """Check the result of a trial SGD step: weights and gradients of 1, at lr=0.25, give 0.75."""
     if bool((weights != 0.75).any()):
         raise ArithmeticError(f"a trial step gave {weights.tolist()}, where 0.75 is right")
     return "works"
 
 
-def _try_arrays(xp: Any, backend: BackendName) -> str:
+def _try_arrays(xp: ModuleType, backend: BackendName) -> str:
     weights = xp.ones(19, xp.float32)
     sw.Optimizer([weights], sw.sgd(lr=0.25), backend=backend).step([xp.ones_like(weights)])
     return _verdict(weights)
@@ -89,13 +90,15 @@ def _try_tensors(device: BackendName) -> str:
     return _verdict(weights) + where
 
 
-def _needing(package: str, answer: Callable[[Any], str]) -> str:
+def _needing(package: str, answer: Callable[[ModuleType], str]) -> str:
+    """Call ``answer`` with the imported package, or report that it is not installed."""
     if importlib.util.find_spec(package) is None:
         return f"unusable: {package} is not installed"
     return answer(importlib.import_module(package))
 
 
 def _questions() -> Iterator[tuple[str, Callable[[], str]]]:
+    """Yield each line of the report as a label and a function that computes its text."""
     yield "stepwell", lambda: sw.__version__
     yield "Python", lambda: f"{platform.python_version()} ({platform.python_implementation()})"
     yield "system", platform.platform
@@ -124,7 +127,7 @@ def main() -> None:
         print(f"{label + ':':18}", end="", flush=True)  # If the process dies, this shows where.
         try:
             answer = ask() or "none"
-        except Exception as error:  # The report is for installations that are broken.
+        except Exception as error:  # The report must also work on a broken installation.
             answer = f"unusable: {type(error).__name__}: {error}"
         print(" ".join(answer.split()), flush=True)
 

@@ -1,8 +1,10 @@
-"""The average of the weights that ``ema_decay`` keeps, over all of the optimizer's steps.
+"""The exponential moving average of the weights that the ``ema_decay`` option keeps.
 
-A weight that sits idle does not move, so after a gap its average is
-``weight + decay**gap * (average - weight)``. That is applied when the weight is next stepped or
-the average is read. The decay may be scheduled, so time is kept as the sum of its logarithms.
+The average advances at every optimizer step, even for a weight that the step does not update. Such
+an idle weight does not move, so after ``gap`` steps its average is
+``weight + decay**gap * (average - weight)``. That formula is applied when the weight is next
+updated or the average is read. The decay may follow a schedule, so elapsed time is kept as the sum
+of ``log(decay)`` over the steps, called the clock.
 """
 
 from collections.abc import Callable
@@ -15,9 +17,11 @@ from stepwell.rules.parts import average, single
 from stepwell.rules.slots import Derivable, Slot
 
 AVERAGE = "weight:average"
-CLOCK = "weight:clock"  # The time that has passed for the tensor. Whole steps set it back to 0.
-# The clock's reading when each row was last stepped. Row values may be float32, so it is in two
-# parts, which add up. Only a table whose steps leave some rows alone has these.
+# The sum of log(decay) over the steps not yet applied to the tensor's average. A step that updates
+# every row sets it back to 0.
+CLOCK = "weight:clock"
+# The clock's value when each row was last updated. Per-row state may be float32, so the value is
+# split into two parts that add up to it. Only a table whose steps skip some rows has these.
 VISITS = ("weight:visit", "weight:visit_rest")
 TIMES = (CLOCK, *VISITS)
 
@@ -26,25 +30,39 @@ SLOTS: dict[str, Slot] = {
     CLOCK: Derivable(per="tensor"),
     **dict.fromkeys(VISITS, Derivable(per="row")),
 }
-_LONGEST_TICK = -50.0  # In place of log(0). What is left of an average is then below rounding.
+# The floor on log(decay), for a decay of 0. exp(-50) of an old average is below rounding.
+_LONGEST_TICK = -50.0
 
 
 class Stores(NamedTuple):
-    """New values by slot: for a step with a gradient, and for one without."""
+    """The new values of the average's state, by key.
+
+    Attributes:
+        stepped: For a step in which the parameter has a gradient.
+        idle: For a step in which it has none.
+    """
 
     stepped: dict[str, Term]
     idle: dict[str, Term]
 
 
 def caught_up(old: Term, weight: Term, share: Term, call: Callable[..., Term] = record) -> Term:
-    """Return an average once only ``share`` is left of its distance. ``call`` applies an op."""
+    """Bring an average up to date after steps in which its weight did not move.
+
+    ``share`` is the product of those steps' decays. ``call`` applies an op by name, to traced
+    values by default.
+    """
     return call("where", share == 1, old, weight + share * (old - weight))
 
 
 def trace_average(
     load: Callable[[str], Term], before: Term, after: Term, decay: Term, idle: Level
 ) -> Stores:
-    """Follow a weight from ``before`` to ``after``. What may sit ``idle`` is a tensor or a row."""
+    """Trace the update of the weight average, for a step that takes ``before`` to ``after``.
+
+    ``load`` reads a piece of state by key. ``idle`` is the unit that a step may skip: a whole
+    tensor (``Level.TENSOR``) or single rows (``Level.ROW``).
+    """
     lag = clock = load(CLOCK)
     later = clock + maximum(log(decay), _LONGEST_TICK)
     times: dict[str, Term] = {CLOCK: 0.0}
@@ -58,4 +76,5 @@ def trace_average(
 
 
 def _parts(time: Term) -> tuple[Term, Term]:
+    """Split a float64 time into its float32 rounding and the remainder."""
     return single(time), time - single(time)

@@ -1,7 +1,9 @@
-"""Dividing a graph between the fused passes and the array library, which works between them.
+"""Divides a rule's work between the fused kernels and the array library (NumPy, torch or JAX).
 
-Passes do all the work on elements. The library runs a rule's calls, and computes the small values
-that vary along only some axes. The two hand each other arrays of scratch.
+A pass is one fused loop over a parameter's memory, and passes do all the elementwise work. A cut is
+the array library's work between two passes: it runs the rule's ``sw.call`` functions, and computes
+the small values that vary along only some axes, such as Adafactor's column means. Passes and cuts
+hand each other values in scratch arrays, which last for one step.
 """
 
 import math
@@ -11,9 +13,12 @@ from typing import NamedTuple
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import PREDICATES, REDUCTIONS, Node, ancestors
 
-Stores = tuple[tuple[int, int], ...]  # (operand, node)
+# A store writes a node's value to an operand (the parameter, a slot or a scratch array). Each pair
+# is (operand index, node position).
+Stores = tuple[tuple[int, int], ...]
 
-# What a pass can do with no help: values at these levels, and these reductions of elements.
+# What a fused pass can compute without the array library: values at these levels, and these
+# reductions of elements.
 _FUSED_LEVELS = (Level.UNIFORM, Level.OPTIMIZER, Level.TENSOR, Level.ROW, Level.ELEMENT)
 _FUSED_REDUCTIONS = {
     ("sum", Level.TENSOR),
@@ -24,7 +29,13 @@ _FUSED_REDUCTIONS = {
 
 
 class Scratch(NamedTuple):
-    """An operand that lasts for one step. Unless it is ``wide``, it has the compute type."""
+    """A temporary array that carries a value between a fused pass and the array library.
+
+    Attributes:
+        level: What the array varies over, which gives its shape.
+        wide: True for float64. Otherwise it has the dtype that the step computes in.
+        start: Its initial value, from which a reduction accumulates.
+    """
 
     level: Level
     wide: bool
@@ -32,13 +43,14 @@ class Scratch(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The library's work after one pass.
+    """The work that the array library does between one fused pass and the next.
 
     Attributes:
-        inputs: The elements that the pass stores for calls.
-        partials: The reductions that the pass accumulates, over this process's elements.
-        nodes: The reductions to complete and the calls to make, in order.
-        results: What the library stores for later passes.
+        inputs: The arguments of ``sw.call`` functions that the pass writes to scratch arrays.
+        partials: The reductions that the pass accumulates in scratch arrays. They cover only this
+            process's shard.
+        nodes: The reductions that the library completes and the calls that it makes, in order.
+        results: The values that the library writes to scratch arrays for later passes.
     """
 
     inputs: Stores
@@ -48,18 +60,25 @@ class Cut(NamedTuple):
 
 
 class Division:
-    """A graph's nodes and stores, shared out. The scratch operands follow those in ``levels``.
+    """Assigns each node and store of a graph to the fused passes or to the array library.
 
-    ``earliest`` gives for each total the first pass that may sum it.
+    Args:
+        graph: The nodes of the traced rule.
+        levels: What each operand (parameter, gradient or slot) varies over. Scratch arrays are
+            numbered after these.
+        stores: The node that is written to each operand.
+        measured: The node of the gradient's squared norm, if an option such as clipping needs it.
+        earliest: For each ``sw.total``, the first pass that may sum it.
 
     Attributes:
         nodes: The graph as the passes see it, with loads in place of the library's results.
-        levels: Each operand's, as the passes see it.
+        levels: Each operand's level as the passes see it, including the scratch arrays.
         ready: For each node, the first pass that can use its value.
         fused: The nodes that the passes compute or load.
-        totals: Their nodes. The passes see them as sums, which are completed between passes.
-        shared_stores: Those of per-optimizer slots, which are done once and by no pass.
-        cuts: One after each pass but the last, or none if the passes need no help.
+        totals: The nodes of ``sw.total``. A pass sums each over one tensor, and the sums of all
+            tensors are added between passes.
+        shared_stores: The stores to per-optimizer slots, which are done once, outside any pass.
+        cuts: The library's work after each pass but the last. Empty if it has none.
     """
 
     def __init__(
@@ -74,20 +93,22 @@ class Division:
         self.scratch: list[Scratch] = []
         self.totals = tuple(i for i, node in enumerate(graph) if node.op == "total")
         helped = not ({*levels} <= {*_FUSED_LEVELS} and all(map(self._is_fusable, graph)))
-        theirs = {i for i, node in enumerate(graph) if helped and self._is_librarys(node)}
+        library_nodes = {i for i, node in enumerate(graph) if helped and self._needs_library(node)}
         self.library_stores = tuple(s for s in stores if helped and _is_partial(levels[s[0]]))
         self.shared_stores = tuple(s for s in stores if levels[s[0]] is Level.OPTIMIZER)
         others = self.library_stores + self.shared_stores
         self.fused_stores = tuple(s for s in stores if s not in others)
-        elements = {i for i, node in enumerate(graph) if node.level is Level.ELEMENT} - theirs
-        roots = [*theirs, *(i for _, i in self.library_stores)]
+        elements = {
+            i for i, node in enumerate(graph) if node.level is Level.ELEMENT
+        } - library_nodes
+        roots = [*library_nodes, *(i for _, i in self.library_stores)]
         needed = ancestors(graph, roots, {*elements, *self.totals})
         self._steps = [i for i in needed if graph[i].op in {*REDUCTIONS, "call"} - {"total"}]
-        self.ready = self._find_ready(theirs, measured, earliest)
+        self.ready = self._find_ready(library_nodes, measured, earliest)
         roots = [*(i for _, i in self.fused_stores), *self.totals]
         roots += [arg for i in self._steps for arg in self._elements_of(graph[i])]
-        # Scratch holds floats, so a pass makes its own comparisons.
-        handed = {i for i in theirs if graph[i].op not in PREDICATES}
+        # Scratch arrays hold only floats, so a pass recomputes comparisons itself.
+        handed = {i for i in library_nodes if graph[i].op not in PREDICATES}
         self.fused = ancestors(graph, roots, handed)
         ends = [*(i for _, i in stores), *self.totals]
         self.early_passes = max(int(helped), *(self.ready[i] for i in ends))
@@ -100,7 +121,10 @@ class Division:
         self.levels = [_as_fused(x) if x is Level.OPTIMIZER else x for x in self.levels]
 
     def _elements_of(self, node: Node) -> list[int]:
-        """List the arguments that only a pass can supply. A call can take another's result."""
+        """List the per-element arguments of a node that a fused pass must supply.
+
+        A call that takes another call's result gets it straight from the array library.
+        """
         graph = self._graph
         elements = (arg for arg in node.args if graph[arg].level is Level.ELEMENT)
         return [arg for arg in elements if not node.op == graph[arg].op == "call"]
@@ -110,27 +134,32 @@ class Division:
             return (node.op, node.level) in _FUSED_REDUCTIONS and bool(self._elements_of(node))
         return node.op != "call" and node.level in _FUSED_LEVELS
 
-    def _is_librarys(self, node: Node) -> bool:
+    def _needs_library(self, node: Node) -> bool:
         return _is_partial(node.level) or not self._is_fusable(node)
 
     def _find_ready(
-        self, theirs: set[int], measured: int | None, earliest: Sequence[int]
+        self, library_nodes: set[int], measured: int | None, earliest: Sequence[int]
     ) -> list[int]:
-        """The gradient's norm, if it is ``measured`` for an option, is there from the start."""
+        """Return, for each node, the first pass that can use its value.
+
+        The node ``measured``, the gradient's squared norm, is computed before the first pass.
+        """
         ready, steps = list[int](), set(self._steps)
         for i, node in enumerate(self._graph):
             ends_pass = i in steps or (not node.level.axes and i != measured)
             waits = self._elements_of(node) if ends_pass else ()
-            least = earliest[node.index] + 1 if node.op == "total" else int(i in theirs)
+            least = earliest[node.index] + 1 if node.op == "total" else int(i in library_nodes)
             ready.append(max([least, *(ready[a] + (a in waits) for a in node.args)]))
         return ready
 
     def _add(self, scratch: Scratch, seen_as: Level) -> int:
+        """Add a scratch array that passes read at level ``seen_as``. Return its operand index."""
         self.scratch.append(scratch)
         self.levels.append(seen_as)
         return len(self.levels) - 1
 
     def _cut(self, number: int) -> Cut:
+        """Plan the array library's work after pass ``number``, and add its scratch arrays."""
         graph, inputs, partials, results = self._graph, [], [], []
         arguments = [
             a for i in self._steps if graph[i].op == "call" for a in self._elements_of(graph[i])
@@ -147,7 +176,8 @@ class Division:
             op, args, level, _ = graph[i]
             spent = [a for a in args if a in self._inputs and arguments.count(a) == 1]
             if op == "call" and level is Level.ELEMENT and spent:
-                operand = self._inputs[spent[0]]  # The result takes its argument's place.
+                # The result reuses the scratch array of its argument.
+                operand = self._inputs[spent[0]]
             else:
                 operand = self._add(Scratch(level, wide=not level.axes), _as_fused(level))
             self.nodes[i] = Node("load", (), level, operand)
@@ -156,11 +186,16 @@ class Division:
 
 
 def _is_partial(level: Level) -> bool:
+    """Tell whether a level is an array that is not per-element, such as one number per row."""
     return bool(level.axes) and level is not Level.ELEMENT
 
 
 def _as_fused(level: Level) -> Level:
-    """A pass reads any other level as elements, with strides of 0 along the axes that it lacks."""
+    """Return the level at which a fused pass reads a value.
+
+    A level that kernels do not know is read as elements, with a stride of 0 along the axes that it
+    lacks. A per-optimizer value is read as a per-tensor one.
+    """
     if level is Level.OPTIMIZER:
         return Level.TENSOR
     return level if level in _FUSED_LEVELS else Level.ELEMENT

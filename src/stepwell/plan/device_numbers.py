@@ -1,4 +1,7 @@
-"""Hyperparameters that are arrays on a GPU, which the host must not wait to read."""
+"""Hyperparameters that are GPU arrays, such as a tensor ``lr``, which the CPU must not read.
+
+Reading one would make the CPU wait for the GPU.
+"""
 
 import math
 import sys
@@ -6,6 +9,7 @@ from typing import Any
 
 from stepwell.formats.dtypes import FLOAT_TYPES, type_name
 from stepwell.rules.hyperparams import Hyperparam, Range
+from stepwell.types import Array
 
 
 def on_gpu(value: object) -> bool:
@@ -16,22 +20,27 @@ def on_gpu(value: object) -> bool:
     return cupy is not None and isinstance(value, cupy.ndarray)
 
 
-def dtype_name(array: Any) -> str | None:
+def dtype_name(array: Array | None) -> str | None:
     return None if array is None else type_name(array.dtype)
 
 
 def limits_of(declared: Hyperparam, indices: tuple[int, ...]) -> Range:
+    """Return the bounds of a hyperparameter, or of its member at ``indices`` if it is a tuple."""
     limits: Any = declared.limits or (-math.inf, math.inf)
     found: Range = limits[indices[0]] if isinstance(limits[0], tuple) else limits
     return found
 
 
 def hide_device_numbers(
-    value: Any, declared: Hyperparam, at: tuple[int, ...] = ()
-) -> tuple[Any, Any]:
-    """Put a valid number in place of each one on a GPU, since reading that would wait.
+    value: Array, declared: Hyperparam, at: tuple[int, ...] = ()
+) -> tuple[object, object]:
+    """Replace each GPU scalar in a hyperparameter by a valid float, so that it can be validated.
 
-    Returns the value, and the types of what was hidden, or ``None`` if nothing was.
+    Reading the real number would wait for the GPU. ``at`` is the index within a tuple.
+
+    Returns:
+        The value with the placeholders, and the array class and dtype of each replaced number,
+            nested like the value. The second is ``None`` if nothing was replaced.
     """
     if isinstance(value, tuple | list) and value:
         members, hidden = zip(
@@ -41,11 +50,12 @@ def hide_device_numbers(
         return (members, hidden) if any(hidden) else (value, None)
     if not on_gpu(value) or math.prod(value.shape) != 1 or isinstance(declared.default, bool):
         return value, None
-    if declared.static or isinstance(declared.limits, range | frozenset):  # It checks only bounds.
+    # The GPU can check only a number's bounds, so these are read on the CPU.
+    if declared.static or isinstance(declared.limits, range | frozenset):
         return value, None
     try:
         low, high = limits_of(declared, at)
-    except IndexError:  # It has the wrong form, which cleaning will report.
+    except IndexError:  # The tuple is too long, which validation will report.
         return value, None
     if (dtype := dtype_name(value)) not in FLOAT_TYPES:
         return value, None

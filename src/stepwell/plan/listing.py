@@ -1,4 +1,4 @@
-"""A plan as text, for people."""
+"""Formats a plan as readable text, for ``explain``."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from stepwell.plan.cuts import Stores
 from stepwell.plan.program import Pass
 from stepwell.plan.trace import Plan
 
-_DEEPEST_LINE = 16  # Of the ops that one line may nest.
+_DEEPEST_LINE = 16  # The most ops that one line may nest.
 _PROPERTIES = ("position", "population", "precision")
 _SYMBOLS = {
     "add": "+",
@@ -27,7 +27,7 @@ _SYMBOLS = {
 
 
 def listing(plan: Plan) -> list[str]:
-    """Write out what each pass computes, and at which level."""
+    """Return lines of pseudo-code that show what each pass over memory computes and stores."""
     program = plan.program
     nodes, operands = program.graph, ["p", "g", *(f"s.{name}" for name in plan.slots)]
     operands += [f"scratch[{k}]" for k in range(len(program.scratch))]
@@ -67,7 +67,7 @@ def listing(plan: Plan) -> list[str]:
             op = getattr(call.function, "__name__", op)
             args[-1:] = [f"when={args[-1]}"] if call.conditional else args[-1:]
         elif op == "abs" and nodes[nodes[i].args[0]].op == "const":
-            return args[0]  # The number, at every element.
+            return args[0]  # abs(constant) is how the graph writes a number at every element.
         elif op in REDUCTIONS and plan.ndim and nodes[i].level.axes:
             axes = nodes[nodes[i].args[0]].level.axes - nodes[i].level.axes
             args.append(f"axis={tuple(axis for axis in range(plan.ndim) if axis in axes)}")
@@ -102,13 +102,17 @@ def listing(plan: Plan) -> list[str]:
     for number, one in enumerate(program.passes):
         text += of_pass(f"pass {number + 1}", one)
         for cut in program.cuts[number : number + 1]:
-            stores = cut.results + program.library_stores * (cut is program.cuts[-1])
+            stores = cut.results
+            if cut is program.cuts[-1]:
+                stores += program.library_stores
             order = set(ancestors(nodes, [*cut.nodes, *dict(stores).values()], listed)) - listed
-            text += lines("then in the array library", sorted(order), stores) if order else []
+            if order:
+                text += lines("then in the array library", sorted(order), stores)
             listed |= order
     if program.shared_stores:
         order = set(ancestors(nodes, dict(program.shared_stores).values(), program.totals))
         text += lines("once for all", sorted(order - {*program.totals}), program.shared_stores)
     for title, one in (("finally", program.commit), ("without a gradient", program.idle)):
-        text += of_pass(title, one) if one.stores else []
+        if one.stores:
+            text += of_pass(title, one)
     return text

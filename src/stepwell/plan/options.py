@@ -1,25 +1,28 @@
-"""The keyword options that every optimizer takes."""
+"""The keyword options that every optimizer takes, such as ``clip_norm``, and their validation."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypedDict, get_args
 
 from stepwell.formats.registry import STATE_DTYPES
 from stepwell.plan.trace import Guards
 from stepwell.rules.hyperparams import FRACTION, POSITIVE, flag, number, unknown_name
 from stepwell.rules.recipe import Recipe
+from stepwell.types import Group, GroupView
 
 BackendName = Literal["cpu", "cuda", "foreach", "interpret"]
 Rounding = Literal["nearest", "stochastic", "compensated"]
 GUARDS = Guards._fields
 CLIPPING = ("clip_norm", "clip_value")
-STORAGE = ("rounding", "state_dtype")  # If they were given, a checkpoint does not change these.
+# If the user gave these, loading a checkpoint does not change them.
+STORAGE = ("rounding", "state_dtype")
 PER_PARAMETER = ("lazy", *STORAGE, *CLIPPING)
-# A group that is added takes these from the others.
+# A parameter group that is added later copies these from the existing groups.
 SHARED = ("skip_nonfinite", "seed", "ema_decay", "monitor")
-OPTIONS = (*PER_PARAMETER, *SHARED)  # They live beside the hyperparameters, and are saved.
+OPTIONS = (*PER_PARAMETER, *SHARED)  # Stored and saved in each group, beside its hyperparameters.
 _CHOICES = {"rounding": get_args(Rounding), "state_dtype": STATE_DTYPES}
-_LIKENESS = 0.75  # By difflib's default, weight_decay passes for a misspelt ema_decay.
+# The cutoff for "did you mean". At difflib's default, weight_decay would suggest ema_decay.
+_LIKENESS = 0.75
 NORM_EPS = 1e-6  # Added to the norm that clipping divides by, as in torch's clip_grad_norm_.
 
 
@@ -38,11 +41,11 @@ class Options(TypedDict, total=False):
             default; ``"compensated"`` by two more bytes of state; or to ``"nearest"``, as in torch.
         state_dtype: The type to store state in, by its name or as a dtype object. NumPy needs
             ``ml_dtypes`` for bfloat16.
-        seed: The key to the noise of stochastic rounding.
+        seed: The seed of stochastic rounding's random noise.
         ema_decay: Keep an average of the weights with this decay, for ``averaged()``.
         monitor: Keep each parameter's gradient, update and weight norms in ``norms``.
-        backend: Insist on ``"cpu"`` or ``"cuda"`` kernels, on torch's ``"foreach"`` ops, or on the
-            ``"interpret"`` reference.
+        backend: Force one back end: the ``"cpu"`` or ``"cuda"`` kernels, torch's ``"foreach"`` ops,
+            or the ``"interpret"`` reference implementation.
     """
 
     lazy: bool | None
@@ -50,7 +53,7 @@ class Options(TypedDict, total=False):
     clip_value: float | None
     skip_nonfinite: bool | None
     rounding: Rounding | None
-    state_dtype: Any
+    state_dtype: object
     seed: int | None
     ema_decay: float | None
     monitor: bool | None
@@ -58,6 +61,7 @@ class Options(TypedDict, total=False):
 
 
 def clean_option(name: str, value: Any) -> Any:
+    """Validate one option's value, and return its canonical form. ``None`` means not set."""
     if value is None:
         return None
     if name in _CHOICES:
@@ -76,15 +80,21 @@ def clean_option(name: str, value: Any) -> Any:
     return number(name, value, FRACTION if name == "ema_decay" else (POSITIVE[0], float("inf")))
 
 
-def guards_of(values: Mapping[str, Any]) -> Guards:
-    """Tell which options on the gradients are on. Clipping skips, as a NaN norm spoils it all."""
+def guards_of(values: GroupView) -> Guards:
+    """Return which of a group's clipping, skipping and monitoring options are on.
+
+    ``clip_norm`` turns ``skip_nonfinite`` on by default, since a NaN norm would spoil every weight.
+    """
     clips, skips = bool(values["clip_norm"]), values["skip_nonfinite"]
     skips = clips if skips is None else skips
     return Guards(clips, bool(values["clip_value"]), skips, bool(values["monitor"]))
 
 
-def skipping_together(groups: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
-    """Have groups that are not clipped by norm skip with those that are, since a step is whole."""
+def skipping_together(groups: Sequence[GroupView]) -> Sequence[GroupView]:
+    """Turn on ``skip_nonfinite`` for unclipped groups if another group's ``clip_norm`` implies it.
+
+    A step is skipped for all groups or for none. The given groups are not modified.
+    """
     clipped = next((group for group in groups if group.get("clip_norm") is not None), None)
     if clipped is None or clipped.get("skip_nonfinite") is not None:
         return groups
@@ -96,14 +106,18 @@ def skipping_together(groups: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[s
     ]
 
 
-def leading(groups: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    """Return the options that decide a step: those of a group that is clipped by norm, if any."""
+def leading(groups: Sequence[GroupView]) -> GroupView:
+    """Return the group whose options govern a whole step.
+
+    That is the first group with ``clip_norm``, or else the first group. With no groups, every
+    option is off.
+    """
     none = dict.fromkeys(GUARDS)
     return next((group for group in groups if group["clip_norm"]), groups[0] if groups else none)
 
 
-def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
-    """Refuse options that one step cannot follow for some groups only."""
+def check_agreement(groups: Sequence[GroupView]) -> None:
+    """Raise ValueError if groups disagree on ``clip_norm`` or ``skip_nonfinite``."""
     if len(limits := {group["clip_norm"] for group in groups} - {None}) > 1:
         raise ValueError(
             "clip_norm limits one joint norm, so it must be the same for every group that has it; "
@@ -114,9 +128,9 @@ def check_agreement(groups: Sequence[Mapping[str, Any]]) -> None:
 
 
 def split_options(
-    owner: str, options: Mapping[str, Any], recipes: Iterable[Recipe]
-) -> tuple[dict[str, Any], BackendName | None]:
-    """Check an optimizer's keyword options. Returns those given, and apart the back end."""
+    owner: str, options: GroupView, recipes: Iterable[Recipe]
+) -> tuple[Group, BackendName | None]:
+    """Validate an optimizer's keyword options. Return the back end's name apart from the rest."""
     for name in options:
         if name in Options.__annotations__:
             continue
@@ -132,7 +146,11 @@ def split_options(
     return {k: clean_option(k, options[k]) for k in OPTIONS if k in options}, backend
 
 
-def restored(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that stay live when a checkpoint is loaded."""
+def restored(live: GroupView, saved: GroupView) -> Group:
+    """Return the current options that survive loading a checkpoint.
+
+    These are the options that the checkpoint does not set, and ``rounding`` and ``state_dtype`` if
+    they are set now.
+    """
     kept = {name: live[name] for name in OPTIONS if name in live and saved.get(name) is None}
     return kept | {name: live[name] for name in STORAGE if live.get(name) is not None}

@@ -1,4 +1,4 @@
-"""Telling from a graph which slots would not survive being stored in few bits."""
+"""Finds from a rule's graph which optimizer state is unsafe to store in 8 or 16 bits."""
 
 import functools
 import math
@@ -10,21 +10,27 @@ from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM, PREDICATES, Node, ance
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.trace import Plan, per_plan
 
-# Each step adds rounding noise to a slot. Beyond this decay, what piles up rivals its value.
+# Each step adds rounding noise to a slot. With a decay above this, the accumulated noise is as
+# large as the slot's value.
 SLOWEST_DECAY = 0.9995
+# A slot that keeps more than this fraction of its old value keeps all of it.
 _ALL = 1 - 1e-12
-_NO_DECAY = 1 - 1e-6  # A mean over all steps is beyond this at the late step.
-_LATE_STEP = 1e9  # After any warm-up.
-_MOST_WEIGHT_DECAY = 0.5  # A larger factor is taken to keep the weight.
+_NO_DECAY = 1 - 1e-6  # At _LATE_STEP, a plain mean over all steps has a decay above this.
+_LATE_STEP = 1e9  # The step at which decays are evaluated: after any warm-up.
+# A larger factor on the weight is taken to copy the weight, not to be weight decay.
+_MOST_WEIGHT_DECAY = 0.5
 _AMPLIFIED = "a call mixes its elements, and dividing by other state would amplify their rounding"
 
 
 def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
-    """Return each slot that must stay wider, with the reason. An unknown number is NaN."""
+    """Return each slot that must not be quantized (``state_dtype`` of 8 bits), with the reason.
+
+    ``numbers`` has the values of the plan's hyperparameters, with NaN for any that is unknown.
+    """
     program = plan.program
     nodes, names = program.graph, list(plan.slots)
     scalars = _scalars(plan, numbers)
-    weighty, cancelling = _weighty(plan, scalars), _cancelling(nodes)
+    from_weight, cancelling = _holding_weight(plan, scalars), _cancelling(nodes)
     stores, reasons = dict(program.passes[-1].stores), {}
     sources = {operand: _loads(nodes, node) for operand, node in stores.items()}
     assigned = PARAM in stores and not _share_kept(nodes, scalars, PARAM)[stores[PARAM]]
@@ -34,7 +40,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
         if operand >= FIRST_SLOT and program.levels[operand] is Level.ELEMENT
     }
     lasting = {k for k, kept in shares.items() if kept > _ALL and names[k - FIRST_SLOT] != AVERAGE}
-    feeding = {source for k in lasting if stores[k] not in weighty for source in sources[k]}
+    feeding = {source for k in lasting if stores[k] not in from_weight for source in sources[k]}
     by_sign = sources[PARAM] - _loads(nodes, stores[PARAM], stop=_signs(nodes))
     for operand, kept in shares.items():
         name, node = names[operand - FIRST_SLOT], stores[operand]
@@ -42,7 +48,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             reasons[name] = "it holds weights"
         elif operand in lasting:
             reasons[name] = "it never forgets, so rounding errors would pile up"
-        elif node in weighty:
+        elif node in from_weight:
             reasons[name] = "it holds weights"
         elif math.isnan(kept):
             reasons[name] = "its decay changes during the run or is on a GPU, and may come near 1"
@@ -65,7 +71,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
 
 @per_plan
 def amplified_slots(plan: Plan) -> frozenset[str]:
-    """Name the slots whose rounding errors a step would amplify, even those of 16 bits.
+    """Return the slots whose rounding errors a step would amplify, even when stored in 16 bits.
 
     A call, such as SOAP's rotation, spreads the errors of a slot's large elements over all of its
     result. If that is then divided by other state, in this step or a later one, a small divisor
@@ -86,10 +92,10 @@ def amplified_slots(plan: Plan) -> frozenset[str]:
 
 
 def _mixed_slots(nodes: Sequence[Node], stored: Mapping[int, set[int]]) -> list[set[int]]:
-    """For each node, find the per-element slots that have reached it through a call.
+    """For each node, find the per-element slots whose values reach it through an ``sw.call``.
 
-    ``stored`` has the same for the values that the slots hold. Matrices with a shape of their own,
-    such as bases, are not followed.
+    ``stored`` gives the same set for the value that each slot holds from the step before. Matrices
+    with their own shape, such as SOAP's bases, are not followed.
     """
     sources: list[set[int]] = []
     mixed: list[set[int]] = []
@@ -105,7 +111,7 @@ def _mixed_slots(nodes: Sequence[Node], stored: Mapping[int, set[int]]) -> list[
 
 
 def _divisions_by_state(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
-    """Yield each dividend and divisor, if the divisor comes from state and is not one number.
+    """Yield ``(dividend, divisor)`` for each division by an array that comes from state.
 
     A product with a reciprocal or a power, as in ``x * v**-0.5``, counts as a division too.
     """
@@ -118,18 +124,19 @@ def _divisions_by_state(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
             from_state.add(i)
         if node.op == "divide" and node.args[1] in from_state:
             yield node.args[0], node.args[1]
-            reciprocals |= set() if node.args[0] in from_state else {i}
+            if node.args[0] not in from_state:
+                reciprocals.add(i)
         elif node.op == "pow" and node.args[0] in from_state:
             reciprocals.add(i)
         elif node.op != "call" and reciprocals.intersection(node.args):
             reciprocals.add(i)
-            pairs = (node.args, node.args[::-1]) if node.op == "multiply" else ()
-            yield from ((a, b) for a, b in pairs if b in reciprocals)
+            if node.op == "multiply":
+                yield from ((a, b) for a, b in (node.args, node.args[::-1]) if b in reciprocals)
 
 
 @functools.lru_cache(maxsize=256)
 def unfading_slots(plan: Plan, numbers: tuple[float, ...]) -> frozenset[str]:
-    """Name the slots that may keep all of their old value, and so all of its rounding errors."""
+    """Return the slots that may never decay, such as Adagrad's sum, so rounding errors add up."""
     program, names = plan.program, list(plan.slots)
     scalars = _scalars(plan, numbers)
     return frozenset(
@@ -142,34 +149,36 @@ def unfading_slots(plan: Plan, numbers: tuple[float, ...]) -> frozenset[str]:
 
 
 def steering_slots(plan: Plan) -> set[str]:
-    """Name the slots that the new weights depend on."""
+    """Return the names of the slots that the new weights depend on."""
     operands = _loads(plan.program.graph, dict(plan.program.stores)[PARAM])
     return {name for k, name in enumerate(plan.slots, FIRST_SLOT) if k in operands}
 
 
 def _loads(nodes: Sequence[Node], *roots: int, stop: Container[int] = ()) -> set[int]:
-    """Find the operands that values come from."""
+    """Return the operands (parameter, gradient or slots) that the nodes ``roots`` read."""
     return {nodes[i].index for i in ancestors(nodes, roots, stop) if nodes[i].op == "load"}
 
 
 def _signs(nodes: Sequence[Node]) -> set[int]:
-    """Find the values that keep nothing of a size: comparisons, and the zero of ``sw.sign``."""
+    """Find nodes that discard magnitude: comparisons, and the inner ``where`` of ``sw.sign``."""
     signs = {i for i, node in enumerate(nodes) if node.op in PREDICATES}
     for node in (node for node in nodes if node.op == "where"):
         outer, inner = nodes[node.args[0]], nodes[node.args[2]]
         if outer.op == "less" and inner.op == "where":
             mirrored = nodes[inner.args[0]] == outer._replace(args=outer.args[::-1])
-            signs |= {node.args[2]} if mirrored and not nodes[inner.args[1]].args else set()
+            if mirrored and not nodes[inner.args[1]].args:
+                signs.add(node.args[2])
     return signs
 
 
 def _scalars(plan: Plan, numbers: Sequence[float]) -> dict[int, float]:
-    """Evaluate the scalars for a late step. Those that depend on the tensors are NaN."""
+    """Evaluate the graph's scalar nodes at a very late step. Those that read a tensor are NaN."""
     values: dict[int, float] = {}
     for i, node in enumerate(plan.program.graph):
         if node.op == "const":
             values[i] = node.constant
-        elif node.op == "number":  # A schedule is not to change a slot's format.
+        # lr counts as unknown, so that a schedule never changes a slot's format.
+        elif node.op == "number":
             values[i] = math.nan if plan.sources[node.index] == ("lr",) else numbers[node.index]
         elif node.op in ("new", "single"):
             values[i] = False
@@ -181,7 +190,11 @@ def _scalars(plan: Plan, numbers: Sequence[float]) -> dict[int, float]:
 
 
 def _share_kept(nodes: Sequence[Node], scalars: dict[int, float], operand: int) -> list[float]:
-    """Find how much of a slot's old value each node carries. What is not linear passes it on."""
+    """Return, for each node, the factor by which it contains an operand's old value.
+
+    For ``0.9 * m + 0.1 * g`` and the operand ``m``, that is 0.9. A nonlinear op passes on the
+    largest factor among its arguments.
+    """
     shares: list[float] = []
     for node in nodes:
         op, args = node.op, node.args
@@ -203,38 +216,41 @@ def _share_kept(nodes: Sequence[Node], scalars: dict[int, float], operand: int) 
     return shares
 
 
-def _weighty(plan: Plan, scalars: dict[int, float]) -> set[int]:
-    """Find the element values that hold the weight, other than as a term of weight decay.
+def _holding_weight(plan: Plan, scalars: dict[int, float]) -> set[int]:
+    """Find the per-element nodes that contain the weight, other than as weight decay.
 
-    Such a term is the weight times a small hyperparameter, added to a gradient that the learning
-    rate has not scaled. With the rate in it, the sum would be a new weight.
+    A weight decay term is the weight times a small hyperparameter, added to a gradient that the
+    learning rate has not scaled. If it had been scaled, the sum would be a new weight.
     """
     nodes = plan.program.graph
     factors = {i for i, node in enumerate(nodes) if node.op == "number"}
     rates = {i for i in factors if plan.sources[nodes[i].index] == ("lr",)}
     small = {i for i in factors - rates if not abs(scalars[i]) > _MOST_WEIGHT_DECAY}  # Or NaN.
-    weighty: set[int] = set()
+    holding: set[int] = set()
     decays: set[int] = set()
     from_gradient, from_rate = {i for i, n in enumerate(nodes) if n.is_load_of(GRAD)}, set(rates)
     for i, node in enumerate(nodes):
         for dependents in (from_gradient, from_rate):
             if dependents.intersection(node.args):
                 dependents.add(i)
-        heavy = weighty.intersection(node.args)
+        heavy = holding.intersection(node.args)
         if (node.op, node.detail) == ("load", PARAM):
-            weighty.add(i)
+            holding.add(i)
         elif heavy and node.level is Level.ELEMENT:
             others = [arg for arg in node.args if arg not in heavy]
             added = node.op == "add" and heavy <= decays and from_gradient.intersection(others)
             if not added or from_rate.intersection(others):
-                weighty.add(i)
+                holding.add(i)
             if node.op == "multiply" and small.intersection(others):
                 decays.add(i)
-    return weighty
+    return holding
 
 
 def _cancelling(nodes: Sequence[Node]) -> set[int]:
-    """Find the slots that a divisor has on both sides of a subtraction, however it is spelt."""
+    """Find the slots in a divisor that subtracts state from state, as centered RMSprop's does.
+
+    Such a difference can cancel. Adding a negated term counts as a subtraction too.
+    """
     slots: list[set[int]] = []
     negated: list[bool] = []
     for node in nodes:

@@ -1,4 +1,7 @@
-"""Cutting a graph into the fewest passes over memory, with every value at its own level."""
+"""``Program``: a rule's graph, arranged into the fewest passes over a parameter's memory.
+
+Each value is computed at its own level: once per step, tensor, row or element.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,15 +16,25 @@ from stepwell.plan.zero import ignores_zero_gradient
 
 
 class Sweep(NamedTuple):
-    """One loop over elements: over a row if the program has row values, else over the tensor."""
+    """One loop over elements within a pass.
 
-    rows: tuple[int, ...]  # Row values to compute before the loop.
-    elements: tuple[int, ...]
+    The loop covers one row if the program has per-row values, and otherwise the whole tensor. Each
+    field lists positions of nodes.
+    """
+
+    rows: tuple[int, ...]  # Per-row values to compute before the loop.
+    elements: tuple[int, ...]  # Values to compute for each element.
     sums: tuple[int, ...]  # Reductions that the loop accumulates.
 
 
 class Partial(NamedTuple):
-    """A reduction that a pass accumulates in a float64 operand. A mean is left as a sum."""
+    """A reduction that a pass accumulates for the array library to finish.
+
+    Attributes:
+        operand: The float64 scratch array that receives it.
+        op: The reduction. A mean is left as a sum.
+        source: The node that is reduced.
+    """
 
     operand: int
     op: str
@@ -29,7 +42,16 @@ class Partial(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One trip through memory. A row's sweeps follow each other while it is in the cache."""
+    """One fused traversal of a parameter's arrays.
+
+    A rule needs more than one if it uses a reduction of a whole tensor, such as LAMB's norm.
+
+    Attributes:
+        scalars: The nodes to compute once, before the loops.
+        sweeps: The loops over elements. A row's loops run one after another, while it is in cache.
+        stores: What the pass writes.
+        partials: The reductions that it accumulates for the array library.
+    """
 
     scalars: tuple[int, ...]
     sweeps: tuple[Sweep, ...]
@@ -38,35 +60,40 @@ class Pass(NamedTuple):
 
     @property
     def sums(self) -> tuple[int, ...]:
-        """The tensor reductions that this pass produces."""
+        """The nodes of the whole-tensor reductions that this pass computes."""
         return self.sweeps[-1].sums
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A graph cut into passes, free of names. Equal ones share an object, and so their kernels.
+    """A rule's graph, divided into passes over memory: what a back end compiles and runs.
+
+    Arrays and hyperparameters appear only by index, not by name. Equal programs are one object, so
+    rules with the same maths share kernels. An operand is the parameter, its gradient, a slot or a
+    scratch array.
 
     Attributes:
         graph: The whole graph.
-        nodes: The graph as the passes see it, with loads in place of the library's results.
-            Those of ``norms`` follow.
-        levels: The level of each operand, as the passes see it.
-        scratch: The last operands, which are not state.
+        nodes: The graph as the passes see it, with loads in place of the array library's results.
+            The nodes for ``norms`` are appended.
+        levels: What each operand varies over, as the passes see it.
+        scratch: The temporary arrays, which are the last operands.
         measure: The pass that sums the gradient's squares, if an option needs the norm.
         passes: The passes of the update. Only the last one writes weights or state.
-        cuts: The array library's work after each of the others, if it has any.
-        library_stores: The stores of small slots that are then left to the library too.
-        commit: The stores of tensor-level slots, which wait until no pass can read them.
-        shared_stores: Those of per-optimizer slots, which follow every tensor's passes.
-        totals: The sums that go on over all tensors, in the order that the rule asked.
-        idle: The stores of tensor-level slots in a step for which the tensor has no gradient.
-        sums: Every tensor reduction; that of ``measure`` is first.
+        cuts: The array library's work after each pass but the last. Empty if it has none.
+        library_stores: If there are cuts, the stores to small slots, which the library also does.
+        commit: The stores to per-tensor slots, which wait until no pass needs the old values.
+        shared_stores: The stores to per-optimizer slots, which follow every tensor's passes.
+        totals: The sums over all parameters (``sw.total``), in the order that the rule made them.
+        idle: The stores to per-tensor slots in a step for which the tensor has no gradient.
+        sums: Every whole-tensor reduction. That of ``measure`` is first.
         norms: For ``monitor``, the sums of squares of the gradient, the update and the new weight.
         by_row: Whether the passes go row by row.
-        ignores_zeros: Whether a zero gradient provably changes no weight, and no slot but
-            those that can catch up later.
-        gradient: The node that the rule sees as its gradient.
-        catch_up: For a deferred table, what the last pass first does to all that it loads.
+        ignores_zeros: True if a zero gradient provably changes no weight and no slot, apart from
+            the weight average, which can catch up later.
+        gradient: The node that the rule sees as its gradient, after any clipping.
+        catch_up: For a deferred table, how the last pass first applies the steps that each row has
+            missed.
     """
 
     graph: tuple[Node, ...]
@@ -96,7 +123,7 @@ class Program:
 
     @property
     def total_passes(self) -> tuple[int, ...]:
-        """The pass that sums each total."""
+        """For each ``sw.total``, the index of the pass that sums it."""
         return tuple(n for i in self.totals for n, one in enumerate(self.passes) if i in one.sums)
 
     @property
@@ -104,7 +131,7 @@ class Program:
         return len(self.levels) - len(self.scratch)
 
     def loads(self, one: Pass) -> list[int]:
-        """List the row and element operands that a pass reads."""
+        """List the indices of the per-row and per-element operands that a pass reads."""
         used = {i for sweep in one.sweeps for i in (*sweep.rows, *sweep.elements)}
         loads = {self.nodes[i].index for i in used if self.nodes[i].op == "load"}
         if self.catch_up and one is self.passes[-1]:
@@ -126,40 +153,51 @@ def make_program(
     catch_up: CatchUp | None = None,
     monitor: bool = False,
 ) -> Program:
-    """Cut up a pruned graph. ``gradient`` is the node that the rule sees as its gradient.
+    """Divide a pruned graph into passes. The result is cached, so equal programs are one object.
 
-    The operands in ``catching_up`` may be left alone in a row whose weights do not move.
+    Args:
+        graph: The nodes.
+        levels: What each operand (parameter, gradient or slot) varies over.
+        stores: The node that is written to each operand.
+        gradient: The node that the rule sees as its gradient.
+        measured: The node of the gradient's squared norm, if an option needs it.
+        idle: The stores for a step in which the tensor has no gradient.
+        catching_up: Operands that may be skipped in a row whose weights do not move.
+        earliest: For each ``sw.total``, the first pass that may sum it.
+        catch_up: For a deferred table, how its rows catch up.
+        monitor: Whether to add the norms that the ``monitor`` option reports.
     """
-    shares = Division(graph, levels, stores, measured, earliest)
-    nodes, early = tuple(shares.nodes), []
-    for number in range(shares.early_passes):
-        ready = (i for i in shares.fused if shares.ready[i] == number + 1 and i != measured)
+    division = Division(graph, levels, stores, measured, earliest)
+    nodes, early = tuple(division.nodes), []
+    for number in range(division.early_passes):
+        ready = (i for i in division.fused if division.ready[i] == number + 1 and i != measured)
         sums = tuple(i for i in ready if nodes[i].op in REDUCTIONS and not nodes[i].level.axes)
-        inputs, accumulated = shares.cuts[number][:2] if shares.cuts else ((), ())
+        inputs, accumulated = division.cuts[number][:2] if division.cuts else ((), ())
         partials = tuple(Partial(k, graph[i].op, *graph[i].args) for k, i in accumulated)
         early.append(_pass(nodes, sums, inputs, partials))
-    bulk = tuple(store for store in shares.fused_stores if levels[store[0]].axes)
+    bulk = tuple(store for store in division.fused_stores if levels[store[0]].axes)
     proven = [store for store in bulk if store[0] not in catching_up]
     end = [catch_up.end] if catch_up else []
     recorded = [one.node for one in catch_up.columns] + end if catch_up and catch_up.records else []
-    ignores_zeros = not shares.cuts and ignores_zero_gradient(nodes, proven, gradient)
-    # Only now, since the norms of the rows that a step visits are no reason to visit others.
+    ignores_zeros = not division.cuts and ignores_zero_gradient(nodes, proven, gradient)
+    # Added after the proof above: the monitor's sums must not stop a sparse step from skipping
+    # rows.
     nodes, norms = _with_norms(nodes, dict(bulk).get(PARAM), measured) if monitor else (nodes, ())
     passes = (*early, _pass(nodes, tuple(i for i in norms if i != measured), bulk, also=end))
     return Program(
         graph=graph,
         nodes=nodes,
-        levels=tuple(shares.levels),
-        scratch=tuple(shares.scratch),
+        levels=tuple(division.levels),
+        scratch=tuple(division.scratch),
         measure=None if measured is None else _pass(nodes, (measured,), ()),
         passes=passes,
-        cuts=shares.cuts,
-        library_stores=shares.library_stores,
+        cuts=division.cuts,
+        library_stores=division.library_stores,
         commit=_pass(
-            nodes, (), tuple(s for s in shares.fused_stores if s not in bulk), also=recorded
+            nodes, (), tuple(s for s in division.fused_stores if s not in bulk), also=recorded
         ),
-        shared_stores=shares.shared_stores,
-        totals=shares.totals,
+        shared_stores=division.shared_stores,
+        totals=division.totals,
         idle=_pass(nodes, (), idle),
         sums=(*(() if measured is None else (measured,)), *(i for one in passes for i in one.sums)),
         norms=norms,
@@ -173,7 +211,11 @@ def make_program(
 def _with_norms(
     given: Sequence[Node], weight: int | None, measured: int | None
 ) -> tuple[tuple[Node, ...], tuple[int, ...]]:
-    """Append a monitor's sums. A ``measured`` gradient has its norm even in a skipped step."""
+    """Append the sums of squares of the gradient, the update and the new weight, for ``monitor``.
+
+    Returns the nodes and the three sums' positions. If the gradient's norm is already ``measured``,
+    that node is reused, so the norm is known even when the step is skipped.
+    """
     nodes = list(given)
 
     def add(op: str, *args: int, level: Level = Level.ELEMENT, detail: int | str = 0) -> int:
@@ -184,7 +226,8 @@ def _with_norms(
     old = add("load", detail=PARAM)
     new = old if weight is None else weight
     update = add("subtract", new, old)
-    if nodes[new].level is not Level.ELEMENT:  # One value for many elements counts for each.
+    # Broadcast to elements, so that the sum counts each one.
+    if nodes[new].level is not Level.ELEMENT:
         new = add("add", old, update)
     sources = {"grad": add("load", detail=GRAD), "update": update, "weight": new}
     sums = [add("sum_squares", i, level=Level.TENSOR, detail=k) for k, i in sources.items()]
@@ -192,7 +235,7 @@ def _with_norms(
 
 
 def _row_means(nodes: Sequence[Node], among: Sequence[int]) -> list[tuple[int, ...]]:
-    """Group the means of rows so that each group needs only earlier groups."""
+    """Group the per-row means into rounds, each of which depends only on earlier rounds."""
     depth: dict[int, int] = {}
     rounds: dict[int, list[int]] = {}
     for i in among:
@@ -210,7 +253,10 @@ def _pass(
     partials: tuple[Partial, ...] = (),
     also: Sequence[int] = (),
 ) -> Pass:
-    """``also`` lists further scalars to compute."""
+    """Build the pass that computes some reductions and stores, with every node that they need.
+
+    ``also`` lists further scalars to compute.
+    """
 
     def inputs(reductions: tuple[int, ...]) -> list[int]:
         return [nodes[i].args[0] for i in reductions]

@@ -1,10 +1,9 @@
-"""Live hyperparameters: read at every step, checked and planned only when they change."""
+"""Reads a group's hyperparameters at every step, and validates and plans only on a change."""
 
 import functools
 import math
 import operator
 from array import array
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import compress, repeat
 from typing import Any
@@ -14,38 +13,58 @@ from stepwell.graph.levels import Level
 from stepwell.plan.device_numbers import hide_device_numbers, limits_of
 from stepwell.plan.options import OPTIONS, clean_option, guards_of
 from stepwell.plan.precision import fragile_slots
-from stepwell.plan.trace import Plan, form_of, plan
+from stepwell.plan.trace import Plan, Source, form_of, plan
 from stepwell.rules.hyperparams import FINITE, Range, number
 from stepwell.rules.recipe import Recipe
+from stepwell.types import Array, Group, GroupView
 
 
 @dataclass(eq=False, slots=True)
 class Setting:
-    """A recipe as it is now tuned. Numbers change in place; anything else makes a new setting."""
+    """A recipe's plan together with one group's current hyperparameter values and options.
+
+    A change to a number, such as ``lr``, updates the setting in place. A change that alters the
+    traced maths, such as turning on ``amsgrad``, makes a new setting.
+
+    Attributes:
+        numbers: The values of the plan's numeric hyperparameters, in the order of ``plan.sources``.
+        values: Every hyperparameter and option, validated.
+        given: The same as the user gave them, which may be tensors.
+        on_device: The numbers that are GPU arrays, by index. ``numbers`` has placeholders for them.
+        scheduled: True if a torch scheduler sets the learning rate.
+        fragile: The slots that must not be quantized, each with the reason.
+    """
 
     recipe: Recipe
     plan: Plan
     lazy: bool | None
     differentiable: bool
     numbers: "array[float]"
-    values: dict[str, Any]
-    given: dict[str, Any]  # The values as the user gave them, which may be tensors.
-    # The numbers that are arrays on a GPU, by index. ``numbers`` holds stand-ins for them.
-    on_device: dict[int, Any] = field(default_factory=dict)
-    scheduled: bool = False  # Whether a torch scheduler sets the rate.
-    fragile: dict[str, str] = field(default_factory=dict)  # Why slots cannot be encoded.
+    values: Group
+    given: Group
+    on_device: dict[int, Array] = field(default_factory=dict)
+    scheduled: bool = False
+    fragile: dict[str, str] = field(default_factory=dict)
+    # Settings that share these values but have another plan, by what may be idle and by ndim.
     _twins: dict[tuple[Level, int | None], "Setting"] = field(default_factory=dict)
 
     def with_idle_rows(self) -> "Setting":
-        """Return a twin, with the same live numbers, whose average keeps time for each row."""
+        """Return the setting for steps that skip rows, whose weight average has per-row clocks.
+
+        It shares this setting's values, so it follows their changes.
+        """
         return self._twin(Level.ROW, self.plan.ndim)
 
     def for_ndim(self, ndim: int) -> "Setting":
-        """Return the twin for a parameter with so many axes, if the rule asks about them."""
+        """Return the setting for a parameter with ``ndim`` axes. It shares this one's values.
+
+        The result is ``self`` unless the rule depends on the number of axes.
+        """
         if not self.plan.by_ndim:
             return self
         if self.values["ema_decay"] is not None:
-            self._twin(Level.ROW, ndim)  # Traced with the other, since a rule may read globals.
+            # Trace both at once, since a rule may read globals that change later.
+            self._twin(Level.ROW, ndim)
         return self._twin(Level.TENSOR, ndim)
 
     def _twin(self, idle: Level, ndim: int | None) -> "Setting":
@@ -57,20 +76,21 @@ class Setting:
         return self._twins[idle, ndim]
 
     def find_fragile(self) -> dict[str, str]:
+        """Return the slots that must not be quantized under the current values, with reasons."""
         if self.values["state_dtype"] not in ENCODINGS:
             return {}
         known = [math.nan if i in self.on_device else x for i, x in enumerate(self.numbers)]
         return fragile_slots(self.plan, known)
 
     def refreshed(self) -> "Setting":
-        """Return this setting, or a new one if its numbers now call for other formats."""
+        """Return this setting, or a new one if its values now change which slots are quantized."""
         if all(one.find_fragile() == one.fragile for one in (self, *self._twins.values())):
             return self
         return replace(self, fragile=self.find_fragile(), _twins={})
 
     @property
     def rounding(self) -> str:
-        """How 16-bit weights are stored."""
+        """How 16-bit weights are rounded: ``"stochastic"``, ``"compensated"`` or ``"nearest"``."""
         return self.values.get("rounding") or "stochastic"
 
     @property
@@ -81,16 +101,17 @@ class Setting:
 
     @property
     def rounds_to_nearest(self) -> bool:
-        """Whether 16-bit state too is stored as torch stores it, though averages then stall."""
+        """True if 16-bit state is rounded to nearest, as in torch, though averages then stall."""
         return self.rounding == "nearest" and self.values.get("state_dtype") in (None, "float32")
 
 
-def look_up(values: Mapping[str, Any], source: tuple[Any, ...]) -> Any:
+def look_up(values: GroupView, source: Source) -> Any:
+    """Return the value at a path such as ``("betas", 0)``: a name, then indices into tuples."""
     return functools.reduce(operator.getitem, source, values)
 
 
 def describe_number(setting: Setting, index: int) -> tuple[str, Range]:
-    """Return a number's name for a message, and its bounds."""
+    """Return the label for error messages, and the bounds, of ``setting.numbers[index]``."""
     name, *indices = setting.plan.sources[index]
     label = f"{setting.recipe.name}: {name}" + "".join(f"[{i}]" for i in indices)
     if name == "lr" and setting.scheduled:
@@ -99,20 +120,24 @@ def describe_number(setting: Setting, index: int) -> tuple[str, Range]:
 
 
 def fetch_device_numbers(setting: Setting) -> None:
-    """Wait for the numbers that are on a GPU, for a back end that needs them on the host."""
+    """Copy GPU hyperparameters into ``setting.numbers`` and validate them. Waits for the GPU."""
     for index, value in setting.on_device.items():
         name, limits = describe_number(setting, index)
         setting.numbers[index] = number(name, value, limits)
 
 
 def _is_frozen(value: object) -> bool:
+    """Tell whether a value is immutable, so that the same object always has the same value."""
     if type(value) is tuple:
         return all(map(_is_frozen, value))
     return value is None or isinstance(value, float | int | str)
 
 
 class SettingReader:
-    """Follows one mapping of hyperparameters and options, such as a torch parameter group."""
+    """Turns one group's hyperparameters and options into a ``Setting``, at every step.
+
+    It remembers what it last read, so that it validates and plans again only on a change.
+    """
 
     def __init__(self, recipe: Recipe, *, differentiable: bool = False) -> None:
         self.recipe = recipe
@@ -123,12 +148,14 @@ class SettingReader:
         self._forget()
 
     def _forget(self) -> None:
-        # What was last read. A mutable value is never taken as seen: it can change in place.
+        # The objects that were last read. ``self`` marks one that must be read again, such as a
+        # tensor, which can change in place.
         self._seen: list[object] = [self] * len(self._names)
         self._setting: Setting | None = None
-        self._hidden: dict[str, Any] = {}  # For each name with a number on a GPU, the types.
+        # For each hyperparameter that has a number on a GPU, the array's class and dtype.
+        self._hidden: dict[str, object] = {}
 
-    def read(self, mapping: Mapping[str, Any]) -> Setting:
+    def read(self, mapping: GroupView) -> Setting:
         """Return the setting for a mapping, or raise an error that names a bad value."""
         given = list(map(mapping.get, self._names))
         changed = list(compress(self._positions, map(operator.is_not, given, self._seen)))
@@ -147,9 +174,10 @@ class SettingReader:
             return number(f"{self.recipe.name}: lr", value, FINITE)
         return self.recipe.clean(name, value)
 
-    def _reread(self, given: list[Any], changed: list[int], scheduled: bool) -> Setting:
+    def _reread(self, given: list[object], changed: list[int], scheduled: bool) -> Setting:
+        """Validate the values at the positions ``changed``, and update or replace the setting."""
         setting, hidden = self._setting, self._hidden
-        changes: dict[str, Any] = {}
+        changes: Group = {}
         same_form = True
         for i in changed:
             name, value, declared = self._names[i], given[i], self._declared[i]
@@ -177,7 +205,8 @@ class SettingReader:
             raise ValueError("differentiable=True cannot see through a residual or encoded state")
         if hidden:
             self._hidden = hidden
-            setting.on_device.update(  # Its keys belong to the form, so none goes away.
+            # No key goes stale: a number that leaves the GPU makes a new setting.
+            setting.on_device.update(
                 (i, look_up(setting.given, source))
                 for i, source in enumerate(setting.plan.sources)
                 if hidden.get(source[0]) and look_up(hidden, source)
@@ -185,10 +214,11 @@ class SettingReader:
         if setting.values["state_dtype"] in ENCODINGS and changes.keys() != {"lr"}:
             setting = self._setting = setting.refreshed()
         if changes.get("ema_decay") is not None:
-            setting.with_idle_rows()  # Traced now, with the rest, since a rule may read globals.
+            # Trace this now too, since a rule may read globals that change later.
+            setting.with_idle_rows()
         return setting
 
-    def _plan(self, values: dict[str, Any], given: dict[str, Any]) -> Setting:
+    def _plan(self, values: Group, given: Group) -> Setting:
         planned = plan(self.recipe, values, guards_of(values))
         numbers = array("d", bytes(8 * len(planned.sources)))
         lazy = values["lazy"]
@@ -196,5 +226,5 @@ class SettingReader:
 
     @property
     def settled(self) -> bool:
-        """Whether no value that was read can change in place."""
+        """True if every value last read is immutable, so none can change without being replaced."""
         return not any(map(operator.is_, self._seen, repeat(self)))

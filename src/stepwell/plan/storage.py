@@ -1,7 +1,7 @@
-"""Which arrays hold a parameter's state under the storage options, and in what formats."""
+"""Chooses the arrays, dtypes and rounding of a parameter's state, from the storage options."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES, compute_type
 from stepwell.formats.format import Format, scales_shape
@@ -15,19 +15,24 @@ from stepwell.plan.precision import amplified_slots, steering_slots, unfading_sl
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import Plan, per_plan
 from stepwell.rules.slots import Slot
+from stepwell.types import StateView
 
+# The state key of what compensated rounding keeps beside a 16-bit weight: its lost low bits.
 RESIDUAL = "weight:residual"
-# Present if the residual counts in float16's units. Weights that were widened no longer show that.
+# This key is present if the residual is in float16's units. Once the weights have been cast to a
+# wider dtype, nothing else shows that.
 OF_FLOAT16 = "weight:residual_of_float16"
 
 
 class ArraySpec(NamedTuple):
-    """What one array of a parameter's update must be.
+    """The shape and dtypes that one array of a parameter's update must have.
 
     Attributes:
-        keepdims: Whether it has the axes that its level lacks, with length 1.
-        block: If it holds an encoded slot's scales, the elements of a row that share each.
-        whole: The whole parameter's shape, if the array's is a function of that.
+        level: What the array varies over: elements, rows, the tensor and so on.
+        dtypes: The dtypes that it may have.
+        keepdims: True if it keeps the axes that it does not vary along, with length 1.
+        block: For the scales of quantized state, how many elements of a row share one scale.
+        whole: The unsharded parameter's shape, if the array's shape is a function of that.
     """
 
     level: Level
@@ -38,14 +43,15 @@ class ArraySpec(NamedTuple):
 
     @property
     def follows_shards(self) -> bool:
-        """Whether it has any of its parameter's axes."""
+        """True if the array has some of its parameter's axes, and so can be sharded with it."""
         return bool(self.level.axes) and not isinstance(self.level, Shaped)
 
     def of_whole(self, shape: tuple[int, ...] | None) -> "ArraySpec":
-        """Return what the array must be beside any shard of a parameter with this shape."""
+        """Return this spec for any shard of a parameter whose unsharded shape is ``shape``."""
         return self._replace(whole=shape) if isinstance(self.level, Shaped) else self
 
     def shape(self, param: Sequence[int]) -> tuple[int, ...]:
+        """Return the array's shape, given the shape of its parameter or shard."""
         if isinstance(self.level, Shaped):
             return self.level.shape(param if self.whole is None else self.whole)
         if self.block:
@@ -61,13 +67,13 @@ def spec_of(slot: Slot, ndim: int) -> ArraySpec:
 
 
 def slots_of(plan: Plan) -> Mapping[str, Slot]:
-    """List every slot that a parameter's state can hold under any options."""
+    """Return every slot that a parameter's state can hold under any options, by name."""
     return {**average.SLOTS, **dict(plan.declared), **plan.slots}
 
 
 @per_plan
 def specs_of(plan: Plan, ndim: int) -> Mapping[str, ArraySpec]:
-    """List every array that a parameter's state can hold under any options, by its key."""
+    """Return the spec of every array that a parameter's state can hold under any options."""
     specs = {RESIDUAL: ArraySpec(Level.ELEMENT, ("int16",)), OF_FLOAT16: SCALAR}
     if catch_up := plan.program.catch_up:
         sizes = Shaped(sizes=lambda _: (HISTORY_LENGTH + 1, max(len(catch_up.columns), 1)))
@@ -75,8 +81,10 @@ def specs_of(plan: Plan, ndim: int) -> Mapping[str, ArraySpec]:
     for name, slot in slots_of(plan).items():
         if slot.fits(ndim):
             specs[name] = spec_of(slot, ndim)
-        # The average is among these, since 0.1.0 encoded it under some rules.
-        for one in ENCODINGS.values() if specs.get(name) == ELEMENTS else ():
+        # The weight average counts too, since version 0.1.0 quantized it under some rules.
+        if specs.get(name) != ELEMENTS:
+            continue
+        for one in ENCODINGS.values():
             codes, scales = one.keys(name)
             specs[codes] = ArraySpec(Level.ELEMENT, (one.dtype,))
             specs[scales] = ArraySpec(Level.ROW, ("float32",), block=one.block)
@@ -84,11 +92,14 @@ def specs_of(plan: Plan, ndim: int) -> Mapping[str, ArraySpec]:
 
 
 def slot_dtype(param: str, level: Level, given: str | None = None) -> str:
-    """Choose a slot's default type. ``given`` is the type of values that it is filled from."""
+    """Return the default dtype of a slot, for a parameter of dtype ``param``.
+
+    ``given`` is the dtype of the values that will fill the slot, if there are any.
+    """
     if not level.axes:
         return "float64"
-    # Squares underflow in float16; a reduced slot costs nothing to keep wide; and state that was
-    # kept wider than its 16-bit weights stays so.
+    # Use the compute dtype in three cases. A slot that is not per-element is small. Squares
+    # underflow in float16. And state that was already wider than its 16-bit weights stays so.
     if level is not Level.ELEMENT or param == "float16" or (given and ITEM_BYTES[given] > 2):
         return compute_type(param)
     return param
@@ -97,7 +108,11 @@ def slot_dtype(param: str, level: Level, given: str | None = None) -> str:
 def wanted_dtype(
     setting: Setting, name: str, param: str, found: str | None, *, blocks: bool
 ) -> str:
-    """Choose the type of a slot that a step stores. ``found`` is the type that it has now."""
+    """Return the dtype, or the quantized format, in which a step should store a slot.
+
+    ``param`` is the parameter's dtype, and ``found`` the slot's present one, if it exists.
+    ``blocks`` says whether the slot may be quantized in blocks.
+    """
     option, level = setting.values.get("state_dtype"), setting.plan.level_of(name)
     if level is not Level.ELEMENT:
         return found or slot_dtype(param, level)
@@ -109,17 +124,22 @@ def wanted_dtype(
         return str(option)
     if option in FLOAT_TYPES:
         return str(option)
-    if name == average.AVERAGE:  # It moves too slowly for 16 bits.
+    if name == average.AVERAGE:  # The weight average moves too slowly for 16 bits.
         return compute_type(param)
     if param == "bfloat16" and not setting.rounds_to_nearest and _never_fades(setting, name):
         return "float32"
     if found and found != param and ITEM_BYTES[found] <= 2:
-        found = None  # Left by an option or by weights that have changed. It would stall.
+        # This dtype is left over from earlier options or weights, and the slot would stall in it.
+        found = None
     return found if found and option is None else slot_dtype(param, level, found)
 
 
 def _weight_copy_dtype(plan: Plan, name: str, param: str, found: str | None) -> str:
-    """The weights would be as coarse as this slot. One that is only read holds them exactly."""
+    """Return the dtype of a slot that starts as a copy of the weights, and that they depend on.
+
+    If the rule updates the slot, it gets the compute dtype, or its rounding would reach the
+    weights. A slot that is only read holds the weights exactly in the default dtype.
+    """
     stored = FIRST_SLOT + list(plan.slots).index(name) in dict(plan.program.stores)
     return compute_type(param) if stored else slot_dtype(param, Level.ELEMENT, found)
 
@@ -133,13 +153,13 @@ def is_compensated(setting: Setting, param: str) -> bool:
 
 
 def weight_format(setting: Setting, dtype: str) -> Format:
-    """Return the format of weights that have no residual."""
+    """Return how to round weights of this dtype, when they have no compensation residual."""
     noisy = setting.rounding == "stochastic" and ITEM_BYTES[dtype] == 2
     return Format("stochastic" if noisy else "nearest")
 
 
 def slot_format(setting: Setting, level: Level, dtype: str | None) -> Format:
-    """Return the format of a slot that holds floats."""
+    """Return how to round a slot that is stored as plain floats, not quantized."""
     narrow = level is Level.ELEMENT and dtype in ("bfloat16", "float16")
     return Format("stochastic" if narrow and not setting.rounds_to_nearest else "nearest")
 
@@ -152,9 +172,15 @@ def may_round_randomly(setting: Setting, param: str) -> bool:
 
 
 def arrange_state(
-    setting: Setting, param: str, state: Mapping[str, Any]
+    setting: Setting, param: str, state: StateView
 ) -> tuple[dict[int, str], tuple[Format, ...]]:
-    """Return the key of each of a job's arrays that is state, and each operand's format."""
+    """Lay out a parameter's state among the arrays that a kernel gets.
+
+    Returns:
+        The state key for each array position that holds state, and the storage format of each
+            operand. Extra arrays (a residual, quantization scales or a deferred table's history)
+            are numbered after the operands.
+    """
     operands = len(setting.plan.program.levels)
     slots, companions = {}, dict[int, str]()
 

@@ -1,4 +1,4 @@
-"""What parameters must have in common if they share totals and per-optimizer slots."""
+"""Checks that parameters agree on what they share: ``sw.total`` sums and per-optimizer state."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -10,14 +10,19 @@ from stepwell.plan.trace import Plan, per_plan
 
 
 class Formula(NamedTuple):
-    """A per-optimizer slot's new value: its maths by name, and the numbers that it reads."""
+    """How a rule computes a per-optimizer slot, such as Prodigy's ``d``.
+
+    Attributes:
+        maths: A hash of the expression, which is equal for the same formula in different plans.
+        numbers: The indices of the hyperparameters that it reads.
+    """
 
     maths: Hashable
     numbers: tuple[int, ...]
 
 
 def shared_slots(setting: Setting) -> dict[str, Hashable]:
-    """Return each per-optimizer slot, with a key that is equal wherever it is the same one."""
+    """Map each per-optimizer slot's name to a key, which is equal in all settings that share it."""
     rule, slots = setting.recipe.rule, setting.plan.declared
     return {name: (rule.owner_of(name), name) for name, slot in slots if slot.per == "optimizer"}
 
@@ -41,7 +46,11 @@ def _formulas(plan: Plan) -> Mapping[str, Formula]:
 
 
 def check_alike(settings: Iterable[Setting]) -> None:
-    """Refuse settings under which one rule would not find one value of what it shares."""
+    """Raise ValueError if settings of one rule disagree on its totals or per-optimizer state.
+
+    All parameters must sum each ``sw.total`` in the same pass, and must compute each per-optimizer
+    slot by the same formula from the same hyperparameter values.
+    """
     totals: dict[object, dict[int, int]] = {}
     slots: dict[Hashable, tuple[Hashable, list[float]]] = {}
     for setting in settings:

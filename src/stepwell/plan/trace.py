@@ -1,4 +1,4 @@
-"""Running a rule on stand-ins, and keeping only what reaches a store."""
+"""Tracing: runs a rule on placeholder values, and makes a ``Plan`` of what affects the result."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from stepwell.graph.nodes import (
     UnknownAxes,
     ancestors,
 )
-from stepwell.graph.ops import clip, where
+from stepwell.graph.ops import Term, clip, where
 from stepwell.graph.reductions import elements_stepped, needs_elements, size
 from stepwell.graph.values import Value, as_float, leaf
 from stepwell.plan import average
@@ -33,13 +33,13 @@ from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import Rule
 from stepwell.rules.slots import Slot
 
-# Where a number is found: a hyperparameter's name, then indices into its tuples.
+# The path to a number: a hyperparameter's name, then indices into its tuples, as ("betas", 0).
 Source = tuple[Any, ...]
 T = TypeVar("T")
 
 
 class Guards(NamedTuple):
-    """Which of the options that watch or limit a step are on."""
+    """Which of the options that clip, skip or monitor a step are on."""
 
     clip_norm: bool = False
     clip_value: bool = False
@@ -54,14 +54,19 @@ class Guards(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A program, with the names of its slots and the source of each of its numbers.
+    """A traced rule: its program, and the names of the state and hyperparameters that it uses.
 
     Attributes:
-        by_ndim: Whether the rule asks about axes. It then has a plan for each number of them, all
-            with the same sources, and one for no ``ndim`` that leaves the weights as they are.
-        declared: All of the rule's slots, used or not, with the shapes that they now have.
-        totals: What each of the program's totals is a part of.
-        calls: The functions that the program's calls refer to.
+        program: The passes over memory, which refer to arrays and numbers only by index.
+        slots: The state that the program uses, in the order of its operands.
+        sources: The path to each of the program's numbers, such as ``("betas", 0)``.
+        guards: Which clipping, skipping and monitoring options were traced.
+        by_ndim: True if the rule depends on its parameter's number of axes. It then has a plan for
+            each ``ndim``, all with the same sources. The plan whose ``ndim`` is ``None`` is a
+            placeholder that leaves the weights as they are.
+        declared: All of the rule's slots, used or not, shaped by the current hyperparameters.
+        totals: For each of the program's totals, the ``sw.total`` that it adds to.
+        calls: The functions that the program's ``sw.call`` nodes refer to.
     """
 
     program: Program
@@ -78,7 +83,10 @@ class Plan:
         return self.slots[slot].level(lambda: self.ndim or 0)
 
     def has_maths_of(self, other: "Plan") -> bool:
-        """Functions are not compared, since a rule may define its own anew each time."""
+        """Tell whether two plans have the same graph, stores, slots and hyperparameters.
+
+        The functions of ``sw.call`` are not compared, since a rule may define new ones each time.
+        """
         ours, theirs = (
             (x.program.graph, x.program.stores, x.slots, x.sources) for x in (self, other)
         )
@@ -86,8 +94,11 @@ class Plan:
 
 
 def per_plan(function: Callable[..., T]) -> Callable[..., T]:
-    """Cache a function of a plan for as long as that lives, since it may hold a user's arrays."""
-    known: weakref.WeakKeyDictionary[Plan, dict[Any, T]] = weakref.WeakKeyDictionary()
+    """Cache a function of a plan for only as long as the plan lives.
+
+    A plan may refer to a user's arrays, which an ordinary cache would keep alive.
+    """
+    known: weakref.WeakKeyDictionary[Plan, dict[Hashable, T]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
     def cached(plan: Plan, *args: Hashable) -> T:
@@ -98,8 +109,12 @@ def per_plan(function: Callable[..., T]) -> Callable[..., T]:
     return cached
 
 
-def form_of(value: Clean, declared: Hyperparam) -> Any:
-    """Reduce a value to what a trace can depend on. A number that is traced becomes ``float``."""
+def form_of(value: Clean, declared: Hyperparam) -> Hashable:
+    """Return a hyperparameter's form: the part of its value that the traced graph depends on.
+
+    An ordinary number becomes the class ``float``, since the graph is the same for any value. A
+    number at its off value becomes ``None``. Flags, strings and numbers that decide a shape stay.
+    """
     if isinstance(value, tuple):
         return tuple(form_of(member, declared._replace(off=None)) for member in value)
     if type(value) is not float:
@@ -116,17 +131,20 @@ def plan(
     idle: Level = Level.TENSOR,
     ndim: int | None = None,
 ) -> Plan:
-    """Plan a recipe with these hyperparameters. Only their form matters.
+    """Trace a recipe with these hyperparameters, and return its plan.
 
-    ``idle`` is what a step may leave alone, a tensor or a row. An average must catch up with it.
+    The plan depends on flags and on which terms are off, but not on the values of ordinary numbers.
+    ``idle`` is the unit that a step may skip, a tensor or a row, which the weight average
+    (``ema_decay``) must track.
     """
     forms = tuple((k, form_of(values[k], recipe.declared(k))) for k in recipe.hyperparams)
     rule, averaged = recipe.rule, None if values.get("ema_decay") is None else idle
     if rule.is_built_in:
-        return _in_step(functools.partial(_trace_once, rule, forms, guards, averaged), ndim)
-    # A user's function may read anything, so it is traced for each optimizer, and twice.
+        return _align_totals(functools.partial(_trace_once, rule, forms, guards, averaged), ndim)
+    # A user's rule may read globals, so its trace is not cached. Tracing twice detects a rule that
+    # gives different maths each time.
     trace = functools.partial(_trace, rule, forms, guards, averaged)
-    first, second = (_in_step(trace, ndim) for _ in range(2))
+    first, second = (_align_totals(trace, ndim) for _ in range(2))
     if not first.has_maths_of(second):
         raise TypeError(
             f"cannot trace the rule {rule.name}: two calls of it gave different maths. It reads "
@@ -136,13 +154,14 @@ def plan(
     return first
 
 
-def _in_step(trace: Callable[..., Plan], ndim: int | None) -> Plan:
-    """Trace so that each total is summed in the same pass, for any usual ``ndim``."""
+def _align_totals(trace: Callable[..., Plan], ndim: int | None) -> Plan:
+    """Trace so that each ``sw.total`` is summed in the same pass for parameters of 0 to 5 axes."""
     found = trace(ndim)
     while found.by_ndim and found.totals:
         passes = ours = dict(zip(found.totals, found.program.total_passes, strict=True))
         for other in range(6):
-            with contextlib.suppress(Exception):  # A rule may refuse so many axes in any way.
+            # A rule may reject this number of axes with any error.
+            with contextlib.suppress(Exception):
                 theirs = trace(other, tuple(ours.items()))
                 later = dict(zip(theirs.totals, theirs.program.total_passes, strict=True))
                 passes = {key: max(n, later.get(key, n)) for key, n in passes.items()}
@@ -153,10 +172,10 @@ def _in_step(trace: Callable[..., Plan], ndim: int | None) -> Plan:
 
 
 class _State:
-    """The rule's ``s``: reading a slot loads it, and assigning to one is noted as a store."""
+    """The ``s`` that a rule gets while traced. Reading a slot records a load, assigning a store."""
 
-    def __init__(self, *parts: Any) -> None:
-        # Slots may have any name, so ours is one that attribute syntax cannot spell.
+    def __init__(self, *parts: object) -> None:
+        # The key is a space, so that it cannot clash with a slot's name.
         vars(self)[" "] = parts
 
     def __getattr__(self, name: str) -> Value:
@@ -177,7 +196,8 @@ class _State:
                 f"slot {name!r} holds one number per {level.name}, but was given one per "
                 f"{given.name}; {_advice(level, given, name)}"
             )
-        if isinstance(level, Shaped) and not given.axes:  # So that it can be passed to a call.
+        # Give the scalar the slot's shape, so that sw.call can take it.
+        if isinstance(level, Shaped) and not given.axes:
             node = graph.add(Node("multiply", (node, graph.constant(1)), level))
         stores[operand] = node
 
@@ -191,6 +211,7 @@ def _advice(level: Level, given: Level, name: str) -> str:
 
 
 def _require_stored(lent: Mapping[str, list[Value]]) -> None:
+    """Raise if a rule changed a slot through an alias, as in ``m = s.m; m *= b``, and lost it."""
     for name, values in lent.items():
         if any(value.augmented for value in values):
             raise TypeError(
@@ -208,16 +229,22 @@ def _find_slot(rule: Rule, name: str) -> int:
 
 def _trace(
     rule: Rule,
-    forms: tuple[tuple[str, Any], ...],
+    forms: tuple[tuple[str, Hashable], ...],
     guards: Guards,
     averaged: Level | None,
     ndim: int | None,
     earliest: tuple[tuple[TotalKey, int], ...] = (),
 ) -> Plan:
+    """Run a rule on placeholders, inside clipping and the weight average, and build its plan.
+
+    ``forms`` has each hyperparameter's :func:`form_of`. ``averaged`` is ``None`` without
+    ``ema_decay``, and otherwise the unit that a step may skip. ``earliest`` has the first pass that
+    may sum each total.
+    """
     graph, by_ndim = Graph(ndim), ndim is not None
     sources: list[Source] = []
 
-    def stand_in(source: Source, form: Any) -> Any:
+    def stand_in(source: Source, form: Hashable) -> Term:
         if isinstance(form, tuple):
             return tuple(stand_in((*source, i), member) for i, member in enumerate(form))
         if form is not float:
@@ -228,7 +255,7 @@ def _trace(
     g = leaf(graph, "load", GRAD, Level.ELEMENT)
     p = leaf(graph, "load", PARAM, Level.ELEMENT)
     t = leaf(graph, "fact", "step")
-    # Apart from the rule's own norm of g, which is completed over a tensor's shards.
+    # A node apart from the rule's own norm of g, which is summed over a tensor's shards.
     measure = Node("sum_squares", (g.position,), Level.TENSOR, "measured")
     measured = graph.add(measure) if guards.measures else None
     if guards.clip_norm:
@@ -258,7 +285,8 @@ def _trace(
     except (TypeError, AttributeError) as error:
         hint = ". A rule has operators and stepwell's ops, such as sw.sqrt, and no array methods"
         cause, named = re.subn(r"\bValue\b", "traced value", str(error))
-        cause += hint * bool(named)
+        if named:
+            cause += hint
         raise type(error)(f"cannot trace the rule {rule.name}: {cause}") from error
     _keep_without_elements(rule, graph, declared, stores)
     idle: dict[int, int] = {}
@@ -288,7 +316,11 @@ def _trace(
 def _keep_without_elements(
     rule: Rule, graph: Graph, slots: tuple[tuple[str, Slot], ...], stores: dict[int, int]
 ) -> None:
-    """Leave scalar slots as they are in a step that has nothing to find them from."""
+    """Make scalar slots keep their old values in a step that visits no elements.
+
+    This covers per-optimizer slots, and per-tensor slots whose new value, such as a mean, would be
+    undefined.
+    """
     for operand, node in stores.items():
         name, slot = slots[operand - FIRST_SLOT] if operand >= FIRST_SLOT else ("", Slot())
         if (level := slot.level(graph.ndim)) is Level.OPTIMIZER:
@@ -311,7 +343,7 @@ def _plan(
     sources: tuple[Source, ...],
     *rest: Any,
 ) -> Plan:
-    """Make equal plans one object."""
+    """Build a plan through a cache, so that equal plans are one object."""
     return Plan(program, dict(slots), sources, *rest)
 
 
@@ -326,9 +358,14 @@ def _prune(
     earliest: tuple[int, ...],
     monitor: bool,
 ) -> tuple[Program, dict[str, Slot], list[int]]:
-    """Drop unused nodes, slots and numbers, and number the rest in order of first use."""
+    """Drop unused nodes, slots and hyperparameters, renumber the rest, and build the program.
+
+    Returns the program, the slots that remain, and the old index of each number that it uses. With
+    ``keeps_numbers``, the numbers keep their old indices.
+    """
     roots = [*stores.values(), *idle.values(), *([] if measured is None else [measured])]
-    live = ancestors(graph.nodes, [*roots, *graph.totals.values()])  # Others may need a total.
+    # Keep every total: other parameters may use its result.
+    live = ancestors(graph.nodes, [*roots, *graph.totals.values()])
     leaves = [graph.nodes[i] for i in live]
     touched = {*stores, *(node.index for node in leaves if node.op in ("load", "new"))}
     kept = sorted(touched | {PARAM, GRAD})

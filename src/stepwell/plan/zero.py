@@ -1,7 +1,7 @@
-"""Simplifying a step for a row whose gradient is zero.
+"""Works out what a step does to a row whose gradient is zero.
 
-If nothing is left of the step, rows that a sparse gradient does not list can be skipped. Otherwise
-what is left is the idle step, which a deferred table applies to such rows later.
+If the step does nothing, rows that a sparse gradient does not list can be skipped. Otherwise what
+remains is called the idle step, and a deferred table applies it to those rows later.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def with_zero_gradient(
 ) -> tuple[Graph, list[int]] | None:
     """Replace the gradient by zero, and simplify the graph.
 
-    The algebra is that of finite numbers: ``0 * x`` and ``0 / x`` are 0. So where the dense
+    The simplification assumes finite numbers: ``0 * x`` and ``0 / x`` are 0. So where the dense
     update would divide 0 by an accumulator that is still 0, an unlisted row keeps its value.
 
     Args:
@@ -50,7 +50,7 @@ def with_zero_gradient(
 def ignores_zero_gradient(
     nodes: Sequence[Node], stores: Sequence[tuple[int, int]], gradient: int | None
 ) -> bool:
-    """Tell whether, with a zero gradient, each store writes back the value that was there."""
+    """Tell whether a step with a zero gradient leaves every operand in ``stores`` unchanged."""
     if (found := with_zero_gradient(nodes, gradient)) is None:
         return False
     graph, simplified = found

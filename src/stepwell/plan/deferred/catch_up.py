@@ -1,11 +1,11 @@
-"""The plan by which a row of a deferred table goes through the steps that it has missed.
+"""How a row of a deferred embedding table catches up on the steps that it has missed.
 
 Each step adds a line of scalars to the table's history: its learning rate, its decay factors, and
 so on. A row remembers the line that it has reached. It catches up in one of two ways:
 
-- By replay: a loop runs the idle step, the step with a zero gradient, once for each missed line.
-- By the short cut, if the idle step only multiplies each slot by a scalar. The slots are then
-  multiplied once, by the product of their factors. The loop runs only until the weight's steps
+- By replay: a loop runs the idle step (the step with a zero gradient) once for each missed line.
+- By a short cut, if the idle step only multiplies each slot (state array) by a scalar. Each slot is
+  then multiplied once, by the product of its factors. The loop runs only until the weight's steps
   are below rounding, and the rest of the weight's decay is one product too.
 """
 
@@ -18,12 +18,13 @@ from stepwell.formats.dtypes import EPSILON
 from stepwell.graph.nodes import PARAM, PREDICATES, Node, ancestors
 from stepwell.plan.cuts import Stores
 
-# What a factor of zero adds to a decay's ``signs``. It is more than a history has lines.
+# What a factor of zero adds to the ``Decay.signs`` column. It exceeds the history's length, so
+# zeros and negative factors can be counted in the same sum.
 ZERO_FACTOR = 1 << 20
 
 
 class Column(NamedTuple):
-    """One column of the history.
+    """One column of a deferred table's history, which records a scalar for each step.
 
     Attributes:
         node: The scalar of the step's program that is recorded.
@@ -36,12 +37,13 @@ class Column(NamedTuple):
 
 
 class Decay(NamedTuple):
-    """An operand that each idle step multiplies by a scalar factor.
+    """A weight or slot that each zero-gradient step multiplies by a scalar factor.
 
     Attributes:
-        operand: The weight or a slot.
-        logarithm: The column that sums the logarithms of the sizes of the nonzero factors.
-        signs: The column that sums 1 for each negative factor, and ``ZERO_FACTOR`` for each zero.
+        operand: The index of the weight or slot.
+        logarithm: The history column that sums ``log(abs(factor))`` over the nonzero factors.
+        signs: The history column that sums 1 for each negative factor, and ``ZERO_FACTOR`` for each
+            zero.
     """
 
     operand: int
@@ -50,11 +52,11 @@ class Decay(NamedTuple):
 
 
 class Life(NamedTuple):
-    """Two columns that tell when the weight's idle steps have died away.
+    """Two history columns that tell when a row's zero-gradient steps have become negligible.
 
-    Each step records a bound on the logarithm of the factor by which an idle step's size changes.
-    The loop ends once the shrinking so far, plus all the growth up to the end of the history, is
-    below ``negligible``. No later step can then matter.
+    Each step records an upper bound on ``log(size of this idle step / size of the one before)``.
+    The catch-up loop ends once the shrinking so far, plus all the growth up to the end of the
+    history, is below :func:`negligible`. No later step can then change the weight.
 
     Attributes:
         shrinking: The column that sums the negative bounds.
@@ -67,9 +69,10 @@ class Life(NamedTuple):
 
 @dataclass(frozen=True)
 class CatchUp:
-    """What a back end needs to record a step in the history, and to catch a row up from it.
+    """What a back end needs to record a deferred table's steps, and to catch a row up on them.
 
-    The history is a job's last array. Its line 0 is zeros, and each step adds the next line.
+    The history has a line of scalars for each step, after a line 0 of zeros. It is the last of the
+    arrays that a kernel gets. The short cut is described at the top of this module.
 
     Attributes:
         nodes: The loop's body, which is one idle step. A ``load`` is an operand's value so far,
@@ -97,7 +100,7 @@ class CatchUp:
     records: bool
 
     def steps_for(self, operands: Container[int]) -> Stores:
-        """Return what the loop must carry to catch some operands up.
+        """Return the entries of ``steps`` that the loop needs in order to catch up these operands.
 
         The operands must include all that their idle steps read. They need not include an operand
         that the program overwrites without reading it.
@@ -107,11 +110,14 @@ class CatchUp:
         return tuple(step for step in self.steps if abs(step[0]) in operands)
 
     def order(self, steps: Stores) -> list[int]:
-        """List the nodes that some of the loop's steps need, with arguments before their uses."""
+        """List the loop's nodes that ``steps`` need, with arguments before their uses."""
         return ancestors(self.nodes, [node for _, node in steps])
 
     def keeps(self, carried: int) -> bool:
-        """Tell whether a carried value is a result. With the short cut, only the weight is."""
+        """Tell whether the loop's final value for this ``load`` index is kept.
+
+        With the short cut only the weight's is, since each slot is multiplied by one product.
+        """
         return carried == PARAM or self.life is None
 
     def can_jump(self) -> bool:
@@ -124,5 +130,5 @@ class CatchUp:
 
 
 def negligible(compute: str) -> float:
-    """Return the logarithm of the share of a step that rounding in this type would hide."""
+    """Return log(epsilon) for a dtype. A step that has shrunk by more is lost in rounding."""
     return math.log(EPSILON[compute])

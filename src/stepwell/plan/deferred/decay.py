@@ -1,4 +1,4 @@
-"""Finding the operands that an idle step only multiplies by a scalar."""
+"""Finds the weights and slots that a zero-gradient step only multiplies by a scalar."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from stepwell.graph.values import Value
 
 
 class Multiple(NamedTuple):
-    """A value that is a scalar factor times an operand.
+    """A value that equals a scalar factor times the weight or one slot.
 
     A multiple of the weight may also have terms added to it that do not depend on the weight.
     """
@@ -24,12 +24,12 @@ class WeightStep(NamedTuple):
 
 
 class Decays:
-    """Finds, in one pass over an idle step's graph, every node that is a multiple of an operand.
+    """Finds each node of a zero-gradient step that is a scalar times the weight or one slot.
 
     The factors are added to that graph as new scalar nodes.
 
     Attributes:
-        multiples: What it has found, by node.
+        multiples: The operand and the factor of each such node, by its position.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -50,7 +50,10 @@ class Decays:
         return multiple.factor if multiple and multiple.operand == slot else None
 
     def weight_step(self, new_value: int) -> WeightStep | None:
-        """Split up the new weight. Returns ``None`` unless it is linear in the old weight."""
+        """Split the new weight into a factor on the old weight and other terms.
+
+        Returns ``None`` unless it is linear in the old weight.
+        """
         if new_value not in self._from_weight:
             factor, terms = self._zero, {new_value}
         elif multiple := self.multiples.get(new_value):

@@ -1,4 +1,4 @@
-"""Bounding how fast the weight's idle steps die away, when the slots only decay.
+"""Bounds how fast a weight's idle (zero-gradient) steps shrink, when the slots only decay.
 
 AdamW's idle step is ``m / (sqrt(v) + eps)`` times scalars. From one step to the next, ``m`` is
 multiplied by ``beta1`` and the divisor by at least ``sqrt(beta2)``. So the step is multiplied by at
@@ -14,22 +14,22 @@ from stepwell.graph.ops import abs, log, maximum, minimum, where
 from stepwell.graph.values import Value
 from stepwell.plan.deferred.decay import Multiple
 
-# The bounds are added up in the history, so they must be finite. These stand for the infinities.
+# The history sums the bounds, so they must be finite. These stand for -inf and +inf.
 _VANISHES = -100.0
-_UNBOUNDED = 1e6  # More than a whole history of steps that vanish.
+_UNBOUNDED = 1e6  # Outweighs a whole history of _VANISHES.
 # A sum whose terms cancel is smaller than they are, so it can grow while they shrink. Once, that
 # costs no more than the sum's own rounding error. In an iteration such as Newton's, it compounds.
 _MOST_CANCELLATIONS = 3
 
 
 class Fading(NamedTuple):
-    """What is known about how a value's size changes from one idle step to the next.
+    """Bounds on how a value's magnitude changes from one zero-gradient step to the next.
 
     Attributes:
         slowest: An upper bound on the logarithm of the factor by which it changes.
         fastest: A lower bound, or ``None`` if the value can suddenly drop to zero.
-        drivers: The value is zero while all of these slots are. ``None`` if no slots have that
-            effect.
+        drivers: Slots such that the value is zero while all of them are zero. ``None`` if there are
+            no such slots.
         sign: The value is not negative if this scalar is not. ``None`` if its sign is unknown.
         cancellations: How many nested sums in it have terms that may cancel.
     """
@@ -47,10 +47,10 @@ def fading(
     multiples: Mapping[int, Multiple],
     factors: Mapping[int, Value],
 ) -> Fading | None:
-    """Bound how a sum of terms fades. Returns ``None`` if no bound is found.
+    """Bound how fast a sum of terms shrinks over zero-gradient steps, or return ``None``.
 
     Args:
-        graph: An idle step. The bounds are added to it as new scalar nodes.
+        graph: The zero-gradient step. The bounds are added to it as new scalar nodes.
         terms: Nodes that do not depend on the weight.
         multiples: The nodes that are a scalar times a slot.
         factors: The scalar by which each idle step multiplies a slot. Other slots do not change.
@@ -66,12 +66,12 @@ def fading(
 
 
 def shrinking_and_growth(slowest: Value) -> tuple[Value, Value]:
-    """Split a bound into its negative and its positive part, each of them finite."""
+    """Split a bound on a log growth rate into its negative and positive parts, both finite."""
     return minimum(maximum(slowest, _VANISHES), 0), maximum(minimum(slowest, _UNBOUNDED), 0)
 
 
 class _Bounds:
-    """Finds a node's fading from that of its arguments, which must be in ``known``."""
+    """Computes a node's ``Fading`` bounds from its arguments', which must be in ``known``."""
 
     def __init__(
         self, graph: Graph, multiples: Mapping[int, Multiple], factors: Mapping[int, Value]
@@ -87,7 +87,8 @@ class _Bounds:
         if i in self._multiples:
             return self._of_slot(self._multiples[i].operand)
         op, args = node.op, node.args
-        if op == "where":  # A condition on elements has already ended the search.
+        # The condition is a scalar: a per-element one has already made the search give up.
+        if op == "where":
             return _one_of([self.known[arg] for arg in args[1:] if arg != zero.position])
         if op in ("add", "subtract", "maximum", "minimum"):
             parts = [self.known[arg] for arg in args if arg != zero.position]
@@ -111,7 +112,7 @@ class _Bounds:
         return Fading(rate, rate, frozenset({slot}))
 
     def _root(self, i: int) -> Fading:
-        """Bound the square root of a node."""
+        """Return the ``Fading`` bounds of the square root of node ``i``."""
         nodes, square = self._graph.nodes, self.known[i]
         fastest = square.fastest
         if (
@@ -134,7 +135,7 @@ def _least(values: Sequence[Value | None]) -> Value | None:
 
 
 def _one_of(parts: Sequence[Fading]) -> Fading:
-    """Bound a value that is one of some others."""
+    """Return ``Fading`` bounds that hold for whichever of ``parts`` a value turns out to be."""
     drivers = [part.drivers for part in parts if part.drivers]
     return Fading(
         slowest=functools.reduce(maximum, (part.slowest for part in parts)),
@@ -146,7 +147,7 @@ def _one_of(parts: Sequence[Fading]) -> Fading:
 
 
 def _sum(parts: Sequence[Fading], *, subtracts: bool) -> Fading:
-    """Bound a sum or a difference. The same bounds hold for a maximum and a minimum."""
+    """Return the ``Fading`` bounds of a sum or difference. They hold for max and min too."""
     total = _one_of(parts)
     if subtracts or total.sign is None:
         return total._replace(fastest=None, sign=None, cancellations=total.cancellations + 1)

@@ -1,4 +1,4 @@
-"""Deriving the plans of a deferred table from the plan of its dense step.
+"""Derives a deferred embedding table's plans from the plan of its dense step.
 
 A deferred table steps only the rows that its gradient lists. The other rows fall behind, and catch
 up when they are needed. ``plan/deferred/catch_up.py`` describes how.
@@ -22,8 +22,8 @@ from stepwell.plan.trace import Guards, Plan, per_plan
 from stepwell.plan.zero import with_zero_gradient
 from stepwell.rules.slots import Slot
 
-# The keys of a deferred table's own arrays: the history, the line of it that each row has reached,
-# and its last line.
+# The state keys of a deferred table's own arrays: the history of each step's scalars, the line of
+# the history that each row has reached, and the index of its last line.
 HISTORY, REACHED, LENGTH = "deferred:history", "deferred:reached", "deferred:length"
 # The most steps that the history holds. When it is full, every row catches up and it is emptied.
 HISTORY_LENGTH = 4096
@@ -31,7 +31,7 @@ _SLOTS = {REACHED: Slot(per="row"), LENGTH: Slot(per="tensor")}
 
 
 class Deferred(NamedTuple):
-    """The plans of a deferred table.
+    """The three plans of a deferred table, whose rows catch up on missed steps when needed.
 
     Attributes:
         step: Catches up the listed rows, steps them, and adds the step to the history.
@@ -49,7 +49,7 @@ class _IdleStep(NamedTuple):
 
     Attributes:
         graph: The simplified graph of the step.
-        changes: The node of the new value of each operand that changes.
+        changes: For each operand (weight or slot) that changes, the node of its new value.
     """
 
     graph: Graph
@@ -57,7 +57,7 @@ class _IdleStep(NamedTuple):
 
 
 class _ShortCut(NamedTuple):
-    """What the short cut needs to know about an idle step.
+    """What lets a row catch up without replaying every step, when its slots only decay.
 
     Attributes:
         factors: The scalar by which each operand that changes is multiplied.
@@ -71,7 +71,7 @@ class _ShortCut(NamedTuple):
 
 
 def why_not_deferred(plan: Plan) -> str | None:
-    """Return the reason why a plan's idle rows cannot catch up later, or ``None`` if they can."""
+    """Return why a plan's rows cannot skip steps and catch up later, or ``None`` if they can."""
     program = plan.program
     if program.cuts or len(program.passes) > 1:
         return "its step depends on sums over the whole table, or on matrix products"
@@ -83,7 +83,7 @@ def why_not_deferred(plan: Plan) -> str | None:
 
 @per_plan
 def deferred(plan: Plan) -> Deferred:
-    """Derive a table's plans from that of its dense step, in time linear in the graph."""
+    """Derive a deferred table's plans from its dense step's, in time linear in the graph."""
     program, graph = plan.program, Graph()
     for node in program.graph:
         graph.add(node)
@@ -105,7 +105,7 @@ def deferred(plan: Plan) -> Deferred:
     stepping = replace(plan, program=step, slots={**plan.slots, **_SLOTS}, by_ndim=False)
 
     def without_step(*, empties_history: bool) -> Plan:
-        """Plan a pass that stores what it loads, since loading a row catches it up."""
+        """Plan a catch-up with no step: loading a row catches it up, so just store it back."""
         graph = Graph()
         end, zero = leaf(graph, "load", length).position, graph.constant(0)
         stores = {k: leaf(graph, "load", k, levels[k]).position for k in sorted(idle.changes)}
@@ -134,7 +134,10 @@ def _idle_step(program: Program) -> _IdleStep:
 
 
 def _find_short_cut(idle: _IdleStep) -> _ShortCut | None:
-    """Return ``None`` unless every slot only decays, and the weight's steps vanish with them."""
+    """Find the short cut for catching up, or return ``None`` if every step must be replayed.
+
+    There is one if every slot only decays, and the weight's steps vanish as the slots do.
+    """
     decays, factors = Decays(idle.graph), dict[int, Value]()
     for slot, new_value in idle.changes.items():
         if slot != PARAM:
@@ -155,7 +158,7 @@ def _find_short_cut(idle: _IdleStep) -> _ShortCut | None:
 
 
 def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> CatchUp:
-    """Plan the catch-up, and add the scalars that the history records to the ``step``'s graph."""
+    """Plan how a row catches up, and add the scalars that the history records to ``step``."""
     columns = _Columns(idle.graph)
     loop, decays, life, drivers = _Loop(idle, columns), [], None, tuple[int, ...]()
     if short_cut := _find_short_cut(idle):
@@ -182,7 +185,7 @@ def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> Catc
 
 
 class _Columns:
-    """Gives a column of the history to each scalar of the idle step that the catch-up needs."""
+    """Assigns a column of the history to each per-step scalar that catching up needs."""
 
     def __init__(self, idle: Graph) -> None:
         self._idle = idle
@@ -198,7 +201,7 @@ class _Columns:
         return self._numbers.setdefault(column, len(self._numbers))
 
     def copied_to(self, step: Graph) -> tuple[Column, ...]:
-        """Add the scalars to the graph that computes them, and return the columns in its terms."""
+        """Copy the recorded scalars into the graph ``step``. Return columns that point there."""
         nodes, copies = self._idle.nodes, dict[int, int]()
         for i in ancestors(nodes, [column.node for column in self._numbers]):
             copies[i] = step.add(nodes[i]._replace(args=tuple(copies[a] for a in nodes[i].args)))
@@ -206,17 +209,18 @@ class _Columns:
 
 
 class _Loop:
-    """Writes the body of the catch-up loop: the idle step, with its scalars from the history."""
+    """Builds the catch-up loop's body: a zero-gradient step with its scalars from the history."""
 
     def __init__(self, idle: _IdleStep, columns: _Columns) -> None:
         self._idle, self._columns = idle, columns
         self.graph = Graph()
 
     def write(self, operands: Iterable[int], factors: Mapping[int, Value]) -> Stores:
-        """Write the steps of some operands, and of every changing operand that those read.
+        """Add the updates of ``operands`` to the loop, and of every changing operand they read.
 
-        The root of a slot that is only multiplied by one of the ``factors`` is itself only
-        multiplied, by the factor's root. The loop carries it, and so takes no root at each step.
+        If a slot is only multiplied by one of the ``factors``, its square root is only multiplied
+        by that factor's root. The loop then carries the root, and avoids a square root at each
+        step.
 
         Returns:
             Each value that the loop carries, by its ``load`` index, with its next value's node.
@@ -246,7 +250,7 @@ class _Loop:
     def _find_needed(
         self, operands: Iterable[int], roots: Mapping[int, int]
     ) -> tuple[list[int], dict[int, int]]:
-        """Return the idle step's nodes that the loop needs, and those that it carries by index."""
+        """Return the nodes that the loop needs, and the node of each value that it carries."""
         idle, changes = self._idle
         carried = {operand: changes[operand] for operand in operands}
         needed, waiting = set[int](), list(carried.values())

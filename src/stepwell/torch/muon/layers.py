@@ -1,4 +1,4 @@
-"""The layers that are known to be linear maps, and how each stores its weights."""
+"""The torch layers that are known to be linear maps, and how each lays out its weight."""
 
 import sys
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
-# torch's older weight_norm renames a weight to the first, and spectral_norm and prune the second.
+# torch's older weight_norm renames a weight to weight_v. spectral_norm and prune rename it to
+# weight_orig.
 _RENAMED_WEIGHTS = ("weight_v", "weight_orig")
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -20,8 +21,9 @@ class Matrix(NamedTuple):
     """A weight that Muon can step.
 
     Attributes:
-        layout: That of :func:`stepwell.matched_muon`. ``None`` is a plain matrix.
-        unsplittable: Why ``split`` would not separate its outputs, if it would not.
+        layout: The ``layout`` argument of :func:`stepwell.matched_muon`. ``None`` is a plain
+            matrix.
+        unsplittable: The reason why ``split`` cannot divide this weight's outputs, or ``None``.
     """
 
     layout: str | None = None
@@ -29,14 +31,19 @@ class Matrix(NamedTuple):
 
 
 def weights(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yield a layer's own parameters. A parametrized one has the name of what it computes."""
+    """Yield the name and tensor of each of a layer's own parameters.
+
+    Under a parametrization, weight norm or pruning, the name is that of the weight which is
+    computed from the tensor.
+    """
     if isinstance(layer, parametrize.ParametrizationList):
         return  # Its parameters belong to the layer that is parametrized.
     for name, param in layer.named_parameters(recurse=False, remove_duplicate=False):
         yield "weight" if name in _RENAMED_WEIGHTS else name, param
     parametrizations = dict(layer.named_children()).get("parametrizations")
-    for name, chain in parametrizations.named_children() if parametrizations else ():
-        yield from ((name, original) for original in chain.parameters(recurse=False))
+    if parametrizations:
+        for name, chain in parametrizations.named_children():
+            yield from ((name, original) for original in chain.parameters(recurse=False))
 
 
 def sizes(layer: nn.Module) -> tuple[int, int] | None:
@@ -59,7 +66,7 @@ def is_linear_weight(layer: nn.Module, name: str) -> bool:
 
 
 def as_matrix(layer: nn.Module, name: str, param: Tensor) -> Matrix | None:
-    """Describe a layer's parameter if Muon can step it, and the layer's type gives its layout."""
+    """Return a parameter's layout for Muon, or ``None`` unless its layer shows it is a matrix."""
     if is_stack(layer, param):
         return _as_experts(layer)
     if not is_linear_weight(layer, name) or param.ndim < 2 or min(param.shape[:2]) < 2:
@@ -73,13 +80,13 @@ def as_matrix(layer: nn.Module, name: str, param: Tensor) -> Matrix | None:
 
 
 def is_stack(layer: nn.Module | None, param: Tensor) -> bool:
-    """Tell whether a parameter may be a stack of matrices, such as a mixture's experts."""
+    """Tell whether a parameter may be a stack of matrices, such as mixture-of-experts weights."""
     known = isinstance(layer, (nn.LayerNorm, nn.RMSNorm, *_CONVOLUTIONS))
     return param.ndim == 3 and min(param.shape) > 1 and not known
 
 
 def _as_experts(layer: nn.Module) -> Matrix | None:
-    """Read the attributes by which transformers' layers of experts declare their layout."""
+    """Read the layout that a transformers layer of experts declares in its attributes, if any."""
     transposed, concatenated = map(vars(layer).get, ("is_transposed", "is_concatenated"))
     if not isinstance(transposed, bool):
         return None

@@ -1,7 +1,8 @@
-"""The ``layout`` of a torch parameter group that runs ``matched_muon`` and does not give one.
+"""The default ``layout`` of a torch parameter group that runs ``matched_muon``.
 
-Its matrices are ``"out_in"``, and its weights of four or five axes are a convolution's filters. A
-new group may have no others. One that 0.2.0 saved may, and they keep the layout that they had.
+A matrix is ``"out_in"``, and a weight of four or five axes is a convolution's filters. A new group
+that has a weight of three axes, or more than five, must give a layout. A group saved by version
+0.2.0 need not, and its weights keep the layout that they had then.
 """
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from stepwell.types import Group
 
 
 def with_layout(recipe: Recipe, group: Group) -> Group:
-    """Return a group's values, with a layout if its recipe needs one."""
+    """Return the group, with the default ``layout`` added if it runs Muon and has none."""
     return group | {"layout": BY_AXES} if lacks_layout(recipe, group) else group
 
 
@@ -24,7 +25,9 @@ def is_ambiguous(param: Tensor) -> bool:
 
 
 def check_declared(recipe: Recipe, number: int, group: Group) -> None:
-    """Refuse a new group that needs a layout and gives none."""
-    for position, param in enumerate(group["params"] if lacks_layout(recipe, group) else ()):
+    """Raise ValueError if a new Muon group has no ``layout`` and a weight that needs one."""
+    if not lacks_layout(recipe, group):
+        return
+    for position, param in enumerate(group["params"]):
         if is_ambiguous(param):
             prefix_errors(f"{label(number, group, position)}:", read_layout, None, param.ndim)

@@ -1,6 +1,7 @@
-"""Finding a model's heads and routers, which get AdamW although they are linear layers.
+"""Finds a model's output heads and routers, which get AdamW although they are linear layers.
 
-A layer that is wrongly taken for an output only gets AdamW, so each test leans toward yes.
+Mistaking a hidden layer for an output does little harm, since it just gets AdamW. So in doubt, each
+test says that a layer is an output.
 """
 
 import re
@@ -28,7 +29,7 @@ _NOT_TOKENS = re.compile(r"position|relative|token_type|segment|(^|[._])(pos|wpe
 
 
 def output_layers(model: nn.Module) -> list[nn.Module]:
-    """Return the modules of a model whose parameters are all outputs."""
+    """Return a model's output heads and expert routers, whose parameters must not get Muon."""
     named = list(model.named_modules(remove_duplicate=False))
     vocabularies = _vocabulary_sizes(model)
     heads = [head for _, module in named for head in _declared(module, "get_output_embeddings")]
@@ -47,7 +48,7 @@ def output_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def _declared(module: nn.Module, method: str) -> list[nn.Module]:
-    """Call one of the methods by which transformers' models name their embeddings, if it exists."""
+    """Return the modules from a transformers method such as ``get_output_embeddings``, if any."""
     with suppress(AttributeError, NotImplementedError):
         found = getattr(module, method)()
         members = found if isinstance(found, list | tuple) else [found]
@@ -56,7 +57,11 @@ def _declared(module: nn.Module, method: str) -> list[nn.Module]:
 
 
 def _vocabulary_sizes(module: nn.Module, path: str = "") -> set[int]:
-    """Return the row counts of the token embeddings: those declared, or else all that could be."""
+    """Return the row counts of a model's token embeddings.
+
+    These are the tables that ``get_input_embeddings`` names, or else every embedding whose name
+    does not suggest positions or segments.
+    """
     declared = (x for table in _declared(module, "get_input_embeddings") for x in table.modules())
     if found := {table.num_embeddings for table in declared if isinstance(table, nn.Embedding)}:
         return found
@@ -67,6 +72,7 @@ def _vocabulary_sizes(module: nn.Module, path: str = "") -> set[int]:
 
 
 def _is_in_block(path: str) -> bool:
+    """Tell whether a module is inside a numbered block, as ``layers.3.fc`` is."""
     return any(name.isdigit() for name in path.split(".")[:-1])
 
 
@@ -79,7 +85,10 @@ def _has_head_name(path: str, module: nn.Module) -> bool:
 def _spans_vocabulary(
     path: str, layer: nn.Module, siblings: Sequence[nn.Module], vocabularies: set[int]
 ) -> bool:
-    """Tell whether a layer has an output for each token, and that is not just a hidden width."""
+    """Tell whether a layer has one output for each token of a vocabulary.
+
+    A hidden layer whose width happens to equal the vocabulary's size does not count.
+    """
     if (own := sizes(layer)) is None or own[1] not in vocabularies:
         return False
     # A byte-level model may well have 256 hidden units. Then the block also takes 256 inputs.
@@ -87,7 +96,10 @@ def _spans_vocabulary(
 
 
 def _is_half_of_gated_mlp(gate: nn.Module, siblings: Sequence[nn.Module]) -> bool:
-    """Tell SwiGLU's gate from a router: it widens its input, as does a layer beside it."""
+    """Tell whether a layer named like a gate belongs to a gated MLP (SwiGLU), not to a router.
+
+    Such a gate widens its input, and has a sibling layer of the same size.
+    """
     own = sizes(gate)
     return own is not None and own[0] < own[1] and own in map(sizes, siblings)
 
@@ -116,5 +128,5 @@ def _last_of_sequential(model: nn.Module) -> list[nn.Module]:
 
 
 def _last_fc(named: Sequence[tuple[str, nn.Module]]) -> list[nn.Module]:
-    """Return the last of the layers ``fc1``, ``fc2`` and so on, which ends many a small model."""
+    """Return the last of the layers ``fc1``, ``fc2`` and so on, the head of many small models."""
     return [module for path, module in named if re.fullmatch(r"([^\d]+\.)?fc\d+", path)][-1:]

@@ -1,8 +1,8 @@
-"""Each parameter's role in ``MuonAdamW``: read from its layer, or declared by the user."""
+"""Assigns each parameter of ``MuonAdamW`` to Muon or AdamW, by its layer or as the user says."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -14,6 +14,7 @@ from stepwell.torch.muon import layers
 from stepwell.torch.muon.output_layers import output_layers
 from stepwell.types import Group
 
+T = TypeVar("T")
 Split = int | tuple[int, ...]
 _EXAMPLES = {
     "adamw": 'lists the ends of names, as ["value_head"]',
@@ -23,7 +24,7 @@ _EXAMPLES = {
 
 
 class Role(NamedTuple):
-    """The keys that all parameters of a group share."""
+    """How a parameter is optimized: by Muon or AdamW, with Muon's ``layout`` and ``split``."""
 
     use_muon: bool
     layout: str | None = None
@@ -35,13 +36,14 @@ ADAMW = Role(use_muon=False)
 
 @dataclass
 class Place:
-    """What is known of a parameter. A tied one has several names and layers.
+    """Where a parameter sits in its model. A tied parameter has several names and layers.
 
     Attributes:
-        names: Its full names, and those of its layers.
-        matrices: What each of its layers says that it is.
+        names: The parameter's full names, and the names of its layers.
+        matrices: For each layer that holds it, its layout there, or ``None`` if it is no matrix for
+            Muon.
         is_stack: True if it could be a stack of matrices.
-        is_output: True if it belongs to a head or a router.
+        is_output: True if it belongs to an output head or a router.
     """
 
     names: list[str] = field(default_factory=list)
@@ -51,22 +53,23 @@ class Place:
 
     @property
     def matrix(self) -> layers.Matrix | None:
-        """What its layers say that it is, unless one of them uses it as something else."""
+        """The parameter's layout for Muon, or ``None`` unless all its layers use it as a matrix."""
         return self.matrices[0] if self.matrices and all(self.matrices) else None
 
     def is_named(self, end: str) -> bool:
         return any(f".{name}".endswith(f".{end}") for name in self.names)
 
     def is_within(self, end: str) -> bool:
-        """Tell whether its name, or the name of any module around it, ends so."""
+        """Tell whether the parameter's name, or that of a module around it, ends with ``end``."""
         return any(f".{end}." in f".{name}." for name in self.names)
 
-    def look_up(self, by_end: Mapping[str, Any]) -> Any:
+    def look_up(self, by_end: Mapping[str, T]) -> T | None:
+        """Return the value of the first key that one of the parameter's names ends with."""
         return next((value for end, value in by_end.items() if self.is_named(end)), None)
 
 
 class Member(NamedTuple):
-    """A parameter of a group. It has no name if neither the group nor the model gives one."""
+    """A parameter in a group. ``name`` is ``None`` if neither the group nor the model names it."""
 
     name: str | None
     param: Tensor
@@ -74,7 +77,7 @@ class Member(NamedTuple):
 
 
 class Roles:
-    """Divides parameter groups by role. The arguments are those of ``MuonAdamW``."""
+    """Splits parameter groups into Muon and AdamW groups. The arguments are ``MuonAdamW``'s."""
 
     def __init__(
         self,
@@ -93,14 +96,15 @@ class Roles:
         self._layouts, self._splits = dict(layout or {}), dict(split or {})
 
     def divide(self, groups: Sequence[Group]) -> list[Group]:
-        """Return groups that each have one role, and keep the other keys of the given ones."""
+        """Split each group by ``use_muon``, ``layout`` and ``split``. Parts keep its other keys."""
         places = _places(self._model)  # Read anew, since the model may have gained layers.
         return [part for group in groups for part in self._divide(group, _members(group, places))]
 
     def check_usable(self, groups: Sequence[Group], *, needs_muon: bool) -> None:
-        """Refuse a name that matches nothing and, if ``needs_muon``, a model that Muon cannot step.
+        """Raise if a name in ``adamw``, ``layout`` or ``split`` matches no parameter.
 
-        Parameters of the model that are in none of the groups count too: they may be added later.
+        With ``needs_muon``, also raise if no weight would get Muon. Parameters of the model that
+        are in none of the groups count too, since they may be added later.
         """
         places = _places(self._model)
         members = [(group, member) for group in groups for member in _members(group, places)]
@@ -146,6 +150,7 @@ class Roles:
         return divided
 
     def _check_decidable(self, group: Group, members: Sequence[Member]) -> None:
+        """Raise if a group without ``use_muon`` has a parameter that the model cannot classify."""
         if self._model is None:
             raise TypeError(
                 "MuonAdamW cannot tell hidden matrices from embeddings by their names or shapes. "
@@ -158,7 +163,7 @@ class Roles:
                     f"parameter {name or position!r}, of shape {tuple(param.shape)}, is not in "
                     "the model; put it in a group, and say use_muon there"
                 )
-        # A frozen stack needs no answer. If it is unfrozen later, it gets AdamW.
+        # A frozen stack needs no layout. If it is unfrozen later, it gets AdamW.
         unknown = [
             (name, param)
             for name, param, place in members
@@ -172,7 +177,8 @@ class Roles:
         return place.is_output or any(map(place.is_within, self._adamw))
 
     def _suits_muon(self, place: Place, group_layout: str | None) -> bool:
-        has_layout = place.is_stack and (place.look_up(self._layouts) or group_layout)
+        layout = place.look_up(self._layouts) or group_layout
+        has_layout = place.is_stack and layout
         return bool(place.matrix or has_layout) and not self._is_excluded(place)
 
     def _role(self, group: Group, member: Member) -> Role:
@@ -194,7 +200,7 @@ class Roles:
 
 
 def _places(model: nn.Module | None) -> dict[int, Place]:
-    """Describe each parameter of a model, by its ``id``."""
+    """Return the names, layers and layout of each of a model's parameters, by its ``id``."""
     if model is None:
         return {}
     places: dict[int, Place] = {}
@@ -221,6 +227,7 @@ def _places(model: nn.Module | None) -> dict[int, Place]:
 
 
 def _is_flattened(layer: nn.Module, name: str, param: Tensor) -> bool:
+    """Tell whether FSDP or ZeRO has flattened a weight, so that its matrix shape is lost."""
     if compat.is_flat_parameter(param):
         return True
     # A parametrization may well compute a weight from vectors.
@@ -230,7 +237,8 @@ def _is_flattened(layer: nn.Module, name: str, param: Tensor) -> bool:
 
 def _members(group: Group, places: Mapping[int, Place]) -> list[Member]:
     members, names = [], group.get("param_names", ())
-    if len(names) != len(group["params"]):  # ZeroRedundancyOptimizer copies them for each rank.
+    # ZeroRedundancyOptimizer gives each rank all the names, but only some parameters.
+    if len(names) != len(group["params"]):
         names = ()
     for position, given in enumerate(group["params"]):
         name, param = given if isinstance(given, tuple) else (None, given)

@@ -1,7 +1,7 @@
-"""One call of an operator, as a job whose outputs may be arrays of their own."""
+"""Validates and runs one call of an operator, writing in place or to separate output arrays."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,49 +21,54 @@ from stepwell.ops import replays, shortcuts
 from stepwell.ops.libraries import empty_like, framework_of, gradient
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import slot_format, weight_format
+from stepwell.types import Array
 
 _NUMBERS = (float, int, np.generic)
 
 
 class Argument(NamedTuple):
-    """An input, and where its result goes: ``None`` for a new array. Both have names for errors."""
+    """An input array and the array for its result, each with its name for error messages.
+
+    ``out`` is ``None`` if the result goes to a new array.
+    """
 
     name: str
-    array: Any
+    array: Array
     out_name: str
-    out: Any
+    out: Array
 
 
 def run(
     setting: Setting,
-    grad: Any,
-    inputs: Sequence[Any],
-    outs: Sequence[Any],
+    grad: Array,
+    inputs: Sequence[Array],
+    outs: Sequence[Array],
     names: Mapping[str, str],
     *,
     step: float | None,
     new: int = 0,
     salt: int = 0,
     lr: object = None,
-) -> list[Any]:
-    """Check a call and run it. Returns the result for each input.
+) -> list[Array]:
+    """Validate an operator's arguments and run it. Return the new value of each input.
 
     Args:
-        setting: The recipe, whose plan must store every input.
+        setting: The recipe with its current values. Its plan must write every input.
         grad: The gradient, as the user gave it.
-        inputs: The parameter, then the plan's slots.
-        outs: Where each one's result goes.
-        names: Each input's name, with that of its output.
-        step: The rule's ``t``, and the key to the rounding noise, if the caller gave one.
-        new: As :attr:`Job.new`.
-        salt: As :attr:`Job.salt`.
-        lr: The rate as the user gave it. It may be an array, and so may overlap an output.
+        inputs: The parameter, then the state arrays in the plan's order.
+        outs: The output array for each input, or ``None`` for a new one.
+        names: Maps each input's name in error messages to its output's name.
+        step: The rule's ``t``, which also seeds stochastic rounding. ``None`` if not given.
+        new: A bit mask, by operand index, of the state arrays that start at this step.
+        salt: A number that is mixed into the rounding noise, so that runs differ.
+        lr: The learning rate as the user gave it. It may be an array, and so overlap an output.
     """
     kept, counted = replays.KEPT.shortcuts, step is not None
     plain = lr is None or isinstance(lr, _NUMBERS)
     key = shortcuts.key_of(setting, grad, inputs, outs, counted) if plain else None
     if idle := kept.get(key):
-        shortcut = idle.pop()  # A signal handler may make a like call in the middle of this one.
+        # Take it out while it runs, since a signal handler may make a similar call meanwhile.
+        shortcut = idle.pop()
         results = shortcut.run(setting, grad, inputs, outs, step or 1.0, new, salt)
         idle.append(shortcut)
         if results is not None:
@@ -88,11 +93,16 @@ def run(
 def _job(
     framework: Framework,
     setting: Setting,
-    grad: Any,
+    grad: Array,
     operands: Sequence[Argument],
     counted: bool,
     lr: object,
-) -> tuple[Job, list[Any]]:
+) -> tuple[Job, list[Array]]:
+    """Validate a call's arrays and build its job, the description of one parameter's update.
+
+    Returns the job, and the arrays that will hold the results. ``counted`` says whether the caller
+    gave ``step``.
+    """
     inputs = [describe(framework, operand.array, operand.name) for operand in operands]
     if grad is None:
         raise TypeError("grad is None, but an operator needs a gradient")
@@ -135,7 +145,10 @@ def _job(
 def _formats(
     setting: Setting, inputs: Sequence[Buffer], names: Sequence[str], *, counted: bool
 ) -> tuple[Format, ...]:
-    """Round 16-bit results as an optimizer would round its first parameter."""
+    """Choose how to round each result, as an optimizer would for its first parameter.
+
+    Raises TypeError if stochastic rounding is needed and the caller gave no ``step``.
+    """
     program, dtypes = setting.plan.program, [buffer.dtype for buffer in (inputs[PARAM], *inputs)]
     formats = [weight_format(setting, dtypes[PARAM]), *[Format()] * (len(program.levels) - 1)]
     for k in range(FIRST_SLOT, program.first_scratch):
@@ -150,6 +163,7 @@ def _formats(
 
 
 def _is_in_place(framework: Framework, operand: Argument, given: Buffer) -> bool:
+    """Tell whether an argument's output is its own input. Raise if their dtypes differ."""
     if operand.out is None or operand.out is operand.array:
         return operand.out is not None
     out = describe(framework, operand.out, operand.out_name)
@@ -161,7 +175,10 @@ def _is_in_place(framework: Framework, operand: Argument, given: Buffer) -> bool
 
 
 def _check_distinct(job: Job) -> None:
-    """Refuse one array in two places, if it has no address by which that would show later."""
+    """Raise if an output array is also passed as another argument, and has no memory address.
+
+    The later overlap check compares addresses, so it would miss such an array.
+    """
     for k in (k for k in job.written if job.buffers[k].address is None):
         for other, array in enumerate(job.arrays):
             is_update = {k, other} == {PARAM, GRAD} and job.names[PARAM] == job.names[GRAD]
@@ -170,7 +187,10 @@ def _check_distinct(job: Job) -> None:
 
 
 def _check_apart(framework: Framework, job: Job, name: str, given: object) -> None:
-    """Refuse an input that overlaps an output, though the job holds only a copy of it."""
+    """Raise if the argument ``given`` overlaps an output.
+
+    The job holds only a copy of this argument, so the job's own overlap check would miss it.
+    """
     buffer = framework.describe(given) if isinstance(given, framework.array_type) else None
     if buffer is None or buffer.address is None or buffer.dtype not in FLOAT_TYPES:
         return
@@ -183,19 +203,23 @@ def _check_apart(framework: Framework, job: Job, name: str, given: object) -> No
             raise ValueError(f"{name} and {output.name} overlap in memory")
 
 
-_BACKENDS = Backends(None)  # Through these a call learns of an earlier one's fault on a GPU.
+# Shared by all calls, so that a call can report an error that an earlier one had on a GPU.
+_BACKENDS = Backends(None)
 
 
 def _launch(framework: Framework, job: Job) -> BoundSchedule:
+    """Check a job, choose its back end and run it. Return the bound schedule, for reuse."""
+
     def may_share(a: overlap.Region, b: overlap.Region) -> bool:
-        # An operator without a parameter has the gradient in its place, as the update's input.
+        # An operator with no parameter (rmsprop) passes the gradient in the parameter's place.
         is_update = job.names[PARAM] == job.names[GRAD] and {a.array, b.array} == {PARAM, GRAD}
         return is_update and overlap.same_view(a.buffer, b.buffer)
 
     check(framework, job)
     sums = share_sums([job])
     batches = make_batches(framework, [job], _BACKENDS, may_share)
-    SlowPathWarnings().check(job)  # Python shows each warning once, as its text and place repeat.
+    # Python shows each warning only once, since its text and line repeat.
+    SlowPathWarnings().check(job)
     written = [job.arrays[k] for k in job.written] if _BACKENDS[job.backend].compiled else []
     bound = BoundSchedule(batches, framework.note_writes, sums=sums)
     if not bound.run(written):

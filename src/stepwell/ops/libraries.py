@@ -1,7 +1,6 @@
-"""What the operators need of NumPy, CuPy and torch beyond what an optimizer does."""
+"""The NumPy, CuPy and torch helpers that the operators need and the optimizers do not."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -12,10 +11,11 @@ from stepwell.formats.dtypes import type_name
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.job import check_row
 from stepwell.plan.device_numbers import on_gpu
+from stepwell.types import Array
 
 
-def framework_of(array: Any) -> Framework:
-    """Return an array's library. Whoever holds a tensor has imported torch already."""
+def framework_of(array: object) -> Framework:
+    """Return the ``Framework`` for an array's library, without importing torch for other arrays."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(array, torch.Tensor):
         return cuarrays.framework_of([array])
@@ -24,8 +24,8 @@ def framework_of(array: Any) -> Framework:
     return TORCH
 
 
-def empty_like(array: Any) -> Any:
-    """Make an output in an input's memory order, without the cost of filling it."""
+def empty_like(array: Array) -> Array:
+    """Allocate an uninitialized array with the shape, dtype, device and memory order of another."""
     if isinstance(array, np.ndarray):
         return np.empty_like(array, subok=False)
     if isinstance(framework_of(array), NumPy):
@@ -34,8 +34,8 @@ def empty_like(array: Any) -> Any:
     return sys.modules["torch"].empty_like(array)
 
 
-def gradient(framework: Framework, value: Any, param: Any) -> Any:
-    """As ``framework.gradient``, but :class:`Rows` may hold tensors too."""
+def gradient(framework: Framework, value: Array, param: Array) -> Array:
+    """Convert a gradient as ``framework.gradient`` does, but also accept ``Rows`` of tensors."""
     on_arrays = isinstance(framework, NumPy)
     library = "CuPy" if isinstance(framework, cuarrays.CuPy) else "NumPy"
     if on_arrays and not isinstance(framework_of(getattr(value, "values", None)), NumPy):
@@ -47,14 +47,15 @@ def gradient(framework: Framework, value: Any, param: Any) -> Any:
     return _tensor_rows(framework, value, param)
 
 
-def _tensor_rows(framework: Framework, rows: Rows, param: Any) -> Sparse:
+def _tensor_rows(framework: Framework, rows: Rows, param: Array) -> Sparse:
+    """Validate ``Rows`` that hold torch tensors, and convert them to a ``Sparse`` gradient."""
     torch, values, shape = sys.modules["torch"], rows.values, tuple(param.shape)
     framework.describe(values)
     ids = rows.ids if isinstance(rows.ids, torch.Tensor) else np.asarray(rows.ids)
     check_rows(ids, values, shape)
     count = int(np.prod(ids.shape))
     if count and shape and type_name(ids.dtype) == "uint64" and not on_gpu(ids):
-        check_row(max(ids.reshape(-1).tolist()), shape[0])  # The cast could wrap.
+        check_row(max(ids.reshape(-1).tolist()), shape[0])  # The cast to int64 could wrap.
     if isinstance(ids, np.ndarray):
         ids = torch.from_numpy(ids.astype(np.int64, order="C"))
     values = framework.gradient(values.detach(), param).reshape(count, *shape[1:])

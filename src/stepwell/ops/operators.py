@@ -1,8 +1,8 @@
-"""The public operators."""
+"""The public operators: ``rmsprop``, ``adagrad``, and ``apply`` for any recipe."""
 
 import functools
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, Literal, SupportsFloat
+from typing import Literal, SupportsFloat
 
 from stepwell.dialects import caffe2, paddle
 from stepwell.engine.rows import Rows
@@ -22,6 +22,7 @@ from stepwell.rules.hyperparams import FINITE, unknown_name
 from stepwell.rules.modifiers import Assign
 from stepwell.rules.recipe import Recipe, require_recipe
 from stepwell.rules.rule import keeping, variant
+from stepwell.types import Array, StateView
 
 Rounding = Literal["stochastic", "nearest"]
 _SEQUENCES = (tuple, list)
@@ -30,22 +31,22 @@ _RMSPROP = caffe2.RmsProp(lr=0.0).rule
 
 @variant(_RMSPROP, limits={"lr": FINITE})
 def _rmsprop_update(p: Term, g: Term, s: Term, t: Term, **hyperparams: Term) -> Assign:
-    """The step itself goes where a weight would."""
+    """Caffe2's RMSprop, with the step written to the parameter's array rather than subtracted."""
     return Assign(_RMSPROP(p, g, s, t, **hyperparams))
 
 
 _RMSPROP_RECIPE = Recipe(_rmsprop_update, caffe2.RmsProp(lr=0.0).hyperparams, "ops.rmsprop")
 _ADAGRAD_RECIPE = paddle.Adagrad(1.0)
-# What errors call each input, and its output.
+# The names of each input and its output in error messages.
 _RMSPROP_NAMES = {"grad": "out[0]", "mean_squares": "out[1]", "mom": "out[2]"}
 _ADAGRAD_NAMES = {"param": "out[0]", "moment": "out[1]"}
 _APPLY_NAMES = {"param": "out[0]", "state": "out[1]"}
 
 
 def rmsprop(
-    grad: Any,
-    mean_squares: Any,
-    mom: Any,
+    grad: Array,
+    mean_squares: Array,
+    mom: Array,
     lr: SupportsFloat,
     *,
     decay: float = 0.9,
@@ -53,9 +54,9 @@ def rmsprop(
     epsilon: float = 1e-5,
     step: SupportsFloat | None = None,
     rounding: Rounding = "stochastic",
-    out: Sequence[Any] | None = None,
-) -> tuple[Any, Any, Any]:
-    """Caffe2's ``RmsProp`` operator, which touches no parameter.
+    out: Sequence[Array] | None = None,
+) -> tuple[Array, Array, Array]:
+    """Caffe2's ``RmsProp`` operator, which returns the update and does not apply it to weights.
 
     ::
 
@@ -66,14 +67,15 @@ def rmsprop(
         grad: A dense gradient.
         mean_squares: The average of the squared gradients.
         mom: The last update.
-        lr: A number, or an array of one. The update takes its sign: subtract it if positive.
+        lr: A number, or an array of one element. The update has its sign, so with a positive
+            ``lr``, subtract the update from the weights.
         decay: The decay of ``mean_squares``.
         momentum: The decay of ``mom``.
         epsilon: Added under the root.
         step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
             restart the state, since the same number gives the same rounding noise.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
-        out: Arrays for the three results, or ``None`` for a new one. The update may go over
+        out: Arrays for the three results, or ``None`` for a new one. The update may overwrite
             ``grad``.
 
     Returns:
@@ -98,16 +100,16 @@ def rmsprop(
 
 
 def adagrad(
-    param: Any,
-    grad: Any,
-    moment: Any,
+    param: Array,
+    grad: Array,
+    moment: Array,
     lr: SupportsFloat,
     *,
     epsilon: float = 1e-6,
     step: SupportsFloat | None = None,
     rounding: Rounding = "stochastic",
-    out: Sequence[Any] | None = None,
-) -> tuple[Any, Any]:
+    out: Sequence[Array] | None = None,
+) -> tuple[Array, Array]:
     """PaddlePaddle's ``adagrad`` operator.
 
     ::
@@ -120,7 +122,7 @@ def adagrad(
         grad: An array, :class:`stepwell.Rows` or a COO tensor. The sparse ones need
             ``out=(param, moment)``.
         moment: The sum of the squared gradients.
-        lr: A number, or an array of one.
+        lr: A number, or an array of one element.
         epsilon: Added to the root.
         step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
             restart the state, since the same number gives the same rounding noise.
@@ -145,28 +147,28 @@ def adagrad(
 
 def apply(
     recipe: Recipe,
-    param: Any,
-    grad: Any,
-    state: Mapping[str, Any],
+    param: Array,
+    grad: Array,
+    state: StateView,
     *,
     step: SupportsFloat,
-    out: Sequence[Any] | None = None,
+    out: Sequence[Array] | None = None,
     lazy: bool | None = None,
     rounding: Rounding = "stochastic",
-) -> tuple[Any, MutableMapping[str, Any]]:
-    """One step of any recipe.
+) -> tuple[Array, MutableMapping[str, Array]]:
+    """Run one step of any recipe on one parameter, with state that the caller keeps.
 
     Args:
         recipe: The rule and its hyperparameters.
         param: The weights.
         grad: An array, :class:`stepwell.Rows` or a COO tensor. The sparse ones need
             ``out=(param, state)``.
-        state: The slots by name. An empty dict stands for the recipe's starting state. For
-            16-bit weights, step 1 adds ``weight:salt``, which varies the rounding noise by run.
+        state: The optimizer state, by name. Pass an empty dict to start. For 16-bit weights, step 1
+            adds ``weight:salt``, a number that makes the rounding noise differ between runs.
         step: The number of this step, from 1.
         out: An array for the weights and a dict of arrays for the slots, or ``None`` for new
             ones. The dict gains any slot that it lacks.
-        lazy: As the optimizers' option of that name.
+        lazy: With ``True``, rows that a sparse gradient does not list keep their values and state.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
 
     Returns:
@@ -209,8 +211,11 @@ def apply(
     return param, state_out
 
 
-def _first_salt(setting: Setting, param: Any) -> Any:
-    """Make the salt that an optimizer would make at its first step, if the weights need one."""
+def _first_salt(setting: Setting, param: Array) -> Array | None:
+    """Hash the weights into a salt for the rounding noise, as an optimizer's first step does.
+
+    Returns ``None`` if nothing is rounded stochastically, or if the weights have no values.
+    """
     if not may_round_randomly(setting, type_name(param.dtype)):
         return None
     buffer = describe(framework := framework_of(param), param, "param")
@@ -228,8 +233,8 @@ def _count(step: SupportsFloat) -> float:
     return count
 
 
-def _setting(recipe: Recipe, **values: Any) -> Setting:
-    """``values`` take the place of the recipe's."""
+def _setting(recipe: Recipe, **values: object) -> Setting:
+    """Return the setting for a recipe, with ``values`` overriding its own."""
     setting = replays.read(recipe, values)
     if setting.rounding == "compensated":
         raise ValueError("an operator keeps no residual, so its rounding cannot be 'compensated'")
@@ -237,9 +242,17 @@ def _setting(recipe: Recipe, **values: Any) -> Setting:
 
 
 def _setting_for(
-    recipe: Recipe, param: Any, state: Any, state_out: Any, rounding: Rounding, lazy: bool | None
+    recipe: Recipe,
+    param: Array,
+    state: object,
+    state_out: object,
+    rounding: Rounding,
+    lazy: bool | None,
 ) -> Setting:
-    """Check the slots' names, and plan so that even a slot which is not changed is passed on."""
+    """Validate the state's keys, and return a setting that writes every given state array.
+
+    Even a slot that the rule does not change must be written, so that it reaches the output.
+    """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of slots by name, got {type(state).__name__}")
     if not isinstance(state_out, MutableMapping):
@@ -258,13 +271,14 @@ def _setting_for(
         held = tuple(k for k in declared if k in setting.plan.slots or k in given)
         if recipe.rule.is_built_in:
             replays.keep(replays.KEPT.stored, key, held)
-    if len(held) < len(setting.plan.program.stores):  # Each of them is stored, as is the weight.
+    # The plan already writes the weight and each of these slots.
+    if len(held) < len(setting.plan.program.stores):
         return setting
     recipe = Recipe(keeping(recipe.rule, held), recipe.hyperparams, recipe.name)
     return _setting(recipe, rounding=rounding, lazy=lazy).for_ndim(param.ndim)
 
 
-def _outputs(out: Any, names: Mapping[str, str]) -> Sequence[Any]:
+def _outputs(out: object, names: Mapping[str, str]) -> Sequence[Array]:
     if out is None:
         return [None] * len(names)
     if not isinstance(out, _SEQUENCES):
@@ -276,12 +290,12 @@ def _outputs(out: Any, names: Mapping[str, str]) -> Sequence[Any]:
 
 def _run_named(
     setting: Setting,
-    grad: Any,
+    grad: Array,
     names: Mapping[str, str],
-    inputs: Sequence[Any],
-    out: Any,
+    inputs: Sequence[Array],
+    out: object,
     step: SupportsFloat | None,
     lr: SupportsFloat,
-) -> list[Any]:
+) -> list[Array]:
     outs, count = _outputs(out, names), None if step is None else _count(step)
     return run(setting, grad, inputs, outs, names, step=count, lr=lr)

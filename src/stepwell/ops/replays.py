@@ -1,9 +1,9 @@
-"""What a thread keeps of its calls, so that a like one needs no planning and no binding."""
+"""Per-thread caches that let an operator skip planning and binding when a call repeats."""
 
 import threading
 from collections.abc import Hashable
 from operator import is_
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from stepwell.engine.overlap import same_view
 from stepwell.engine.phases import BoundSchedule
@@ -15,6 +15,7 @@ from stepwell.jobs.job import Job
 from stepwell.ops.shortcuts import Shortcut
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import Recipe
+from stepwell.types import GroupView
 
 _MOST_KEPT = 256
 T = TypeVar("T")
@@ -22,30 +23,38 @@ T = TypeVar("T")
 
 class _Read(NamedTuple):
     recipe: Recipe
-    values: tuple[object, ...]  # A recipe's changes always have the same names.
+    values: tuple[object, ...]  # Only the values: for one recipe, their names are always the same.
     setting: Setting
 
 
 class _Kept(threading.local):
+    """One thread's caches of earlier operator calls."""
+
     def __init__(self) -> None:
         self.readers: dict[Hashable, SettingReader] = {}
-        self.last: dict[Hashable, _Read] = {}  # What each reader read, if that cannot change.
-        self.bound: dict[Hashable, BoundSchedule] = {}  # None of them holds an array.
-        self.stored: dict[Hashable, tuple[str, ...]] = {}  # By plan and by a state's keys.
+        # What each reader last read, if all the values were immutable.
+        self.last: dict[Hashable, _Read] = {}
+        # Bound schedules, by likeness(). They hold no arrays.
+        self.bound: dict[Hashable, BoundSchedule] = {}
+        # The slots that ``apply`` must write, by plan and by the state's keys.
+        self.stored: dict[Hashable, tuple[str, ...]] = {}
         self.shortcuts: dict[Hashable, list[Shortcut]] = {}
 
 
 KEPT = _Kept()
 
 
-def read(recipe: Recipe, changes: dict[str, Any]) -> Setting:
-    """Return a recipe's setting with some changes. It holds until this thread's next call."""
+def read(recipe: Recipe, changes: GroupView) -> Setting:
+    """Return the setting for a recipe, with ``changes`` overriding its values.
+
+    The setting is reused, so it is valid only until this thread's next call.
+    """
     last = KEPT.last.pop(key := (recipe.rule, recipe.name), None)
     if last and last.recipe is recipe and all(map(is_, changes.values(), last.values)):
         KEPT.last[key] = last
         return last.setting
     values = {**recipe.hyperparams, **changes}
-    if not recipe.rule.is_built_in:  # It may read a global, so every call traces it.
+    if not recipe.rule.is_built_in:  # A user's rule may read a global, so every call traces it.
         return SettingReader(recipe).read(values)
     if key not in KEPT.readers:
         KEPT.readers[key] = SettingReader(recipe)
@@ -56,13 +65,17 @@ def read(recipe: Recipe, changes: dict[str, Any]) -> Setting:
 
 
 def likeness(framework: Framework, job: Job) -> Hashable | None:
-    """Return all that binding a call depends on, or ``None`` if its arrays may overlap."""
+    """Return a cache key with everything that binding this call to a kernel depends on.
+
+    Returns ``None`` if the call cannot be cached: its arrays may overlap, are on a GPU or need a
+    fallback, or the rule has work between its passes.
+    """
     buffers, written, setting = job.buffers, job.written, job.setting
     in_stages = job.program.cuts or job.program.totals
     if in_stages or setting.on_device or any(b.fallback_reason or b.on_gpu for b in buffers):
         return None
     spans = [[(b.address or 0) + offset for offset in b.extent] for b in buffers]
-    # An operator without a parameter has the gradient in its place, as the update's input.
+    # An operator with no parameter (rmsprop) passes the gradient in the parameter's place.
     is_update = job.names[PARAM] == job.names[GRAD] and same_view(buffers[PARAM], buffers[GRAD])
     for k in written:
         for other, (low, high) in enumerate(spans):
@@ -76,7 +89,11 @@ def likeness(framework: Framework, job: Job) -> Hashable | None:
 
 
 def replay(key: Hashable, job: Job) -> BoundSchedule | None:
-    """Run a call as a like one was bound, and take that out. Otherwise nothing is done."""
+    """Run a job with the schedule cached under ``key``, and return that schedule.
+
+    The schedule is removed from the cache. Returns ``None``, having run nothing, if there is none
+    or it does not fit the job.
+    """
     if (bound := KEPT.bound.pop(key, None)) is None:
         return None
     SlowPathWarnings().check(job)
@@ -86,6 +103,7 @@ def replay(key: Hashable, job: Job) -> BoundSchedule | None:
 
 
 def keep(kept: dict[Hashable, T], key: Hashable, value: T) -> None:
+    """Add an entry to a cache, and drop its oldest entry if it is full."""
     if len(kept) >= _MOST_KEPT:
         del kept[next(iter(kept))]
     kept[key] = value

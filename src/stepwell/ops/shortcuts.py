@@ -1,11 +1,12 @@
-"""Repeating a dense call on NumPy arrays like the last ones, without describing them.
+"""A fast path for repeating a dense operator call on NumPy arrays of the same shapes and dtypes.
 
-On small arrays, building and checking a job takes many times as long as its kernel.
+On small arrays, building and checking a job takes many times as long as its kernel. This path only
+gives the earlier call's kernel the new addresses.
 """
 
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,18 +16,22 @@ from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.batch import Compiled
 from stepwell.jobs.job import Job
 from stepwell.plan.settings import Setting
+from stepwell.types import Array
 
-_get_form = attrgetter("__class__", "dtype", "shape", "strides", "flags.writeable")
+_get_metadata = attrgetter("__class__", "dtype", "shape", "strides", "flags.writeable")
 _NEW, _IN_PLACE, _GIVEN = range(3)
 
 
 def key_of(
-    setting: Setting, grad: Any, inputs: Sequence[Any], outs: Sequence[Any], counted: bool
+    setting: Setting, grad: Array, inputs: Sequence[Array], outs: Sequence[Array], counted: bool
 ) -> Hashable | None:
-    """Return all that a call's checks depend on but addresses, if its arrays are NumPy's."""
+    """Return a cache key with everything that a call's checks depend on, except addresses.
+
+    Returns ``None`` if an argument lacks the attributes of a NumPy array.
+    """
     is_update = grad is inputs[PARAM]
     arrays, places = [*inputs] if is_update else [grad, *inputs], []
-    for array, out in zip(inputs, outs):  # noqa: B905  (the keyword takes as long as the loop)
+    for array, out in zip(inputs, outs):  # noqa: B905  (strict= would take as long as the loop)
         if out is None or out is array:
             places.append(_NEW if out is None else _IN_PLACE)
         else:
@@ -39,17 +44,18 @@ def key_of(
             counted,
             is_update,
             *places,
-            *map(_get_form, arrays),
+            *map(_get_metadata, arrays),
         )
     except AttributeError:
         return None
 
 
 class Shortcut(NamedTuple):
-    """A bound call, which holds no array.
+    """An earlier operator call's kernel, ready to run on other arrays. It holds no array itself.
 
     Attributes:
-        clashes: Two arrays, and the open range of the distance between them at which they meet.
+        clashes: ``(first, second, low, high)`` for each pair of arrays that must not overlap. They
+            overlap if ``low < first's address - second's address < high``.
     """
 
     bound: BoundSchedule
@@ -59,14 +65,14 @@ class Shortcut(NamedTuple):
     def run(
         self,
         setting: Setting,
-        grad: Any,
-        inputs: Sequence[Any],
-        outs: Sequence[Any],
+        grad: Array,
+        inputs: Sequence[Array],
+        outs: Sequence[Array],
         step: float,
         new: int,
         salt: int,
-    ) -> list[Any] | None:
-        """Return the results, or ``None`` with nothing done if the arrays may overlap."""
+    ) -> list[Array] | None:
+        """Run the kernel and return the results, or return ``None`` if the arrays may overlap."""
         addresses, results = list(map(address_of, inputs)), []
         addresses.insert(GRAD, addresses[PARAM] if grad is inputs[PARAM] else address_of(grad))
         for array, out in zip(inputs, outs):  # noqa: B905
@@ -81,18 +87,23 @@ class Shortcut(NamedTuple):
 
 
 def shortcut(
-    bound: BoundSchedule, job: Job, inputs: Sequence[Any], outs: Sequence[Any]
+    bound: BoundSchedule, job: Job, inputs: Sequence[Array], outs: Sequence[Array]
 ) -> Shortcut | None:
-    """Make the shortcut of a call that has run on a kernel, if its arrays are plain ones."""
+    """Make a ``Shortcut`` from a call that has just run on a kernel.
+
+    Returns ``None`` unless its arrays are plain NumPy arrays, and it needed no extra ones.
+    """
     separate = [out for array, out in zip(inputs, outs, strict=True) if out is not array]
     given = [*job.arrays, *(out for out in outs if out is not None)]
     if len(job.arrays) != 1 + len(inputs) + len(separate) or {*map(type, given)} != {np.ndarray}:
         return None
     (batch,), first = bound.batches, 1 + len(inputs)
     assert isinstance(batch, Compiled)
-    # A new array meets nothing, and an operator without a parameter has the gradient in its place.
+    # Two kinds of array need no overlap check: a newly allocated output, and the gradient of an
+    # operator that also passes it in the parameter's place.
     apart = {k for k, out in enumerate(separate, first) if out is None}
-    apart |= {GRAD} if job.names[PARAM] == job.names[GRAD] else set()
+    if job.names[PARAM] == job.names[GRAD]:
+        apart.add(GRAD)
     extents = {k: buffer.extent for k, buffer in enumerate(job.buffers) if k not in apart}
     clashes = [
         (k, other, low - extents[k][1], high - extents[k][0])

@@ -1,4 +1,4 @@
-"""Any recipe as an optax transformation."""
+"""The JAX front end: runs any stepwell recipe as an optax gradient transformation."""
 
 from stepwell.optax.transformation import RecipeState, transform
 

@@ -1,7 +1,7 @@
-"""Rewriting a program to give the weight's change, which is what optax passes along.
+"""Rewrites a program to return the weight's change, which is what an optax update is.
 
-The new weight minus the old would keep only the leading bits of a small step, and would need the
-weights even for a rule that never reads them.
+Subtracting the old weight from the new would keep only the leading bits of a small step. It would
+also need the weights even for a rule that never reads them.
 """
 
 import functools
@@ -16,7 +16,7 @@ _WEIGHT = Node("load", (), Level.ELEMENT, PARAM)
 
 @functools.lru_cache(maxsize=512)
 def as_change(program: Program, ndim: int | None) -> Program:
-    """Return a program whose store to the parameter is the amount to add to it."""
+    """Return a program that outputs the amount to add to the parameter, not its new value."""
     graph = Graph(ndim)
     for node in program.graph:
         graph.add(node)
@@ -33,7 +33,10 @@ def as_change(program: Program, ndim: int | None) -> Program:
 
 
 def _change(graph: Graph, position: int) -> int | None:
-    """Return a node minus the weight, if the weight is a term of it that can be dropped."""
+    """Add a node for the value at ``position`` minus the weight, by cancelling the weight.
+
+    For ``p - step`` that gives ``0 - step``. Returns ``None`` if the weight does not cancel.
+    """
     changes: dict[int, int] = {}
     for i in ancestors(graph.nodes, [position]):
         if (change := _change_of_node(graph, graph.nodes[i], changes)) is not None:
@@ -42,12 +45,13 @@ def _change(graph: Graph, position: int) -> int | None:
 
 
 def _change_of_node(graph: Graph, node: Node, changes: Mapping[int, int]) -> int | None:
-    """Do the same for one node, given the ``changes`` of the nodes before it."""
+    """Add a node for ``node`` minus the weight, given that of earlier nodes in ``changes``."""
     if node == _WEIGHT:
         return graph.constant(0)
     if node.op not in ("add", "subtract", "multiply"):
         return None
-    for term, other in (node.args,) if node.op == "subtract" else (node.args, node.args[::-1]):
+    orders = (node.args,) if node.op == "subtract" else (node.args, node.args[::-1])
+    for term, other in orders:
         if node.op != "multiply" and term in changes:
             return graph.apply(node.op, changes[term], other)
         if node.op == "multiply" and graph.nodes[term] == _WEIGHT:

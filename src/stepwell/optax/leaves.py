@@ -1,4 +1,4 @@
-"""A pytree's leaves as a batch that emits jax.numpy, and leaves the fusing to XLA."""
+"""Runs the update of a pytree's leaves as ``jax.numpy`` ops, and leaves the fusing to XLA."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,25 +16,27 @@ from stepwell.graph.nodes import GRAD, PARAM, Node, TotalKey
 from stepwell.jobs.arrays import Identity
 from stepwell.jobs.batch import Batch
 from stepwell.plan.trace import Plan
+from stepwell.types import Array
 
 
 @dataclass
 class Leaf:
-    """One leaf's update.
+    """The inputs and results of the update of one pytree leaf.
 
     Attributes:
-        plan: Its store to the parameter is the amount to add to it.
-        arrays: Its operands, with ``None`` for weights that were not given. The commit puts the
-            results in their places.
-        taken: The steps that it has taken so far.
-        place: Its position, and the number of leaves.
-        key: Its key to the noise of stochastic rounding, or ``None`` to round to nearest.
-        evaluation: What does its maths.
+        plan: The traced rule, rewritten to output the amount to add to the parameter.
+        arrays: The weight, gradient and state arrays, with ``None`` for a weight that was not
+            given. ``Leaves.commit`` replaces them by the results.
+        numbers: The values of the plan's hyperparameters.
+        taken: The number of steps that the leaf has taken so far.
+        place: The leaf's position, and the number of leaves.
+        key: The seed of its stochastic rounding, or ``None`` to round to nearest.
+        evaluation: The class that evaluates the graph.
     """
 
     plan: Plan
-    arrays: list[Any]
-    numbers: Sequence[Any]
+    arrays: list[Array]
+    numbers: Sequence[Array]
     taken: jax.Array
     place: tuple[int, int]
     key: jax.Array | int | None
@@ -44,7 +46,8 @@ class Leaf:
     def dtype(self) -> Any:
         return self.arrays[GRAD if self.arrays[PARAM] is None else PARAM].dtype
 
-    def read(self, node: Node) -> Any:
+    def read(self, node: Node) -> Array:
+        """Return the value of a graph input, such as a state array or the step count."""
         shape = self.arrays[GRAD].shape
         if node.op == "new":
             return self.taken == 0
@@ -57,8 +60,8 @@ class Leaf:
             return value.reshape(node.level.shape(shape))
         return value if isinstance(value, float) else jnp.asarray(value, "float64").reshape(())
 
-    def fitted(self, operand: int, value: Any) -> jax.Array:
-        """Give a new value its operand's shape and type."""
+    def fitted(self, operand: int, value: Array) -> jax.Array:
+        """Give a result the shape and dtype of the array that it replaces, rounding if needed."""
         like, level = (
             self.arrays[GRAD if operand == PARAM else operand],
             self.plan.program.levels[operand],
@@ -66,22 +69,25 @@ class Leaf:
         dtype = self.dtype if operand == PARAM else like.dtype
         value = jnp.asarray(value, compute_type(self.dtype.name) if level.axes else "float64")
         value = value.reshape(like.shape) if value.ndim > like.ndim else value
-        # A coarser value is spread by an op that reads `like`, so that it takes its sharding too.
+        # Broadcast by an op that reads `like`, so that the result gets its sharding too.
         value = value if value.shape == like.shape else jnp.where(like > 0, value, value)
         if self.key is not None and dtype.itemsize == 2:
-            # An update leads to a rounded weight, so that adding it rounds nothing away.
+            # Return the change that leads to the rounded weight, so that adding it loses nothing.
             weight, codec = self.arrays[PARAM] if operand == PARAM else None, Codec(value)
             start = 0.0 if weight is None else codec.to_float(weight)
             index = codec.indices((), like.shape, Identity(0, like.shape))
             random = codec.noise(index, self.key, self.taken + 1, operand).each
             rounded = stochastic.rounded(codec, codec.to_float(start + value), dtype.name, random)
             value = codec.straight_through(codec.to_float(value), rounded - start)
-        # Wrappers pair an update with the gradient in a `cond`, so it is no narrower than that.
+        # optax's wrappers choose between the update and the gradient in a `cond`, so the update's
+        # dtype must be at least as wide as the gradient's.
         return jnp.asarray(value, jnp.promote_types(dtype, like.dtype))
 
 
-def _branch(flags: Sequence[Any], find: Callable[[], list[Any]]) -> list[Any]:
-    def zeros() -> list[Any]:
+def _branch(flags: Sequence[Array], find: Callable[[], list[jax.Array]]) -> list[jax.Array]:
+    """Run ``find`` if any flag is set, and otherwise return zeros. This also works under jit."""
+
+    def zeros() -> list[jax.Array]:
         return [jnp.zeros(one.shape, one.dtype) for one in jax.eval_shape(find)]
 
     due = jnp.any(jnp.stack(flags) != 0)
@@ -91,7 +97,9 @@ def _branch(flags: Sequence[Any], find: Callable[[], list[Any]]) -> list[Any]:
 
 
 class Leaves(Batch):
-    atomic = True  # It changes no array.
+    """The leaves that take a step, as a batch that the engine's schedule can run."""
+
+    atomic = True  # JAX arrays are immutable, so a step cannot be left half done.
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
         self._operands: dict[Operands, Leaf] = {}
@@ -105,7 +113,8 @@ class Leaves(Batch):
         )
 
     def run_calls(self, after_pass: int) -> None:
-        totals: dict[TotalKey, Any] = {}
+        """Add up each ``sw.total`` over the leaves, then run this pass's ``sw.call`` functions."""
+        totals: dict[TotalKey, Array] = {}
         places = []
         for one in self._operands:
             plan, evaluation = one.plan, one.evaluation

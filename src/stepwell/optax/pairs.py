@@ -1,6 +1,4 @@
-"""Complex leaves, which step as pairs of reals along a last axis."""
-
-from typing import Any
+"""Complex leaves, which are updated as pairs of real numbers along a new last axis."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +6,7 @@ import jax.numpy as jnp
 from stepwell.backends.library.evaluation import Evaluation
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import Node
+from stepwell.types import Array
 
 
 def split(array: jax.Array) -> jax.Array:
@@ -19,12 +18,13 @@ def join(pairs: jax.Array) -> jax.Array:
 
 
 class ByModulus(Evaluation):
-    """Takes a square as optax does: it is ``|z|**2 + 0j``, and its root scales both parts.
+    """Evaluates a rule on complex leaves as optax does, where a square is ``|z|**2 + 0j``.
 
-    It suits the rules whose only products of two elements are squares.
+    The square root of such a value scales both the real and the imaginary part. This is right only
+    for rules in which every product of two per-element values is a square.
     """
 
-    def _compute(self, node: Node, args: list[Any]) -> Any:
+    def _compute(self, node: Node, args: list[Array]) -> Array:
         value = super()._compute(node, args)
         if all(self.nodes[arg].level is Level.ELEMENT for arg in node.args):
             if node.op == "multiply":

@@ -1,8 +1,8 @@
-"""The salts of 16-bit leaves, which keep a restarted run from repeating its rounding noise.
+"""Salts for 16-bit leaves: numbers that keep a restarted run from repeating its rounding noise.
 
-Orbax and Flax restore a checkpoint only into a state with the same arrays, so a salt cannot have
-an array of its own. It shares an int32 with the leaf's count of skipped steps: a negative number
-is the bitwise complement of both, with the salt in the low bits. Any other is just the count.
+Orbax and Flax restore a checkpoint only into a state with the same arrays, so a salt cannot have an
+array of its own. It shares an int32 with the leaf's count of skipped steps. A negative value is the
+bitwise complement of the two, with the salt in the low bits. Any other value is just the count.
 """
 
 from collections.abc import Mapping
@@ -18,14 +18,14 @@ _MOST_SKIPS_BESIDE_SALT = 2 ** (31 - SALT_BITS) - 1
 
 
 def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Return each leaf's count of skipped steps, and its salt."""
+    """Split ``RecipeState.skipped`` into each leaf's count of skipped steps and its salt."""
     has_salt = packed < 0
     skipped = jnp.where(has_salt, ~packed >> SALT_BITS, packed)
     return skipped, jnp.where(has_salt, ~packed % 2**SALT_BITS, 0)
 
 
 def pack(skipped: jax.Array, salts: jax.Array) -> jax.Array:
-    """Undo :func:`unpack`. A count that no longer fits beside its salt takes the salt's place."""
+    """Pack skipped-step counts and salts into one int32 each. A count too large drops its salt."""
     has_salt = (salts != 0) & (skipped <= _MOST_SKIPS_BESIDE_SALT)
     return jnp.where(has_salt, ~(skipped << SALT_BITS | salts), skipped)
 
@@ -33,7 +33,10 @@ def pack(skipped: jax.Array, salts: jax.Array) -> jax.Array:
 def with_new_salts(
     salts: jax.Array, count: jax.Array, weights: Mapping[int, jax.Array]
 ) -> jax.Array:
-    """At the first step, give the leaves at these positions salts that come from their weights."""
+    """Return the salts. At the first step, those of the leaves in ``weights`` are set anew.
+
+    ``weights`` maps a leaf's position to its weight, and the new salt is a hash of that weight.
+    """
     positions, arrays = jnp.array(list(weights)), jax.lax.stop_gradient(list(weights.values()))
 
     def renewed() -> jax.Array:

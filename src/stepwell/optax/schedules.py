@@ -1,10 +1,8 @@
-"""Hyperparameters whose values are known only when the step runs."""
+"""Hyperparameters that are known only when the step runs: schedules and traced JAX arrays."""
 
 import contextlib
 import math
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +13,17 @@ from stepwell.plan.settings import look_up
 from stepwell.plan.trace import Guards, Plan, plan
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe
+from stepwell.types import Array, Group, GroupView
 
 
-def _is_late(value: Any) -> bool:
+def _is_late(value: object) -> bool:
+    """Tell whether a value is, or contains, a schedule or a tracer."""
     if isinstance(value, tuple | list):
         return any(map(_is_late, value))
     return callable(value) or isinstance(value, jax.core.Tracer)
 
 
-def _real(value: Any) -> Any:
+def _real(value: object) -> object:
     """Undo inject_hyperparams' cast to a complex leaf's type. An imaginary part gives NaN."""
     if isinstance(value, jax.Array) and jnp.iscomplexobj(value):
         return jnp.where(value.imag == 0, value.real, math.nan)
@@ -31,9 +31,14 @@ def _real(value: Any) -> Any:
 
 
 class Schedules:
-    """A recipe, with schedules or traced arrays in place of some of its numbers."""
+    """A recipe, with schedules or traced arrays in place of some of its numbers.
 
-    def __init__(self, recipe: Recipe, given: Mapping[str, Any]) -> None:
+    Attributes:
+        late: The hyperparameters that are schedules or tracers, by name.
+        recipe: The recipe with all the other given values.
+    """
+
+    def __init__(self, recipe: Recipe, given: GroupView) -> None:
         given = {name: jax.tree.map(_real, value) for name, value in given.items()}
         self.late = {name: value for name, value in given.items() if _is_late(value)}
         self.recipe = recipe.using(**{k: v for k, v in given.items() if k not in self.late})
@@ -52,9 +57,10 @@ class Schedules:
             if is_tuple and isinstance(late, tuple | list) and len(late) == len(forms[name]):
                 pairs = zip(late, forms[name], strict=True)  # Its constants can be checked now.
                 recipe.clean(name, tuple(known if _is_late(x) else x for x, known in pairs))
-            # A NaN is a number that equals no switch's value.
+            # NaN equals no off value, so the term stays in the plan.
             forms[name] = (math.nan,) * len(forms[name]) if is_tuple else math.nan
-        # inject_hyperparams passes arrays to `init` and tracers to `update`. Both need one state.
+        # inject_hyperparams passes arrays to `init` and tracers to `update`. Both must get the same
+        # slots, so an array's value never turns a term off either.
         arrays = {
             name: jax.tree.map(lambda x: math.nan if type(x) is float else x, forms[name])
             for name, value in given.items()
@@ -66,7 +72,10 @@ class Schedules:
         self.plan_for(None)
 
     def plan_for(self, ndim: int | None) -> Plan:
-        """Plan a leaf's change, with every late number switched on whatever values it will take."""
+        """Return the plan that computes the update of a leaf with ``ndim`` axes.
+
+        Every scheduled term is in the plan, even if its schedule is sometimes zero.
+        """
         ndim = ndim if ndim is None or self._plans[None].by_ndim else None
         if ndim not in self._plans:
             found = plan(self.recipe, self._forms, Guards(), ndim=ndim)
@@ -74,27 +83,28 @@ class Schedules:
         return self._plans[ndim]
 
     def slot_names(self) -> set[str]:
-        """Name the slots of leaves with up to four axes.
+        """Return the names of the slots that any leaf with up to four axes would need.
 
         optax's ``tree_map_params`` expects the same ones from an ``init`` that is given no leaves.
         """
         names = set(self.plan_for(None).slots)
         for ndim in range(5):
-            with contextlib.suppress(Exception):  # A rule may refuse so many axes in any way.
+            # A rule may reject this number of axes with any error.
+            with contextlib.suppress(Exception):
                 names |= self.plan_for(ndim).slots.keys()
         return names
 
     def is_idle(self, slot: str, ndim: int) -> bool:
-        """Tell whether the arrays' present values switch a slot off."""
+        """Tell whether a slot is unused at the present values of the array hyperparameters."""
         return slot not in plan(self.recipe, self._present_forms, Guards(), ndim=ndim).slots
 
     def unfading_slots(self, planned: Plan) -> frozenset[str]:
-        """Name the slots that never fade. A scheduled number is taken to be an ordinary decay."""
+        """Return the slots that never decay, taking any scheduled number as a decay of 0.5."""
         known, changing = self.recipe.hyperparams, self._changing
         numbers = (0.5 if at[0] in changing else look_up(known, at) for at in planned.sources)
         return unfading_slots(planned, tuple(numbers))
 
-    def at(self, count: Any) -> dict[str, Any]:
+    def at(self, count: jax.Array) -> Group:
         """Return every hyperparameter's value, after ``count`` steps."""
         values = dict(self.recipe.hyperparams)
         for name, late in self.late.items():
@@ -102,7 +112,8 @@ class Schedules:
         return values
 
 
-def _read(name: str, value: Any, form: Any, count: Any) -> Any:
+def _read(name: str, value: Array, form: object, count: jax.Array) -> object:
+    """Evaluate a schedule at ``count``. It must give one number, or a tuple like ``form``."""
     value = value(count) if callable(value) else value
     if isinstance(form, tuple):
         is_sequence = isinstance(value, tuple | list) or jnp.ndim(value) == 1

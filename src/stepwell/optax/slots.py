@@ -1,6 +1,4 @@
-"""Making and reading one leaf's slots."""
-
-from typing import Any
+"""Creates and validates the optimizer state arrays (slots) of one pytree leaf."""
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +9,13 @@ from stepwell.optax import inputs, pairs
 from stepwell.plan.storage import ArraySpec, slot_dtype
 
 
-def new_slot(param: jax.Array, spec: ArraySpec, start: Any, *, wide: bool = False) -> jax.Array:
-    """Make a slot that is sharded as the axes which it shares with its parameter."""
+def new_slot(
+    param: jax.Array, spec: ArraySpec, start: float | jax.Array, *, wide: bool = False
+) -> jax.Array:
+    """Make a state array filled with ``start``, sharded like its parameter on the axes they share.
+
+    With ``wide``, a 16-bit parameter's state is float32.
+    """
     if jnp.iscomplexobj(param):
         made = new_slot(pairs.split(param), spec, start)
         return pairs.join(made) if spec.level is Level.ELEMENT else made
@@ -25,9 +28,10 @@ def new_slot(param: jax.Array, spec: ArraySpec, start: Any, *, wide: bool = Fals
     return jnp.full_like(like, start, dtype)
 
 
-def read_slot(name: str, value: Any, param: jax.Array, spec: ArraySpec) -> jax.Array:
-    """Check a slot. Of a complex leaf's, only those with a number for each element are complex."""
+def read_slot(name: str, value: object, param: jax.Array, spec: ArraySpec) -> jax.Array:
+    """Validate a state array. Only the per-element state of a complex leaf is complex."""
     is_complex = bool(jnp.iscomplexobj(param))
     if spec.level is Level.ELEMENT:
         return inputs.shaped(name, value, param.shape, is_complex=is_complex)
-    return inputs.shaped(name, value, spec.shape(param.shape + (2,) * is_complex), is_complex=False)
+    shape = (*param.shape, 2) if is_complex else param.shape
+    return inputs.shaped(name, value, spec.shape(shape), is_complex=False)

@@ -1,4 +1,4 @@
-"""A recipe over a pytree."""
+"""``transform``: the optax ``init`` and ``update`` functions that apply a recipe to a pytree."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.jobs.job import prefix_errors
 from stepwell.optax import leaves, pairs, salts, trees
 from stepwell.optax.change import reads_count, reads_weight
-from stepwell.optax.inputs import Given, as_model, is_16_bit, read_leaf
+from stepwell.optax.inputs import LeafInputs, as_model, is_16_bit, read_leaf
 from stepwell.optax.schedules import Schedules
 from stepwell.optax.slots import new_slot, read_slot
 from stepwell.plan.options import clean_option
@@ -25,6 +25,7 @@ from stepwell.plan.storage import SCALAR, spec_of
 from stepwell.plan.trace import Plan
 from stepwell.rules.recipe import Recipe, require_recipe
 from stepwell.rules.slots import Derivable, StartingWeights
+from stepwell.types import Array
 
 
 class RecipeState(NamedTuple):
@@ -32,11 +33,11 @@ class RecipeState(NamedTuple):
 
     Attributes:
         count: The steps taken so far, as int32.
-        slots: For each slot's name, a pytree with the parameters' structure. A leaf whose rule does
-            not use the slot has a single zero there.
-        skipped: For each leaf, the steps that its own count missed for want of a gradient. If
-            there are no leaves it is one zero, since Orbax refuses an empty array. A 16-bit
-            leaf's number is negative, since it also holds the salt of the leaf's rounding noise.
+        slots: The rule's state. For each name, such as ``exp_avg``, it has a pytree with the
+            parameters' structure. A leaf that does not use that state has a single zero there.
+        skipped: For each leaf, the number of steps that it skipped because it had no gradient. If
+            there are no leaves it is one zero, since Orbax refuses an empty array. A 16-bit leaf's
+            number is negative, since it also holds a salt that varies the rounding noise by run.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -49,22 +50,24 @@ def transform(
     *,
     rounding: Literal["stochastic", "nearest"] = "stochastic",
     seed: int = 0,
-    **schedules: Any,
+    **schedules: object,
 ) -> optax.GradientTransformationExtraArgs:
-    """Return a recipe as an optax transformation. Its updates already hold the rate and the sign.
+    """Return a recipe as an optax transformation, whose updates are ready for ``apply_updates``.
 
-    It emits ``jax.numpy`` and leaves the fusing to XLA. ``update`` needs ``params`` if the rule
-    reads the weights, as weight decay does, and to round 16-bit weights stochastically. It
-    ignores other keywords, which are for other members of a chain.
+    The updates already include the learning rate and the minus sign. The transformation emits
+    ``jax.numpy`` ops and leaves the fusing to XLA. ``update`` needs ``params`` if the rule reads
+    the weights, as weight decay does, and to round 16-bit weights stochastically. It ignores other
+    keywords, which are for other members of a chain.
 
-    An update has the wider of its leaf's type and its gradient's. A complex leaf steps as two real
-    ones, but in the optax dialect. For float32 state, give ``init`` a float32 copy of the weights.
-    To carry a run in, replace the state's ``count`` and ``slots``.
+    An update has the wider of its leaf's dtype and its gradient's. A complex leaf is updated as two
+    real ones, except by the recipes of ``stepwell.dialects.optax``. For float32 state, give
+    ``init`` a float32 copy of the weights. To continue a run from elsewhere, replace the state's
+    ``count`` and ``slots``.
 
     Args:
         recipe: The rule and its hyperparameters.
         rounding: How the state and the weights of 16-bit leaves are rounded.
-        seed: The key to the noise of stochastic rounding.
+        seed: The seed of stochastic rounding's random noise.
         **schedules: For any hyperparameter, a number, an array or a function of the count from 0.
             What a function returns is not checked against the hyperparameter's range.
 
@@ -78,7 +81,8 @@ def transform(
     """
     if (rounding := clean_option("rounding", rounding)) == "compensated":
         raise ValueError("an optax transformation keeps no residual, so it cannot be 'compensated'")
-    if isinstance(schedules.get("schedules"), dict):  # It cannot see into `**schedules`.
+    # inject_hyperparams cannot see the names in `**schedules`.
+    if isinstance(schedules.get("schedules"), dict):
         raise TypeError(
             "inject_hyperparams needs a function that names each hyperparameter, such as "
             "lambda lr: transform(recipe, lr=lr)"
@@ -89,6 +93,8 @@ def transform(
 
 
 class _Transformation:
+    """The ``init`` and ``update`` functions that :func:`transform` returns."""
+
     def __init__(self, schedules: Schedules, seed: int | None, *, nearest: bool) -> None:
         self._seed, self._nearest, self._schedules = seed, nearest, schedules
         self._rule, self._name = schedules.recipe.rule, schedules.recipe.name
@@ -102,6 +108,7 @@ class _Transformation:
         return planned
 
     def _start(self, name: str, label: str, like: jax.Array) -> jax.Array:
+        """Make the initial value of one leaf's slot, or a scalar if the leaf does not use it."""
         planned = self._plan(label, like)
         slot = dict(planned.declared)[name]
         start = slot.init
@@ -115,7 +122,7 @@ class _Transformation:
             made = made + like
         return made.real.astype(made.dtype) if self._by_modulus and jnp.iscomplexobj(made) else made
 
-    def init(self, params: Any) -> RecipeState:
+    def init(self, params: optax.Params) -> RecipeState:
         structure: Any
         found, structure = jax.tree.flatten(params)
         named = [
@@ -123,7 +130,8 @@ class _Transformation:
             for label, leaf in zip(trees.labels(params), found, strict=True)
         ]
         names = self._schedules.slot_names().union(*(self._plan(*one).slots for one in named))
-        self._schedules.at(count := jnp.zeros((), jnp.int32))  # A bad schedule shows at once.
+        # Evaluate the schedules now, so that a bad one raises in init.
+        self._schedules.at(count := jnp.zeros((), jnp.int32))
         slots = {
             name: structure.unflatten([self._start(name, *one) for one in named])
             for name in self._rule.state
@@ -132,8 +140,13 @@ class _Transformation:
         return RecipeState(count, slots, jnp.zeros(len(found) or (), jnp.int32))
 
     def update(
-        self, /, updates: Any, state: RecipeState, params: Any = None, **extra_args: Any
-    ) -> tuple[Any, Any]:
+        self,
+        /,
+        updates: optax.Updates,
+        state: RecipeState,
+        params: optax.Params | None = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, RecipeState]:
         size = len(state.skipped) if jnp.ndim(state.skipped) else 0
         outline = self._outline(state, size, updates, params)
         structure: Any = jax.tree.structure(outline)
@@ -179,7 +192,8 @@ class _Transformation:
             changes[i] = results[PARAM]
             for k, name in enumerate(done.plan.slots, FIRST_SLOT):
                 slots[name][i] = results[k]
-        for done in stepped.values():  # A leaf that has not stepped has the shared slots too.
+        # Copy per-optimizer slots to every leaf, including those that took no step.
+        for done in stepped.values():
             for k, _ in done.plan.program.shared_stores:
                 name = list(done.plan.slots)[k - FIRST_SLOT]
                 slots[name] = [done.arrays[k]] * len(slots[name])
@@ -191,7 +205,9 @@ class _Transformation:
             salts.pack(skipped, leaf_salts),
         )
 
-    def _narrow_weights(self, given: list[Given], slots: dict[str, Any]) -> dict[int, jax.Array]:
+    def _narrow_weights(
+        self, given: list[LeafInputs], slots: dict[str, list[Array]]
+    ) -> dict[int, jax.Array]:
         """Return the weights of the leaves that have 16-bit weights or state, by position.
 
         Without ``params``, a 16-bit gradient or slot is the only sign of 16-bit weights.
@@ -225,8 +241,11 @@ class _Transformation:
                 f"one. These are traced: {late}"
             ) from error
 
-    def _outline(self, state: RecipeState, size: int, updates: Any, params: Any) -> Any:
-        """Return a tree with the leaves that ``init`` saw. A ``None`` gradient may hide one."""
+    def _outline(self, state: RecipeState, size: int, updates: object, params: object) -> object:
+        """Return a tree with the leaves that ``init`` saw, or raise if their number differs.
+
+        The gradients' tree may not do, since JAX does not count a ``None`` gradient as a leaf.
+        """
         outline = next(iter(state.slots.values()), trees.with_leaves(size, params, updates))
         if (found := len(jax.tree.leaves(outline))) == size:
             return outline
@@ -236,11 +255,14 @@ class _Transformation:
         if hidden and not needs_places and self._policy.missing != "error":
             return updates
         found = found if state.slots else len(jax.tree.leaves(updates))
-        hint = "; pass the params that init was given" * hidden
+        hint = "; pass the params that init was given" if hidden else ""
         raise ValueError(f"got {found} leaves, but the state was made for {size}{hint}")
 
-    def _lacking(self, name: str, needer: Given, given: list[Given]) -> list[jax.Array]:
-        """Start a slot that the state lacks, if nothing is lost by that."""
+    def _lacking(self, name: str, needer: LeafInputs, given: list[LeafInputs]) -> list[jax.Array]:
+        """Create a missing slot for every leaf, or raise if that would lose training history.
+
+        That is safe if the rule can derive the slot, or if the slot is unused at present.
+        """
         is_derivable = isinstance(self._rule.state[name], Derivable)
         may_start = is_derivable or self._schedules.is_idle(name, needer.like.ndim)
         if not may_start or any(one.like is None for one in given):
@@ -252,7 +274,8 @@ class _Transformation:
         from_zero = isinstance(self._rule.state[name], StartingWeights)
         return list(map(jnp.zeros_like, made)) if from_zero else made
 
-    def _operands(self, one: Given, planned: Plan, slots: list[Any]) -> list[Any]:
+    def _operands(self, one: LeafInputs, planned: Plan, slots: list[Array]) -> list[Array]:
+        """List a leaf's weight, gradient and validated state, with complex arrays as real pairs."""
         if one.weight is None and reads_weight(planned.program):
             raise ValueError(
                 f"{self._name} reads the weights, so pass params to update. If {one.label} is not "

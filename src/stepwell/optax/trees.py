@@ -1,28 +1,33 @@
-"""Lining up gradients and weights with the leaves that a state was made for."""
+"""Matches the pytrees of gradients and weights to the leaves that a state was made for."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from stepwell.types import Array
 
-def _is_none(value: Any) -> bool:
+
+def _is_none(value: object) -> bool:
     return value is None
 
 
-def labels(tree: Any) -> list[str]:
-    """Name each leaf for messages."""
+def labels(tree: object) -> list[str]:
+    """Return a name for each leaf, such as ``params['w']``, for error messages."""
     return [f"params{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def at_leaves(outline: Any, tree: Any, name: str, *, may_have_more: bool = False) -> list[Any]:
-    """Return what a tree holds at each leaf of an outline. A ``None`` covers all that is below it.
+def at_leaves(
+    outline: object, tree: object, name: str, *, may_have_more: bool = False
+) -> list[Array]:
+    """List what ``tree`` holds at each leaf of the pytree ``outline``.
 
-    With ``may_have_more`` it may hold anything where the outline has ``None``, as a whole Equinox
-    model does beside its filtered copy.
+    A ``None`` in ``tree`` gives ``None`` for every leaf below it. With ``may_have_more``, ``tree``
+    may hold anything where the outline has ``None``, as a whole Equinox model does beside its
+    filtered copy.
     """
 
-    def walk(like: Any, given: Any, label: str) -> Iterator[Any]:
+    def walk(like: object, given: object, label: str) -> Iterator[object]:
         if like is None:
             if not may_have_more and jax.tree.leaves(given):
                 raise ValueError(f"{label} is not None, as it was when the state was made")
@@ -42,21 +47,25 @@ def at_leaves(outline: Any, tree: Any, name: str, *, may_have_more: bool = False
     return list(walk(outline, tree, name))
 
 
-def with_leaves(count: int, params: Any, updates: Any) -> Any:
-    """Find an outline of so many leaves, for a state that has no slot to give one."""
+def with_leaves(count: int, params: object, updates: object) -> object:
+    """Return ``params`` or ``updates``, whichever has ``count`` leaves, or else ``None``.
+
+    As a last resort, each ``None`` in ``updates`` counts as a leaf. This gives the tree's structure
+    for a rule that has no state to show it.
+    """
     filled = jax.tree.map(lambda _: 0, updates, is_leaf=_is_none)
     trees = (updates, filled) if params is None else (params, updates, filled)
     return next((x for x in trees if len(jax.tree.leaves(x)) == count), None)
 
 
-def has_none(tree: Any) -> bool:
+def has_none(tree: object) -> bool:
     return any(map(_is_none, jax.tree.leaves(tree, is_leaf=_is_none)))
 
 
-def pruned_like(updates: Any, changes: Any) -> Any:
-    """Give back one ``None`` for a subtree that came as one, so that the structures are equal."""
+def pruned_like(updates: object, changes: object) -> object:
+    """Return ``changes`` with the structure of ``updates``, where one ``None`` can be a subtree."""
 
-    def prune(given: Any, change: Any) -> Any:
+    def prune(given: object, change: object) -> object:
         return None if given is None and not jax.tree.leaves(change) else change
 
     return jax.tree.map(prune, updates, changes, is_leaf=_is_none)

@@ -1,4 +1,4 @@
-"""Straight-line code on lists of tensors, in which every value is assigned once."""
+"""The foreach compiler's intermediate code: a list of ops, in which each value is assigned once."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,11 +6,12 @@ from typing import NamedTuple
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import Node
 
-# Where state is encoded, each row of elements is padded to whole blocks. These two go with that.
+# Two extra levels for quantized state, where each row is padded to whole blocks. BLOCKS has one
+# number for each block. PACKED has the elements without the padding.
 BLOCKS = Level("block", frozenset({-1}))
 PACKED = Level("element without padding", frozenset({-2}))
 
-# Ops that the library has for lists. There they overwrite their first argument.
+# The ops that torch has for lists of tensors. On lists they overwrite their first argument.
 LISTED = frozenset(
     {"add", "mul", "div", "pow", "clamp_min", "clamp_max", "add_scaled", "addcmul", "addcdiv"}
     | {"lerp", "blend", "neg", "abs", "sqrt", "exp", "log", "tanh", "floor", "reciprocal"}
@@ -18,19 +19,19 @@ LISTED = frozenset(
 
 
 class Value(NamedTuple):
-    """The result of an op, with its bits taken as this type."""
+    """The result of the op at ``position``, with its bits read as ``dtype``."""
 
     position: int
     dtype: str
 
 
 class Op(NamedTuple):
-    """One operation on every tensor of a list.
+    """One operation, applied to every tensor of a list.
 
     Attributes:
-        numbers: The nodes of its further arguments, which the host works out.
-        flat: Whether it needs its arguments in temporaries, where a list is one flat array.
-        array: Which of a job's arrays it loads or stores, or which sum it reports.
+        numbers: The graph nodes of its scalar arguments, which the CPU computes.
+        flat: True if its arguments must be in temporaries, where the whole list is one flat array.
+        array: For a load or a store, the index of the array. For a report, the index of the sum.
     """
 
     name: str
@@ -43,10 +44,10 @@ class Op(NamedTuple):
 
 
 class Builder:
-    """Collects ops, each only once, and adds to a graph the numbers that they need.
+    """Collects ops without duplicates, and adds the scalar nodes that they need to a graph.
 
     Attributes:
-        varying: The numbers that may differ from tensor to tensor.
+        varying: The scalar nodes whose value may differ from tensor to tensor.
     """
 
     def __init__(self, nodes: Sequence[Node], varying: Iterable[int]) -> None:
@@ -56,11 +57,13 @@ class Builder:
         self._numbers = {node: i for i, node in enumerate(nodes)}
 
     def number(self, op: str, *args: int, detail: int | str = 0) -> int:
+        """Add a scalar node for the CPU to compute, unless it exists, and return its position."""
         varies = op != "const" and (not args or not self.varying.isdisjoint(args))
         node = Node(op, args, Level.TENSOR if varies else Level.UNIFORM, detail)
         if (i := self._numbers.setdefault(node, len(self.nodes))) == len(self.nodes):
             self.nodes.append(node)
-            self.varying.update([i] * varies)
+            if varies:
+                self.varying.add(i)
         return i
 
     def constant(self, value: float) -> int:
@@ -70,6 +73,7 @@ class Builder:
         return self.nodes[i].op == "const" and self.nodes[i].constant == value
 
     def emit(self, op: Op) -> Value:
+        """Add an op unless an equal one exists, and return its result."""
         if (position := self._positions.setdefault(op, len(self.ops))) == len(self.ops):
             self.ops.append(op)
         return Value(position, op.dtype)
@@ -82,6 +86,7 @@ class Builder:
         return value if value.dtype == dtype else self.emit(op)
 
     def spread(self, value: Value, level: Level) -> Value:
+        """Broadcast a value to a level, such as a per-row value to every element."""
         op = Op("copy", level, value.dtype, (value,))
         return value if self.level(value) is level else self.emit(op)
 
@@ -89,14 +94,17 @@ class Builder:
         return self.emit(Op("fill", level, dtype, numbers=(number,)))
 
     def flat(self, name: str, dtype: str, *args: Value | int) -> Value:
-        """Apply an op to flat arrays of one level, or to elements and their blocks."""
+        """Add an op that works on a whole flat temporary at once. An ``int`` is a scalar node.
+
+        The arrays must have one level, or be elements and their per-block values.
+        """
         values = tuple(arg for arg in args if isinstance(arg, Value))
         numbers = tuple(arg for arg in args if isinstance(arg, int))
         level = next((x for x in map(self.level, values) if x is not BLOCKS), BLOCKS)
         return self.emit(Op(name, level, dtype, values, numbers, flat=True))
 
     def where(self, condition: Value, a: Value | int, b: Value | int) -> Value:
-        """Choose. One of the two may be a number that does not vary."""
+        """Add ``where(condition, a, b)``. One choice may be a scalar that all tensors share."""
         if isinstance(a, Value) and isinstance(b, Value):
             return self.flat("where", a.dtype, condition, a, b)
         if isinstance(a, Value):

@@ -1,4 +1,4 @@
-"""Working out scalars on the host, in float64, for many jobs at once."""
+"""Computes a rule's scalars on the CPU, in float64, for many parameters at once."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,30 +12,38 @@ from stepwell.formats import noise
 from stepwell.graph.floats import ON_FLOATS
 from stepwell.graph.nodes import PARAM, REDUCTIONS, Node, ancestors
 from stepwell.jobs.job import Job
+from stepwell.types import Array
 
-Column = Any  # One number for all jobs, or else a list with one for each.
-Read = Callable[[list[Any]], list[float]]  # Gives the values of arrays that hold one number each.
+# The values of one scalar: a single number if all jobs agree, or else a list with one for each.
+Column = Any
+# A function that reads arrays of one element each, and returns their values.
+Read = Callable[[list[Array]], list[float]]
 
 
-def collapsed(values: list[Any]) -> Column:
+def collapsed(values: list[float]) -> Column:
+    """Return the one value if all are equal, and otherwise the list."""
     return values[0] if values.count(values[0]) == len(values) else values
 
 
 def each(column: Column, count: int) -> Iterable[Any]:
+    """Iterate over a column's value for each of ``count`` jobs."""
     return column if isinstance(column, list) else repeat(column, count)
 
 
 def wrapped(word: int) -> int:
-    """Return the int32 with the low bits of an integer."""
+    """Wrap an integer to the int32 that has the same low 32 bits."""
     return (word + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
 class Columns:
-    """The scalars of some jobs that have one setting. It reads each array once, when first asked.
+    """Evaluates scalar nodes for some jobs (parameter updates) that share their hyperparameters.
+
+    Each input is read once, when it is first needed.
 
     Args:
-        scale: The clipping factor.
-        summed: Gives a job's completed sum by its node.
+        read: Reads the values of arrays that have one element.
+        scale: The factor by which gradient clipping scales the gradients.
+        summed: Returns the result of a job's finished reduction, given the node.
     """
 
     def __init__(
@@ -45,7 +53,7 @@ class Columns:
         self._leaves: dict[tuple[str, int | str], Column] = {}
 
     def among(self, members: Sequence[int]) -> "Columns":
-        """Return those of some of the jobs, given by their positions in order."""
+        """Return the ``Columns`` of only the jobs at these positions, given in rising order."""
         if len(members) == len(self.jobs):
             return self
         part = Columns([self.jobs[n] for n in members], self._read, self._scale, self._summed)
@@ -55,12 +63,13 @@ class Columns:
         return part
 
     def values(self, nodes: Sequence[Node], roots: Sequence[int]) -> list[Column]:
-        """Evaluate some nodes, whose reductions must be complete."""
+        """Evaluate the scalar nodes ``roots``. Any reductions that they use must be finished."""
         sums = {i for i, node in enumerate(nodes) if node.op in REDUCTIONS}
         found = self.evaluate(nodes, ancestors(nodes, roots, sums))
         return [found[i] for i in roots]
 
     def evaluate(self, nodes: Sequence[Node], order: Sequence[int]) -> dict[int, Column]:
+        """Evaluate the nodes in ``order``, which lists arguments before their uses."""
         found: dict[int, Column] = {}
         for i in order:
             op, args, _, detail = nodes[i]
@@ -75,17 +84,18 @@ class Columns:
                 found[i] = self.leaf(op, detail)
         return found
 
-    def _map(self, function: Callable[..., Any], *args: Column) -> Column:
+    def _map(self, function: Callable[..., float], *args: Column) -> Column:
         if list not in map(type, args):
             return function(*args)
         return collapsed(list(map(function, *(each(arg, len(self.jobs)) for arg in args))))
 
     def leaf(self, op: str, detail: int | str = 0) -> Column:
+        """Return an input of the graph, such as a hyperparameter or the step count. Cached."""
         if (op, detail) not in self._leaves:
             self._leaves[op, detail] = collapsed(self._find(op, detail))
         return self._leaves[op, detail]
 
-    def _find(self, op: str, detail: Any) -> list[Any]:
+    def _find(self, op: str, detail: Any) -> list[float]:
         jobs = self.jobs
         match op:
             case "const":
@@ -114,8 +124,12 @@ class Columns:
                 return [float(math.prod(n for axis, n in x if axis in axes)) for x in shapes]
         return self._words(op, detail)
 
-    def _words(self, op: str, operand: int) -> list[int]:
-        """Return each first element's counter for the noise, or else an operand's shared draw."""
+    def _words(self, op: str, operand: int) -> list[float]:
+        """Return an integer for each job that seeds stochastic rounding at this step.
+
+        For the op ``"draw"`` it is the operand's shared random draw. Otherwise it is the noise
+        counter of the job's first element.
+        """
         steps = np.array([*each(self.leaf("fact", "step"), len(self.jobs))]).astype(np.int64)
         codec, keys = Codec(steps), np.array([job.key for job in self.jobs], np.int32)
         keys = noise.step_key(codec, keys, codec.to_int(steps))

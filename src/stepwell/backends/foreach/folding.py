@@ -1,4 +1,4 @@
-"""Dividing a stage's nodes between the host and the device, and dropping untaken branches."""
+"""Decides which nodes are scalars for the CPU to compute, and removes branches not taken."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,19 +9,23 @@ from stepwell.graph.nodes import REDUCTIONS, Node, ancestors
 
 
 class Question(NamedTuple):
-    """A truth value that the code depends on. Tensors that differ in it get different code."""
+    """A scalar condition, such as ``t == 1``, whose value the compiler needs in order to go on.
+
+    The caller evaluates ``nodes[node]`` and compiles again. Tensors with different answers get
+    different code.
+    """
 
     nodes: tuple[Node, ...]
     node: int
 
 
 class Folded(NamedTuple):
-    """A stage's graph once every question has an answer.
+    """A stage's graph after its scalar conditions are known and the untaken branches removed.
 
     Attributes:
-        same: For each node, the one that has its value.
-        numbers: The nodes that the host works out.
-        varying: Those of them that may differ from tensor to tensor.
+        same: For each node, the node that has its value: itself, or the branch that was taken.
+        numbers: The scalar nodes, which the CPU computes.
+        varying: The scalar nodes whose value may differ from tensor to tensor.
     """
 
     nodes: tuple[Node, ...]
@@ -31,11 +35,15 @@ class Folded(NamedTuple):
 
 
 def axes_between(source: Level, level: Level) -> str:
-    """Spell the axes that a reduction runs along, as the detail of a node."""
+    """Return the axes that a reduction runs along, as a string such as ``"0 1"`` for a node."""
     return " ".join(map(str, sorted(source.axes - level.axes)))
 
 
 def fold(stage: Stage, answers: Mapping[int, bool]) -> Folded | Question:
+    """Find a stage's scalar nodes, and resolve each branch whose condition is in ``answers``.
+
+    Returns a ``Question`` for the first scalar condition that has no answer yet.
+    """
     nodes, same = list(stage.nodes), dict[int, int]()
     numbers, varying = set[int](), set[int]()
     for i in ancestors(nodes, [*(i for _, i in stage.stores), *stage.reports], stage.known):
@@ -51,9 +59,14 @@ def fold(stage: Stage, answers: Mapping[int, bool]) -> Folded | Question:
                 nodes[i] = _reduced(nodes, i, stage.nodes[given[0]].level)
             numbers.add(i)
             leaf = (not args or op in REDUCTIONS) and level is not Level.UNIFORM
-            varying.update([i] * (leaf or not varying.isdisjoint(args)))
+            if leaf or not varying.isdisjoint(args):
+                varying.add(i)
             continue
-        truths = args[:1] if op == "where" else args if op.startswith("logical") else ()
+        truths: tuple[int, ...] = ()
+        if op == "where":
+            truths = args[:1]
+        elif op.startswith("logical"):
+            truths = args
         if (truth := next((arg for arg in truths if arg in numbers), None)) is not None:
             if truth not in answers:
                 return Question(tuple(nodes), truth)
@@ -62,15 +75,21 @@ def fold(stage: Stage, answers: Mapping[int, bool]) -> Folded | Question:
 
 
 def _reduced(nodes: list[Node], i: int, source: Level) -> Node:
-    """Return the reduction of a number that every element has, such as the 1 that counts them."""
+    """Return a scalar node for the reduction of a value that is equal at every element.
+
+    For example, the sum of the ones that count a tensor's elements is 1 times its size.
+    """
     op, args, level, _ = nodes[i]
     if op in ("mean", "max"):
         return Node("maximum", args * 2, level)
-    name = "repeated_product" if op == "sum_squares" else "repeated"
-    return Node(name, args * (1 + (op == "sum_squares")), level, axes_between(source, level))
+    axes = axes_between(source, level)
+    if op == "sum_squares":
+        return Node("repeated_product", args * 2, level, axes)
+    return Node("repeated", args, level, axes)
 
 
 def _chosen(node: Node, truth: int, answer: bool) -> int:
+    """Return the argument that a ``where``, ``and`` or ``or`` equals, given its condition."""
     if node.op == "where":
         return node.args[1 if answer else 2]
     decides = answer == (node.op == "logical_or")

@@ -1,4 +1,4 @@
-"""Where each tensor of a list lies in a flat temporary."""
+"""Lays out a list of tensors in one flat temporary buffer."""
 
 import functools
 import math
@@ -17,11 +17,12 @@ _ALIGNMENT = 4  # In elements. A GPU's vector loads need it.
 
 @dataclass(frozen=True, eq=False)
 class Tensors:
-    """The parameters of some jobs. Hashing their shapes is slow, so equal ones share an object.
+    """The shapes of a list of parameters. Hashing them is slow, so equal lists share one object.
 
     Attributes:
-        strides: Theirs, if temporaries are to have their memory order rather than C order.
-        block: If their state is encoded, the elements of a row that share a scale.
+        strides: The parameters' strides, if temporaries must follow their memory order and not C
+            order.
+        block: For quantized state, how many elements of a row share one scale. Otherwise 0.
     """
 
     shapes: tuple[Shape, ...]
@@ -33,7 +34,10 @@ tensors_of = functools.lru_cache(maxsize=256)(Tensors)
 
 
 class Layout(NamedTuple):
-    """One level's values. ``flat`` is the shape in which an op takes them all."""
+    """The shape, strides and offset of each tensor's part of a flat temporary buffer.
+
+    ``flat`` is the shape of the whole buffer, for an op that works on all the parts at once.
+    """
 
     flat: Shape
     shapes: Sequence[Shape]
@@ -42,7 +46,7 @@ class Layout(NamedTuple):
 
 
 def _dense(shape: Shape, like: Shape | None = None) -> Shape:
-    """Return strides without gaps, in C order or in the order of some others."""
+    """Return contiguous strides for a shape, in C order or ordered as the strides ``like``."""
     axes = sorted(range(len(shape)), key=lambda axis: (like[axis] if like else 0, -axis))
     sizes = accumulate((shape[axis] for axis in axes), int.__mul__, initial=1)
     found = dict(zip(axes, sizes, strict=False))
@@ -51,6 +55,7 @@ def _dense(shape: Shape, like: Shape | None = None) -> Shape:
 
 @functools.lru_cache(maxsize=256)
 def layout_of(tensors: Tensors, level: Level) -> Layout:
+    """Lay out a temporary that holds a value at ``level`` for each of the tensors."""
     block = tensors.block
     if level is BLOCKS:
         shapes = [scales_shape(shape, block) for shape in tensors.shapes]

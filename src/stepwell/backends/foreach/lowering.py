@@ -1,4 +1,4 @@
-"""From a program to the instructions for one of its stages."""
+"""The foreach compiler's entry point: turns one stage of a program into instructions."""
 
 import functools
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from stepwell.graph.nodes import Node, ancestors
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    """What the device runs for a stage.
+    """The compiled foreach instructions for one stage of a step, with the buffers that they need.
 
     Attributes:
-        numbers: Which of the ``nodes`` the host works out for the instructions, in order.
-        reports: The program's sums that the instructions leave for the host.
+        numbers: The positions in ``nodes`` of the scalars that the CPU must compute, in order.
+        reports: The program's sums that the instructions leave for the CPU to read.
     """
 
     instructions: Sequence[Instruction]
@@ -29,7 +29,10 @@ class Code:
 
 @functools.lru_cache(maxsize=512)
 def lower(form: Form, number: int, answers: tuple[tuple[int, bool], ...]) -> Code | Question:
-    """Return a stage's code, or else the next question that needs an answer."""
+    """Compile stage ``number``, given the ``answers`` to its scalar conditions so far.
+
+    If the code depends on another condition, returns that as a ``Question`` instead.
+    """
     stage = stage_of(form, number)
     if isinstance(folded := fold(stage, dict(answers)), Question):
         return folded

@@ -1,4 +1,4 @@
-"""Giving each value a place: the array that it will be stored in if possible, or a temporary."""
+"""Assigns memory to each value: the array that will store it if possible, or a temporary."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Temporary(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A temporary or one of the jobs' arrays, by its number, with its bits taken as this type."""
+    """Where a value lives: a temporary or one of the jobs' arrays, by number, read as ``dtype``."""
 
     temporary: bool
     number: int
@@ -26,7 +26,11 @@ class Place(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """An op on places. Unless it can run on flat arrays, a listed op's ``out`` is its first."""
+    """An op with memory assigned to its arguments and its result.
+
+    An op on lists works in place, so ``out`` is its first argument, unless it can run on flat
+    buffers.
+    """
 
     name: str
     out: Place
@@ -35,16 +39,19 @@ class Instruction(NamedTuple):
 
 
 def place(builder: Builder) -> tuple[list[Instruction], list[Temporary]]:
+    """Assign memory to the builder's ops. Return the instructions and the temporaries they use."""
     placement = _Placement(builder)
     return placement.instructions, placement.temporaries
 
 
 def _in_order(ops: Sequence[Op]) -> list[int]:
-    """List the ops that matter. A store waits for the last use of what it overwrites."""
+    """Drop unused ops and order the rest. A store follows the last read of what it overwrites."""
     live = {i for i, op in enumerate(ops) if op.name in ("store", "report")}
     last_read: dict[int, int] = {}
     for i in reversed(range(len(ops))):
-        for arg in ops[i].args if i in live else ():
+        if i not in live:
+            continue
+        for arg in ops[i].args:
             live.add(arg.position)
             if ops[arg.position].name == "load":
                 last_read.setdefault(ops[arg.position].array, i)
@@ -57,7 +64,10 @@ def _in_order(ops: Sequence[Op]) -> list[int]:
 
 
 def _homes(ops: Sequence[Op]) -> dict[int, Op]:
-    """Find the values that lead to a store by overwriting one another, each with that store."""
+    """Map each op in a chain of in-place ops that ends in a store, to that store.
+
+    Such an op can work directly in the stored array, its home, and needs no temporary.
+    """
     chains = []
     for store in (op for op in ops if op.name == "store"):
         chain, i = [], store.args[0].position
@@ -65,11 +75,14 @@ def _homes(ops: Sequence[Op]) -> dict[int, Op]:
             chain.append(i)
             i = ops[i].args[0].position
         chains.append((ops[i].name == "load" and ops[i].array == store.array, chain, store))
-    chains.sort(key=lambda chain: chain[0])  # One that starts in its own array has the last word.
+    # Sorted last, and so preferred: a chain that starts from its own array.
+    chains.sort(key=lambda chain: chain[0])
     return {i: store for _, chain, store in chains for i in chain}
 
 
 class _Placement:
+    """Walks the ops in order, assigns memory to each result, and reuses free temporaries."""
+
     def __init__(self, builder: Builder) -> None:
         self._ops, self._varying = builder.ops, builder.varying
         self.instructions: list[Instruction] = []
@@ -78,7 +91,7 @@ class _Placement:
         self._last_use = {
             arg.position: time for time, i in enumerate(order) for arg in builder.ops[i].args
         }
-        self._places = {  # Of the values that are still needed.
+        self._places = {  # Where each value that is still needed lives.
             i: _array_of(builder.ops[i]) for i in order if builder.ops[i].name == "load"
         }
         for time, i in enumerate(order):
@@ -111,6 +124,7 @@ class _Placement:
             self.instructions.append(Instruction("copy", target, (source,)))
 
     def _move_out(self, position: int) -> None:
+        """Copy a value from a job's array to a temporary, unless it is already in one."""
         if not (source := self._places[position]).temporary:
             target = self._temporary(source.level, source.dtype)
             self._copy(target, source)
@@ -124,8 +138,9 @@ class _Placement:
         self._copy(target, self._of(value))
 
     def _compute(self, i: int, op: Op) -> None:
-        for arg in op.args if op.flat else ():
-            self._move_out(arg.position)
+        if op.flat:
+            for arg in op.args:
+                self._move_out(arg.position)
         args = tuple(map(self._of, op.args))
         if op.name == "report":
             self.instructions.append(Instruction(op.name, _array_of(op), args))
@@ -142,6 +157,7 @@ class _Placement:
         return op.flat or (alike and self._varying.isdisjoint(op.numbers))
 
     def _at_home(self, i: int, op: Op) -> Place | None:
+        """Return the array that will store op ``i``'s result, if it can be overwritten now."""
         if i not in self._homes:
             return None
         home, first = _array_of(self._homes[i]), op.args[0].position

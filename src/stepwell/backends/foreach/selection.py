@@ -1,4 +1,7 @@
-"""Choosing the ops for a stage. Those that a fused op makes needless are dropped later."""
+"""Instruction selection: chooses the foreach ops that compute a stage's graph.
+
+Ops that a fused op such as ``addcdiv`` makes unnecessary are dropped later, during placement.
+"""
 
 from collections.abc import Sequence
 
@@ -12,7 +15,8 @@ from stepwell.graph.nodes import PARAM, PREDICATES, REDUCTIONS, ancestors
 
 _COMMUTATIVE = {"multiply": "mul", "maximum": "clamp_min", "minimum": "clamp_max"}
 _RENAMED = {"negative": "neg", "divide": "div", "exp_in_float64": "exp"}
-_ON_DEMAND = ("load", "negative")  # Their place in the graph is often long before their use.
+# Emitted at first use, since their place in the graph is often long before it.
+_ON_DEMAND = ("load", "negative")
 _FUSED = {"": "add_scaled", "multiply": "addcmul", "divide": "addcdiv"}
 # Each comparison, and the one that gives its result with the arguments swapped.
 _COMPARISONS = {
@@ -28,6 +32,8 @@ def select(form: Form, stage: Stage, folded: Folded) -> Builder:
 
 
 class _Selection:
+    """Walks a stage's graph and emits foreach ops, preferring fused and in-place ones."""
+
     def __init__(self, form: Form, stage: Stage, folded: Folded) -> None:
         self._form, self._given, self._numbers = form, stage.nodes, folded.numbers
         self._builder = builder = Builder(folded.nodes, folded.varying)
@@ -41,7 +47,7 @@ class _Selection:
         self._last_use = {arg: i for i in on_device for arg in self._nodes[i].args}
         self._last_use |= dict.fromkeys(roots, -1)
         self._leading_to = {k: set(ancestors(self._nodes, [i])) for k, i in self._stores.items()}
-        # For a node that can be computed in an operand's own memory, that operand.
+        # For a node that can be computed in place in a weight or state array, that array's index.
         self._operand = {i: self._nodes[i].index for i in on_device if self._nodes[i].op == "load"}
         self._values: dict[int, Value] = {}
 
@@ -58,7 +64,7 @@ class _Selection:
         return self._builder
 
     def _value(self, i: int, level: Level) -> Value:
-        """Return a node as an array. One that is a number is given this level."""
+        """Return a node as an array. A scalar node is filled into an array at ``level``."""
         if i in self._numbers:
             return self._builder.fill(i, level, self._form.compute)
         if self._nodes[i].op == "load":
@@ -69,7 +75,7 @@ class _Selection:
         return self._builder.spread(self._value(i, level), level)
 
     def _flat(self, i: int, level: Level) -> Value | int:
-        """Return a node as an argument for a flat op, which takes one number for all tensors."""
+        """Return a node as a flat op's argument: a scalar if all tensors share it, or an array."""
         uniform = i in self._numbers and i not in self._builder.varying
         return i if uniform else self._spread(i, level)
 
@@ -105,7 +111,7 @@ class _Selection:
         )
 
     def _negated_product(self, args: Sequence[int], level: Level) -> Value | None:
-        """Negate a product rather than one of its arrays, which would need a temporary."""
+        """Compute ``-a * b`` as ``-(a * b)``, since negating ``a`` would need a temporary."""
         negated = [self._nodes[arg].op == "negative" for arg in args]
         if not any(negated) or not self._numbers.isdisjoint(args):
             return None
@@ -116,22 +122,29 @@ class _Selection:
         return product if all(negated) else self._apply("neg", level, product)
 
     def _rank(self, arg: int, i: int) -> int:
-        """Say how well an argument suits to be overwritten with a node's value."""
+        """Score an argument as the one that node ``i`` overwrites in place. Higher is better.
+
+        2 is a value in the array that will store the result, 1 a temporary that is not needed
+        again, 0 one that needs a copy, -1 one that a fused op could avoid computing, and -2 a
+        scalar.
+        """
         if arg in self._numbers:
             return -2
         spent = self._last_use[arg] == i
         if spent and i in self._leading_to.get(self._operand.get(arg, -1), ()):
             return 2
-        if self._terms.term(arg) != Term(None, arg):  # A fused op can do without its value.
+        if self._terms.term(arg) != Term(None, arg):  # A fused op would not need to compute it.
             return -1
         return int(spent and self._nodes[arg].op != "load")
 
     def _overwrite(self, arg: int, i: int) -> Value:
+        """Return the argument that node ``i`` will overwrite, and note which array it lives in."""
         if self._rank(arg, i) == 2:
             self._operand[i] = self._operand[arg]
         return self._value(arg, self._nodes[i].level)
 
     def _sum(self, i: int) -> Value:
+        """Emit an addition or subtraction, fused with a product or a quotient where possible."""
         op, (left, right), level, _ = self._nodes[i]
         builder, terms, subtracts = self._builder, self._terms, op == "subtract"
         # Swapping a difference costs a negation.
@@ -147,14 +160,18 @@ class _Selection:
         term = terms.negated(terms.term(other)) if subtracts else terms.term(other)
         if op == "add" and (average := self._average(base, term, level)):
             return average
-        for part in terms.spread_out(term) if self._operand.get(i) == PARAM else [term]:
+        parts = terms.spread_out(term) if self._operand.get(i) == PARAM else [term]
+        for part in parts:
             args = [self._value(node, level) for node in (part.node, part.other) if node >= 0]
             factor = builder.constant(1) if part.factor is None else part.factor
             total = self._apply(_FUSED[part.op], level, total, *args, numbers=[factor])
         return total
 
     def _average(self, base: int, term: Term, level: Level) -> Value | None:
-        """Return a moving average as one op, in whichever of its two forms it was written."""
+        """Emit ``base + term`` as one op if it is a moving average, or else return ``None``.
+
+        ``m + w * (g - m)`` becomes ``lerp``, and ``b * m + (1 - b) * g`` becomes ``blend``.
+        """
         if term.factor is None or term.op:
             return None
         if (end := self._terms.toward(base, term)) is not None:
@@ -184,7 +201,10 @@ class _Selection:
         return builder.where(condition, a, self._spread(args[2], level) if both_numbers else b)
 
     def _negated_when(self, value: int, i: int) -> int | None:
-        """Find ``c`` in ``where(c, -value, 0)``. A product with signs then saves a temporary."""
+        """Return ``c`` if node ``i`` is ``where(c, -value, 0)``, as in Rprop.
+
+        The enclosing ``where`` can then multiply by signs, which saves a temporary.
+        """
         op, args, _, _ = self._nodes[i]
         if op != "where" or i in self._numbers or not self._builder.is_constant(args[2], 0):
             return None

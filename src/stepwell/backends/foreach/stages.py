@@ -1,4 +1,4 @@
-"""What the device is to compute for some like jobs, and in which phase of a step."""
+"""Splits a step into stages, each of which the device runs without waiting for the CPU."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,15 @@ from stepwell.plan.program import Program
 
 
 class Form(NamedTuple):
-    """All that the code for a job depends on.
+    """Everything about a parameter's update that its compiled foreach code depends on.
+
+    Parameters with equal forms share their code.
 
     Attributes:
-        whole: Whether the device runs the graph in one go, and keeps its reductions to itself.
-        aliased: Whether the gradient is the parameter itself.
-        has_norms: Whether the library's norms are accurate. The CPU's add up long runs of terms.
+        whole: True if the device runs the whole graph as one stage, and keeps its reductions.
+        aliased: True if the gradient is the parameter's own memory.
+        has_norms: True if torch's norm ops are accurate on this device. On the CPU they are not,
+            because they add long runs of terms one by one.
     """
 
     program: Program
@@ -41,11 +44,11 @@ class Form(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One pass, or the whole graph.
+    """The part of a step that the device runs in one go: one pass over memory, or the whole graph.
 
     Attributes:
-        reports: The sums that the host will read.
-        known: Those that it has from earlier passes.
+        reports: The sums that the CPU will read afterwards.
+        known: The sums that the CPU already has from earlier passes.
     """
 
     nodes: tuple[Node, ...]
@@ -55,14 +58,14 @@ class Stage(NamedTuple):
 
 
 def runs_whole(job: Job) -> bool:
-    """Tell whether nothing off the device needs a value from the middle of a job's graph."""
+    """Tell whether a job can run as one stage, because only the device needs its reductions."""
     program, graph = job.program, job.program.graph
     if job.identity.offsets or program.totals or job.setting.plan.calls:
         return False
     if any(isinstance(spec.level, Shaped) for spec in job.specs):
         return False
     if program.norms and graph[dict(program.stores)[PARAM]].level is not Level.ELEMENT:
-        return False  # Its norms are written for the levels that the passes see.
+        return False  # The monitor's sums were built for the graph as the passes see it.
     scalars = ancestors(graph, [i for _, i in program.commit.stores])
     return not any(graph[i].op in REDUCTIONS for i in scalars)
 
@@ -83,7 +86,7 @@ def form_of(job: Job) -> Form:
 
 
 def stage_of(form: Form, number: int) -> Stage:
-    """Return an early pass, or after those the commit."""
+    """Return stage ``number`` of a step. Only the last stage writes weights and state."""
     program, nodes = form.program, list(form.nodes)
     if form.whole:
         last = program.passes[-1]

@@ -1,4 +1,4 @@
-"""Finding in a graph the shapes that one of the library's fused ops computes."""
+"""Matches the patterns in a graph that one fused torch op computes, such as ``addcmul``."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,7 +9,11 @@ from stepwell.graph.nodes import PARAM
 
 
 class Term(NamedTuple):
-    """A node, or a product or a quotient of two, times a number. ``None`` stands for 1."""
+    """A value ``factor * node``, optionally multiplied or divided by ``other``.
+
+    Each is given by its position in the graph. ``factor`` is a scalar, and ``None`` stands for 1.
+    ``op`` is ``"multiply"`` or ``"divide"`` if there is an ``other``.
+    """
 
     factor: int | None
     node: int
@@ -18,12 +22,14 @@ class Term(NamedTuple):
 
 
 class Terms:
-    """Looks into a node only if nothing else needs its value, so that no work is done twice.
+    """Rewrites nodes as a ``Term``, the form that a fused op can add in one go.
+
+    A node is taken apart only if nothing else needs its value, so that no work is done twice.
 
     Args:
-        numbers: The nodes that the host works out.
-        needed: Those that the device does, in order.
-        roots: Those that are stored or reported.
+        numbers: The scalar nodes, which the CPU computes.
+        needed: The nodes that the device computes, in order.
+        roots: The nodes that are stored or reported.
     """
 
     def __init__(
@@ -42,10 +48,14 @@ class Terms:
                     self._partners.pop(arg, None)
 
     def _is_private(self, i: int, op: str) -> bool:
+        """Tell whether node ``i`` is an array computed by ``op``, and is used only once."""
         return self._uses[i] == 1 and self._nodes[i].op == op and i not in self._numbers
 
     def _is_scaling(self, i: int) -> bool:
-        """Averages of x and of its square may share a multiple of x, which neither needs."""
+        """Tell whether node ``i`` is a product that its users can absorb, so it need not exist.
+
+        It may have several users: the averages of x and of its square can share ``(1 - b) * x``.
+        """
         op, args, _, _ = self._nodes[i]
         absorbed = i in self._partners and self._partners[i] <= set(args) - set(self._numbers)
         return op == "multiply" and i not in self._numbers and (self._uses[i] == 1 or absorbed)
@@ -59,7 +69,7 @@ class Terms:
         return term._replace(factor=self.times(term.factor, self._builder.constant(-1)))
 
     def scaled(self, i: int) -> Term:
-        """Take the numbers out of a product."""
+        """Return node ``i`` as a scalar factor times another node, by peeling off scalars."""
         term = Term(None, i)
         while True:
             args = self._nodes[term.node].args
@@ -73,13 +83,14 @@ class Terms:
                 return term
 
     def _signed(self, i: int) -> Term:
-        """Look into a negation too, even if it is shared, since a sign costs nothing."""
+        """Like :meth:`scaled`, but also peel off a shared negation, since a sign costs nothing."""
         term = self.scaled(i)
         if self._nodes[term.node].op != "negative":
             return term
         return self.negated(Term(term.factor, self._nodes[term.node].args[0]))
 
     def term(self, i: int) -> Term:
+        """Return node ``i`` as a ``Term``, exposing any product or quotient of two arrays."""
         outer = self.scaled(i)
         op, args, level, _ = self._nodes[outer.node]
         fuses = op in ("multiply", "divide") and level is self._nodes[i].level
@@ -93,23 +104,24 @@ class Terms:
         return Term(factor, first.node, op, second.node)
 
     def toward(self, start: int, term: Term) -> int | None:
-        """Return ``end``, if a term is a share of ``end - start``."""
+        """Return the node ``end`` if a term is ``factor * (end - start)``, as in ``lerp``."""
         if term.op or term.factor is None or not self._is_private(term.node, "subtract"):
             return None
         end, subtracted = self._nodes[term.node].args
         return end if subtracted == start and end not in self._numbers else None
 
     def is_rest_of(self, share: int | None, factor: int | None) -> bool:
-        """Tell whether a number is 1 less another."""
+        """Tell whether the scalar node ``share`` is ``1 - factor``."""
         if share is None or self._nodes[share].op != "subtract":
             return False
         one, taken = self._nodes[share].args
         return taken == factor and self._builder.is_constant(one, 1)
 
     def spread_out(self, term: Term) -> list[Term]:
-        """Split a sum of two arrays that exist anyway, which then needs no temporary.
+        """Split a term over ``a + b`` into one term for each, so that the sum needs no temporary.
 
-        A term with the weight in it is left whole: it is too small to be rounded by itself.
+        This is done only if both arrays exist anyway. A sum that includes the weight is left whole,
+        since that part is too small to be rounded by itself.
         """
         args = self._nodes[term.node].args
         if not self._is_private(term.node, "add") or any(arg in self._numbers for arg in args):

@@ -114,7 +114,7 @@ def read_axes(given: Any) -> tuple[int, ...]:
 
 
 def count_from_zero(axes: object, ndim: int) -> set[int]:
-    """Return axes as numbers from 0. Negative ones count from the end, as in the array API."""
+    """Return axes as non-negative indices. Negative ones count from the end, as in NumPy."""
     for axis in (listed := read_axes(axes)):
         if not -ndim <= axis < ndim:
             raise ValueError(f"axis {axis} is out of range for a {ndim}-D parameter")

@@ -24,7 +24,10 @@ def _is_late(value: object) -> bool:
 
 
 def _real(value: object) -> object:
-    """Undo inject_hyperparams' cast to a complex leaf's type. An imaginary part gives NaN."""
+    """Return a complex hyperparameter's real part, or NaN if it has an imaginary part.
+
+    optax's ``inject_hyperparams`` casts hyperparameters to complex if the parameters are.
+    """
     if isinstance(value, jax.Array) and jnp.iscomplexobj(value):
         return jnp.where(value.imag == 0, value.real, math.nan)
     return value

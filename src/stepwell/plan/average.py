@@ -17,7 +17,7 @@ from stepwell.rules.parts import average, single
 from stepwell.rules.slots import Derivable, Slot
 
 AVERAGE = "weight:average"
-# The sum of log(decay) over the steps not yet applied to the tensor's average. A step that updates
+# The sum of log(decay) over the steps since every row was last updated. A step that updates
 # every row sets it back to 0.
 CLOCK = "weight:clock"
 # The clock's value when each row was last updated. Per-row state may be float32, so the value is

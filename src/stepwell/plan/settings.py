@@ -156,7 +156,7 @@ class SettingReader:
         self._hidden: dict[str, object] = {}
 
     def read(self, mapping: GroupView) -> Setting:
-        """Return the setting for a mapping, or raise an error that names a bad value."""
+        """Return the ``Setting`` for a group's current values, or raise if one is invalid."""
         given = list(map(mapping.get, self._names))
         changed = list(compress(self._positions, map(operator.is_not, given, self._seen)))
         if self._setting is not None and not changed:

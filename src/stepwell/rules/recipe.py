@@ -1,22 +1,127 @@
-"""``Recipe``: an update rule with values for its hyperparameters, as ``sw.adamw()`` returns."""
+"""``Rule``, an update function, and ``Recipe``, a rule with values for its hyperparameters.
+
+The two classes refer to each other, so they share a module.
+"""
 
 from __future__ import annotations
 
+import functools
+import sys
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-from stepwell.rules.hyperparams import REQUIRED, Clean, Hyperparam, unknown_name
-from stepwell.rules.modifiers import MODIFIERS
+from stepwell.graph.caller import CALLER, calling
+from stepwell.graph.ops import Term
+from stepwell.rules.declarations import EvaluationPoint, Policy, declare, read_signature
+from stepwell.rules.hyperparams import (
+    NON_NEGATIVE,
+    REQUIRED,
+    Clean,
+    Hyperparam,
+    Limits,
+    unknown_name,
+)
+from stepwell.rules.modifiers import MODIFIERS, Update, modified
+from stepwell.rules.slots import Slot
 from stepwell.types import GroupView
-
-if TYPE_CHECKING:
-    from stepwell.rules.rule import Rule
 
 # Keys of a parameter group that the optimizer itself uses, so no hyperparameter may have them.
 RESERVED = frozenset(
     {"params", "recipe", "backend", "lazy", "clip_norm", "clip_value", "skip_nonfinite"}
     | {"rounding", "state_dtype", "seed", "ema_decay", "monitor"}
 )
+
+
+class Rule:
+    """An optimizer's update function, with the state and hyperparameters that it declares.
+
+    Make one with :func:`rule`. Calling it runs the plain function.
+    """
+
+    name: str
+    policy = Policy()
+    # Constructor flags that selected this rule, such as Paddle's lazy_mode.
+    choices: Mapping[str, bool] = MappingProxyType({})
+    kept: tuple[str, ...] = ()  # Slots that are stored even if the function never assigns them.
+    evaluation: EvaluationPoint | None = None
+
+    def __init__(
+        self,
+        function: Callable[..., Term],
+        slots: Mapping[str, Slot],
+        limits: Mapping[str, Limits],
+        switches: Mapping[str, float],
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.name = getattr(function, "__name__", "rule")
+        self._function = function
+        self._arguments = (function, slots, limits, switches)
+        self.state = slots
+        defaults, self.takes_any = read_signature(function, 4)
+        if defaults is None or not ("lr" in defaults or self.takes_any):
+            raise TypeError(f"a rule's signature is {self.name}(p, g, s, t, *, lr, ...)")
+        defaults = {"lr": REQUIRED, **defaults}
+        limits = {"lr": NON_NEGATIVE, **limits}
+        self.take_hyperparams(declare(self.name, defaults, slots, limits, switches, self.takes_any))
+
+    def take_hyperparams(self, own: dict[str, Hyperparam]) -> None:
+        """Declare the rule's own hyperparameters, plus each modifier that it does not handle.
+
+        The modifiers are ``weight_decay``, ``decoupled_weight_decay`` and ``maximize``.
+        """
+        self.modifiers = [name for name in MODIFIERS if name not in own]
+        if "weight_decay" in own and "decoupled_weight_decay" not in own:
+            self.modifiers.remove("decoupled_weight_decay")
+        self.declared = own | {name: MODIFIERS[name] for name in self.modifiers}
+
+    def __call__(self, /, *p_g_s_t: Term, **hyperparams: Term) -> Term:
+        if len(p_g_s_t) != 4:
+            raise TypeError(
+                f"{self.name}(p, g, s, t, ...) is the maths; a recipe is {self.name}.using(lr=...)"
+            )
+        # When one rule calls another, the outer rule stays the owner of any totals.
+        caller = CALLER.get()
+        with calling(caller.owner if caller else self, p_g_s_t[3]):
+            return self._function(*p_g_s_t, **hyperparams)
+
+    def using(self, **hyperparams: object) -> Recipe:
+        """Return the recipe that runs this rule with the given hyperparameters.
+
+        Besides its own hyperparameters, every rule takes ``weight_decay``,
+        ``decoupled_weight_decay`` and ``maximize``. A rule that has its own ``weight_decay``
+        argument does not get ``decoupled_weight_decay``.
+        """
+        return Recipe(self, hyperparams, self.name)
+
+    @property
+    def is_built_in(self) -> bool:
+        """True for stepwell's own rules. They read only their arguments, so traces are cached."""
+        return str(self.__module__).startswith("stepwell.")
+
+    def owner_of(self, slot: str) -> object:
+        """Return the rule or wrapper that declared the state with this name."""
+        return self
+
+    def update(self, p: Term, g: Term, s: Term, t: Term, hyperparams: GroupView) -> Update:
+        """Run the rule with its modifiers applied: ``maximize`` and weight decay."""
+        own = dict(hyperparams)
+        stages = {name: own.pop(name) for name in self.modifiers}
+        with calling(self, t):
+            return modified(lambda g: self(p, g, s, t, **own), p, g, lr=own["lr"], **stages)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        # The decorator rebinds the function's name to the rule. Pickle then cannot find the
+        # function by name, so the rule is pickled by that name instead.
+        if getattr(sys.modules.get(self.__module__), self.name, None) is self:
+            return str(self.name)
+        return Rule, self._arguments
+
+    def __deepcopy__(self, memo: object) -> Rule:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<rule {self.name}>"
 
 
 class Recipe:

@@ -1,4 +1,4 @@
-"""SMORMS3: RMSprop whose memory shortens where the gradient is steady. Funk, 2015."""
+"""SMORMS3: RMSprop whose averaging window shortens where the gradient is steady. Funk, 2015."""
 
 from stepwell.graph.ops import Term, minimum
 from stepwell.rules.hyperparams import NON_NEGATIVE

@@ -11,10 +11,10 @@ from typing import overload
 
 from stepwell.graph.caller import calling
 from stepwell.graph.ops import Term
+from stepwell.rules.declarations import declare, read_declarations, read_signature
 from stepwell.rules.hyperparams import Limits, unknown_name
 from stepwell.rules.modifiers import Assign, Update
-from stepwell.rules.recipe import Recipe, require_recipe
-from stepwell.rules.rule import Rule, declare, read_declarations, read_signature
+from stepwell.rules.recipe import Recipe, Rule, require_recipe
 from stepwell.rules.slots import Slot
 from stepwell.types import GroupView
 

@@ -121,7 +121,7 @@ class CatchUp:
         return carried == PARAM or self.life is None
 
     def can_jump(self) -> bool:
-        """Tell whether a tiny change to an operand can change the loop's result by a lot.
+        """Tell whether a tiny change to a weight or slot can make the catch-up's result jump.
 
         ``sw.sign(s.m)`` is an example: it tells a subnormal from the zero that is stored for it.
         """

@@ -43,7 +43,7 @@ class Decays:
                 self.multiples[i] = multiple
 
     def slot_factor(self, slot: int, new_value: int) -> Value | None:
-        """Return the scalar by which a slot is multiplied, if that is all that happens to it."""
+        """Return ``c`` if a slot's new value is a scalar ``c`` times its old one."""
         if new_value == self._zero.position:
             return self._zero
         multiple = self.multiples.get(new_value)

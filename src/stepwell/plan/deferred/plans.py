@@ -272,7 +272,10 @@ class _Loop:
         return self.graph.add(Node("load", (), Level.ELEMENT, index))
 
     def _recorded(self, scalar: Value) -> int:
-        """Return the loop's node for a scalar. The history holds a condition as 0 or 1."""
+        """Return the loop's node that reads a per-step scalar from the history.
+
+        A constant needs no column. A condition is recorded as 0 or 1.
+        """
         if scalar.node.op == "const":
             return self.graph.add(scalar.node)
         number = leaf(self.graph, "number", self._columns.each_step(scalar), Level.ELEMENT)

@@ -24,6 +24,11 @@ def assert_ran_on(optimizer, backend):
     assert sw.explain(optimizer).backends == {backend}
 
 
+def planned_steps(optimizer):
+    """Count the steps so far that checked and bound their arrays anew, and did not replay."""
+    return sw.explain(optimizer).planned_steps
+
+
 def assert_same(actual, expected):
     """Equal in type, shape and every value. NaNs count as equal, and so do the two zeros."""
     actual, expected = np.asarray(actual), np.asarray(expected)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.engine.binding import Binding
-from tests.helpers import BACKENDS, assert_ran_on, assert_same, assert_same_state
+from tests.helpers import BACKENDS, assert_ran_on, assert_same, assert_same_state, planned_steps
 
 
 def ones(*shape):
@@ -60,17 +59,17 @@ def test_state_is_made_at_the_first_gradient_and_each_parameter_counts_for_itsel
     assert sw.explain(opt).backends == set()
 
 
-def test_steady_steps_are_not_planned_again(monkeypatch):
+def test_steady_steps_are_not_planned_again():
     opt = sw.Optimizer([ones(3), ones(4, 2), ones(2)], sw.adam(), lazy=True)
     opt.step([ones(3), sw.Rows([1], ones(1, 2)), None])
     opt.step([None, None, ones(2)])
-    monkeypatch.setattr(Binding, "bind", None)
     for i in range(12):
         opt.hyperparams["lr"] = i
         rows = sw.Rows([1] * i, ones(i, 2))
         unpickled = pickle.loads(pickle.dumps(ones(2)))
         opt.step([ones(3) if i % 2 else None, rows if i % 3 else None, unpickled])
     assert [state["step"] for state in opt.state.values()] == [7, 9, 13]
+    assert planned_steps(opt) == 2
 
 
 def test_state_and_count_can_be_set():
@@ -193,11 +192,11 @@ def test_a_shallow_copy_shares_only_the_parameters():
     assert (param[0], opt.hyperparams["lr"], opt.state[0]["step"]) == (-11, 1, 1)
 
 
-def test_gradients_that_count_as_zeros_need_no_new_plan(monkeypatch):
+def test_gradients_that_count_as_zeros_need_no_new_plan():
     from stepwell.dialects import chainer
 
     opt = sw.Optimizer([ones(3), ones(3)], chainer.Adam())
     opt.step([ones(3), None])
-    monkeypatch.setattr(Binding, "bind", None)
     opt.step([None, ones(3)])
+    assert planned_steps(opt) == 1
     assert [state["step"] for state in opt.state.values()] == [2, 2]

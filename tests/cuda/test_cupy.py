@@ -8,7 +8,7 @@ from stepwell import dialects, ops
 from stepwell.backends.triton import keys
 from tests.cuda.rigs import SimulatedCuPy, interpreted
 from tests.engine.strategies import BUILT_IN
-from tests.helpers import assert_ran_on, skips_steps
+from tests.helpers import assert_ran_on, planned_steps, skips_steps
 
 pytestmark = pytest.mark.slow
 SHAPES = [(6, 8), (2100,), (3,)]
@@ -77,13 +77,12 @@ def test_updates_in_place(cupy_gpu, recipe):
     assert {type(slot) for slot in slots} == {cupy_gpu.cupy.ndarray}
 
 
-def test_a_step_is_repeated_until_an_array_changes(cupy_gpu, monkeypatch):
+def test_a_step_is_repeated_until_an_array_changes(cupy_gpu):
     twins = Twins(cupy_gpu, sw.adam(lr=0.1))
     twins.run()
-    with monkeypatch.context() as patch:
-        patch.setattr(twins.ours._engine, "start", None)
-        twins.run()
-        twins.run(absent=[0])
+    twins.run()
+    twins.run(absent=[0])
+    assert planned_steps(twins.ours) == 1
     for optimizer in (twins.ours, twins.reference):
         optimizer.state[1]["exp_avg"] = np.ones(2100, np.float32)
         optimizer.state[2]["step"] = 7

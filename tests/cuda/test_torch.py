@@ -14,7 +14,7 @@ from stepwell import ops
 from stepwell.torch.tensors.framework import TORCH
 from tests.cuda.rigs import ON_GPU, SimulatedTorch, interpreted, never_waiting_once_stepped
 from tests.engine.strategies import random_rule
-from tests.helpers import assert_ran_on, assert_same, skips_steps
+from tests.helpers import assert_ran_on, assert_same, planned_steps, skips_steps
 from tests.torch.common import NAMES, STATEFUL, assert_close, assert_equal, random
 
 pytestmark = pytest.mark.slow
@@ -366,9 +366,8 @@ def test_steps_are_repeated_without_the_native_probe(gpu, monkeypatch):
     twins = Twins(gpu)
     pair = ours, _ = twins.ours_twice(lambda p, **k: optim.Adam(p, lazy=True, **k))
     twins.run(*pair)
-    with monkeypatch.context() as patch:
-        patch.setattr(ours._stepper.engine, "start", None)
-        twins.run(*pair, absent=[1])
+    twins.run(*pair, absent=[1])
+    assert planned_steps(ours) == 1
     twins.here[0].data = twins.here[0].T.contiguous().T
     twins.run(*pair)
     twins.run(*pair, ids=[2, 2])
@@ -420,12 +419,12 @@ def test_one_launch_a_pass_and_no_upload_unless_something_changed(monkeypatch):
     optimizer, launches = optim.AdamW(groups), gpu.machine.launches
     twins.feed()
     optimizer.step()
-    monkeypatch.setattr(optimizer._stepper.engine, "start", None)
     for change, uploads in ((False, 0), (True, 1), (False, 0)):
         optimizer.param_groups[3]["lr"] += change
         launches.clear()
         optimizer.step()
         assert launches == ["put"] * uploads + ["prologue", "update_flat"]
+    assert planned_steps(optimizer) == 1
 
 
 @interpreted

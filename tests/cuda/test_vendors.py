@@ -13,6 +13,7 @@ from stepwell.torch.tensors import devices
 from stepwell.torch.tensors.framework import TORCH
 from tests.cuda.rigs import SimulatedTorch, interpreted
 from tests.cuda.test_torch import Twins
+from tests.helpers import planned_steps
 
 pytestmark = pytest.mark.slow
 TOP_BITS = 0xFF << 56
@@ -83,7 +84,7 @@ def test_intels_addresses_have_the_top_bit_set(monkeypatch):
     ours, theirs = optim.Adagrad(twins.here, lr=0.1), torch.optim.Adagrad(twins.there, lr=0.1)
     with torch.sparse.check_sparse_tensor_invariants(False):
         twins.run(ours, theirs, ids=[3, 1, 3])
-        monkeypatch.setattr(ours._stepper.engine, "start", None)  # The next is a replay.
         twins.run(ours, theirs, ids=[0, 4])
+    assert planned_steps(ours) == 1  # The second step was a replay.
     twins.check(ours, theirs)
     assert any(high)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import stepwell as sw
-from stepwell.engine.binding import Binding
-from tests.helpers import assert_same, assert_same_state
+from tests.helpers import assert_same, assert_same_state, planned_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:stepwell.*slow interpreter")
 
@@ -21,13 +20,13 @@ def gradients(step):
     return [None if step == 2 else np.full((4, 2), step + 1.0), np.ones(3), rows]
 
 
-def test_later_steps_bind_nothing(monkeypatch):
+def test_later_steps_bind_nothing():
     (weights, ours), twins = mixed(), [np.ones((4, 2)), np.ones(3), np.ones((4, 2))]
     reference = sw.Optimizer(twins, sw.adam(lr=0.1), lazy=True, backend="interpret")
     for step in range(4):
         for optimizer in (ours, reference):
             optimizer.step(gradients(step))
-        monkeypatch.setattr(Binding, "bind", None)
+        assert planned_steps(ours) == planned_steps(reference) == 1
         assert sw.explain(ours).backends == {"cpu", "interpret"}
     assert_same_state(ours, reference)
     for weight, twin in zip(weights, twins, strict=True):

@@ -11,10 +11,9 @@ from torch._subclasses import FakeTensorMode
 import stepwell as sw
 import stepwell.optax
 import stepwell.torch as optim
-from stepwell.engine.binding import Binding
 from stepwell.jobs import namespace
 from stepwell.rules import matrices
-from tests.helpers import BACKENDS, assert_ran_on, skips_steps
+from tests.helpers import BACKENDS, assert_ran_on, planned_steps, skips_steps
 from tests.torch.common import BY_AXES, CONFIGURED, Pair, assert_close, assert_equal, random
 
 each_class = pytest.mark.parametrize("name", BY_AXES)
@@ -195,7 +194,7 @@ def test_without_skipping_a_nan_norm_spreads_as_it_does_in_torch():
     assert all(param.isnan().all() for param in params)
 
 
-def test_a_mixed_optimizer_resumes_and_stays_on_the_fast_path(monkeypatch):
+def test_a_mixed_optimizer_resumes_and_stays_on_the_fast_path():
     params = make_mixed()
     first = mixed(params, clip_norm=1.0)
     for seed in range(2):
@@ -204,13 +203,14 @@ def test_a_mixed_optimizer_resumes_and_stays_on_the_fast_path(monkeypatch):
     loaded = [param.clone() for param in params]
     second = mixed(loaded)
     second.load_state_dict(first.state_dict())
+    planned = planned_steps(first)
     for seed in range(2, 6):
         for weights, optimizer in ((params, first), (loaded, second)):
             feed(weights, seed)
             if seed > 2:
                 weights[seed % 4].grad = None
             optimizer.step()
-        monkeypatch.setattr(Binding, "bind", None)
+        assert (planned_steps(first), planned_steps(second)) == (planned, 1)
     assert_equal(loaded, params)
     names = {name for state in first.state_dict()["state"].values() for name in state}
     assert names == {

@@ -16,10 +16,9 @@ from torch.optim.optimizer import (
 import stepwell as sw
 import stepwell.torch as optim
 from stepwell.backends.llvm import cache
-from stepwell.engine.binding import Binding
 from stepwell.engine.slow_paths import PATIENCE
 from stepwell.torch.tensors.framework import Torch
-from tests.helpers import assert_ran_on
+from tests.helpers import assert_ran_on, planned_steps
 from tests.torch.common import NAMES, STATEFUL, Pair, assert_close, assert_equal, random
 
 each_class = pytest.mark.parametrize("name", NAMES)
@@ -121,11 +120,9 @@ def test_a_parameter_may_be_its_own_gradient():
 
 
 @each_class
-def test_missing_gradients(name, monkeypatch):
+def test_missing_gradients(name):
     pair = Pair(name, two)
     for i in range(8):
-        if i == 2:
-            monkeypatch.setattr(Binding, "bind", None)  # From here on nothing needs planning.
         for params, optimizer in pair.both():
             optimizer.zero_grad()
             for j, param in enumerate(params):
@@ -133,6 +130,7 @@ def test_missing_gradients(name, monkeypatch):
                     param.grad = random(*param.shape, seed=i)
             optimizer.step()
         pair.check()
+        assert planned_steps(pair.ours) == min(i + 1, 2)  # Once as each parameter joins.
 
 
 def swap_state(params, optimizer):
@@ -524,7 +522,7 @@ def test_a_class_from_a_later_torch_is_passed_on_with_a_warning(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
-def test_tied_marked_and_moving_parameters_stay_on_the_fast_path(name, monkeypatch):
+def test_tied_marked_and_moving_parameters_stay_on_the_fast_path(name):
     class Tagged(nn.Parameter):
         pass
 
@@ -532,7 +530,6 @@ def test_tied_marked_and_moving_parameters_stay_on_the_fast_path(name, monkeypat
     moving = Pair(name, lambda: [*two(), Tagged(random(3))])
     tied.step()
     moving.step()
-    monkeypatch.setattr(Binding, "bind", None)
     for _ in range(3):
         tied.step()
         for params, optimizer in moving.both():
@@ -540,6 +537,7 @@ def test_tied_marked_and_moving_parameters_stay_on_the_fast_path(name, monkeypat
                 param.data = param.data.clamp(-1, 1)
             optimizer.state[params[0]] = copy.deepcopy(optimizer.state[params[0]])
         moving.step()
+    assert planned_steps(tied.ours) == planned_steps(moving.ours) == 1
 
 
 def test_parameters_that_move_into_each_other_or_their_gradients():

@@ -7,10 +7,10 @@ import torch
 
 import stepwell as sw
 import stepwell.torch as optim
-from stepwell.engine.engine import Engine
 from stepwell.torch.foreach.batch import ForeachBatch
 from tests.backends.foreach.device import DEVICE, accounting
 from tests.backends.foreach.twins import MATRICES, Twins, of_class
+from tests.helpers import planned_steps
 from tests.torch.common import assert_close, random
 
 FEW = [(5, 7), (4, 9)]
@@ -71,13 +71,13 @@ def test_an_op_that_the_device_lacks_fails_before_any_write():
     twins.check()
 
 
-def test_later_steps_are_replayed(monkeypatch):
+def test_later_steps_are_replayed():
     twins = Twins(of_class("AdamW"), FEW)
     twins.step()
-    monkeypatch.setattr(Engine, "start", lambda *args: pytest.fail("it was bound again"))
     twins.step()
     twins.step(change=lambda i, grad: grad if i else None)
     twins.step()
+    assert planned_steps(twins.ours) == 1
 
 
 def shrink(param, state):

@@ -14,11 +14,10 @@ from torch.distributed.fsdp import fully_shard
 
 import stepwell as sw
 import stepwell.torch as optim
-from stepwell.engine.engine import Engine
 from stepwell.torch.tables.gradient import TableGradient
 from stepwell.torch.tables.parameter import unwatched
 from tests.cuda.rigs import interpreted
-from tests.helpers import assert_ran_on, skips_steps
+from tests.helpers import assert_ran_on, planned_steps, skips_steps
 from tests.torch.distributed.common import counting, mesh_of
 from tests.torch.distributed.ranks import on_ranks
 
@@ -158,9 +157,10 @@ def test_other_classes(name):
 
 def test_a_steady_step_binds_nothing_and_makes_no_dense_gradient():
     twins = Twins().train(3)
-    with counting(Engine, "start") as starts, counting(TableGradient, "dense") as dense:
+    planned = planned_steps(twins.ours)
+    with counting(TableGradient, "dense") as dense:
         twins.train(6, between=lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.5))
-    assert (starts, dense) == ([], [])
+    assert (planned_steps(twins.ours), dense) == (planned, [])
     twins.check()
 
 

@@ -10,10 +10,9 @@ import stepwell as sw
 from stepwell.backends.cpu import threads
 from stepwell.backends.library import calls
 from stepwell.backends.llvm import cache
-from stepwell.engine.binding import Binding
 from tests.cuda.rigs import interpreted
 from tests.cuda.test_kernels import aligned, strided
-from tests.helpers import assert_ran_on, assert_same, assert_same_state
+from tests.helpers import assert_ran_on, assert_same, assert_same_state, planned_steps
 from tests.rules.axes.rules import by_hand, by_rows, mirrored, random_rule
 
 CUDA = pytest.param("cuda", marks=[interpreted, pytest.mark.slow])
@@ -221,13 +220,13 @@ def test_a_call_that_fails_changes_nothing(backend, steps, fault, error, words):
 
 
 @each_backend
-def test_later_steps_bind_nothing(backend, monkeypatch):
+def test_later_steps_bind_nothing(backend):
     start, *grads = np.random.default_rng(0).normal(size=(4, 6, 5))
     weights, recipe = [aligned(start), aligned(start)], random_rule(1, 2).using(lr=0.1)
     optimizer = sw.Optimizer(weights, recipe, backend=backend)
     for step, grad in enumerate(grads):
         optimizer.step([aligned(grad), None if step == 1 else aligned(grad)])
-        monkeypatch.setattr(Binding, "bind", None)
+    assert planned_steps(optimizer) == 1
     assert_as_by_hand(optimizer, weights[0], recipe, start, grads)
     assert_near(weights[1], by_hand(recipe, start, grads[::2])[0])
 

@@ -12,11 +12,9 @@ import stepwell as sw
 import stepwell.optax
 import stepwell.torch as optim
 from stepwell import ops
-from stepwell.engine.engine import Engine
-from tests.helpers import assert_ran_on, assert_same, assert_same_state, skips_steps
+from tests.helpers import assert_ran_on, assert_same, assert_same_state, planned_steps, skips_steps
 from tests.rules.axes.rules import mirrored, pooled, staggered
 from tests.rules.axes.test_backends import assert_near, each_backend
-from tests.torch.distributed.common import counting
 
 SHAPES = [(6, 5), (130,), (6, 5), (2, 3, 4)]
 ABSENT = [(1,), (), (0, 1, 2, 3), (0, 3), (), ()]
@@ -45,10 +43,9 @@ def pooled_by_hand(weights, steps):
 def test_a_total_covers_the_parameters_that_take_the_step(backend):
     weights, steps = normal(0), [normal(i, absent) for i, absent in enumerate(ABSENT, 1)]
     optimizer = sw.Optimizer(weights, pooled.using(lr=0.1), backend=backend)
-    with counting(Engine, "start") as starts:
-        for grads in steps:
-            optimizer.step(grads)
-    assert len(starts) == 2  # The second is for the parameter that joins late.
+    for grads in steps:
+        optimizer.step(grads)
+    assert planned_steps(optimizer) == 2  # The second is for the parameter that joins late.
     assert_ran_on(optimizer, backend)
     expected, scale = pooled_by_hand(normal(0), steps)
     for weight, wanted, state in zip(weights, expected, optimizer.state.values(), strict=True):

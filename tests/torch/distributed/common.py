@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import stepwell as sw
 import stepwell.torch as optim
-from stepwell.engine.engine import Engine
+from tests.helpers import planned_steps
 from tests.torch.common import assert_close, assert_equal, random
 
 
@@ -86,10 +86,6 @@ def counting(owner, name):
         yield calls
 
 
-def fresh_starts():
-    return counting(Engine, "start")
-
-
 def recipe_optimizer(name, **options):
     return lambda params, **more: optim.RecipeOptimizer(params, RECIPES[name], **options, **more)
 
@@ -103,6 +99,9 @@ class Twins:
         self.wholes = [nn.Parameter(value.clone()) for value in values]
         self.params = [nn.Parameter(spread(v, *e[1:])) for v, e in zip(values, layout, strict=True)]
         self.ours, self.theirs = make(self.params, **options), (reference or make)(self.wholes)
+
+    def planned_steps(self):
+        return planned_steps(self.ours), planned_steps(self.theirs)
 
     def feed(self, *, absent=(), poison=False, factor=1):
         """With ``poison``, only the last rank sees an infinity."""

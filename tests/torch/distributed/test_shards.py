@@ -14,7 +14,7 @@ import stepwell.torch as optim
 from stepwell.dialects import chainer
 from stepwell.torch.distributed import shards
 from tests.cuda.rigs import SimulatedTorch, interpreted, never_waiting_once_stepped
-from tests.helpers import skips_steps
+from tests.helpers import planned_steps, skips_steps
 from tests.torch.common import STATEFUL, assert_close, assert_equal, random
 from tests.torch.distributed.common import (
     BY_ROWS,
@@ -22,7 +22,6 @@ from tests.torch.distributed.common import (
     RECIPES,
     Twins,
     counting,
-    fresh_starts,
     mesh_of,
     normalized,
     recipe_optimizer,
@@ -46,11 +45,10 @@ def test_drop_ins_match_torch(name):
     twins = Twins(ours, reference=theirs)
     with counting(dist, "all_reduce") as collectives:
         twins.step()
-        with fresh_starts() as starts:
-            twins.step(2)
-            twins.step(absent=(0, 5))
-            twins.step()
-    assert (starts, collectives) == ([], [])
+        twins.step(2)
+        twins.step(absent=(0, 5))
+        twins.step()
+    assert (planned_steps(twins.ours), collectives) == (1, [])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.complex64])
@@ -93,9 +91,10 @@ def test_a_step_makes_one_collective_for_each_pass():
     recipes = [RECIPES["trusting"], normalized.using(lr=0.1), RECIPES["adamw"]]
     twins = Twins(make, LAYOUT * 5 + LAYOUT[:1])
     twins.step()
-    with counting(dist, "all_reduce") as collectives, fresh_starts() as starts:
+    planned = twins.planned_steps()
+    with counting(dist, "all_reduce") as collectives:
         twins.step()
-    assert (len(collectives), starts) == (3, [])
+    assert (len(collectives), twins.planned_steps()) == (3, planned)
 
 
 @on_ranks(2)
@@ -106,10 +105,10 @@ def test_one_rank_may_rebind_while_another_replays():
     if dist.get_rank() == 0:
         grad = twins.params[0].grad
         grad._local_tensor = grad._local_tensor.T.contiguous().T
-    with fresh_starts() as starts:
-        twins.ours.step()
+    planned = planned_steps(twins.ours)
+    twins.ours.step()
     twins.theirs.step()
-    assert len(starts) == (dist.get_rank() == 0)
+    assert planned_steps(twins.ours) - planned == (dist.get_rank() == 0)
     twins.check()
 
 
@@ -193,9 +192,9 @@ def test_a_call_comes_between_clipping_and_the_rules_norms(backend):
     make = functools.partial(optim.RecipeOptimizer, recipe=following.using(lr=0.1), **GUARDED)
     twins = Twins(make, backend=backend)
     twins.step()
-    with fresh_starts() as starts:
-        twins.step()
-    assert backend != "cpu" or not starts
+    planned = twins.planned_steps()
+    twins.step()
+    assert backend != "cpu" or twins.planned_steps() == planned
     twins.step(poison=True)
 
 

@@ -18,7 +18,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.cuda.rigs import interpreted
 from tests.torch.common import assert_equal, random
-from tests.torch.distributed.common import Twins, fresh_starts, mesh_of, whole
+from tests.torch.distributed.common import Twins, mesh_of, whole
 from tests.torch.distributed.ranks import on_ranks, run
 
 BY_ROWS = [((5, 150), [Shard(0)]), ((1, 16), [Shard(0)]), ((20,), [Replicate()]), ((9,), None)]
@@ -41,9 +41,9 @@ def test_shards_draw_the_whole_tensors_noise(layout, options, backend):
         functools.partial(adamw, **options), layout, dtype=torch.bfloat16, backend=backend
     )
     twins.step()
-    with fresh_starts() as starts:
-        twins.step(2)
-    assert not starts or backend == "interpret"
+    planned = twins.planned_steps()
+    twins.step(2)
+    assert twins.planned_steps() == planned or backend == "interpret"
     twins.check(exactly=True)
     with twins.ours.averaged(), twins.theirs.averaged():
         twins.check(exactly=True)

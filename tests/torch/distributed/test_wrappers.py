@@ -24,12 +24,11 @@ from torch.nn.parallel import DistributedDataParallel
 import stepwell as sw
 import stepwell.torch as optim
 from stepwell.dialects import arrayfire
-from tests.helpers import ROOT, skips_steps, torchrun
+from tests.helpers import ROOT, planned_steps, skips_steps, torchrun
 from tests.torch.common import STATEFUL, assert_close, assert_equal, random
 from tests.torch.distributed.common import (
     Twins,
     assert_same_everywhere,
-    fresh_starts,
     mesh_of,
     recipe_optimizer,
     spread,
@@ -168,9 +167,8 @@ def test_fsdp2(name, offload):
     model = sharded(network(), **policy)
     optimizer = OPTIMIZERS[name](model.parameters())
     train(model, optimizer, range(1), my_part())
-    with fresh_starts() as starts:
-        train(model, optimizer, range(1, 4), my_part())
-    assert (starts, sw.explain(optimizer).backends) == ([], {"cpu"})
+    train(model, optimizer, range(1, 4), my_part())
+    assert (planned_steps(optimizer), sw.explain(optimizer).backends) == (1, {"cpu"})
     assert_trained(model, name, 4)
 
 

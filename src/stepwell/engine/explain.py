@@ -149,7 +149,7 @@ def _describe(alike: Sequence[Summary]) -> str:
 
 
 def _bytes(summary: Summary, operand: int) -> float:
-    _, companion, block = summary.formats[operand]
+    companion, block = summary.formats[operand].companion, summary.formats[operand].block
     more = 0 if companion is None else ITEM_BYTES[summary.dtypes[companion]]
     return ITEM_BYTES[summary.dtypes[operand]] + more / (block or 1)
 

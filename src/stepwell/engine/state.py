@@ -131,8 +131,9 @@ class StateBuilder:
         for key in keys:
             self._check(self.spec(setting, key), f"slot {key!r} of {self.label}", state.get(key))
         arrays = [state[key] for key in keys]
+        encoding = encoding_of(state, name)
         with computing(self.framework, self.param, self.described):
-            return Codec(arrays[0]).decode(*arrays) if keys[1:] else arrays[0]
+            return Codec(arrays[0]).decode(encoding, *arrays) if encoding else arrays[0]
 
     def fit(
         self, setting: Setting, state: Mapping[str, Any], *, blocks: bool, whole: bool = True
@@ -199,7 +200,7 @@ class StateBuilder:
         if not encoding:
             return {name: self._filled(own, dtype, values)}
         with computing(self.framework, self.param, self.described):
-            encoded = Codec(values).encode(self.framework.real(values))
+            encoded = Codec(values).encode(encoding, self.framework.real(values))
         pairs = zip(parts.items(), encoded, strict=True)
         return {key: self._filled(spec, spec.dtypes[0], array) for (key, spec), array in pairs}
 
@@ -222,12 +223,12 @@ class StateBuilder:
 
 def decode_average(framework: Framework, param: Any, state: dict[str, Any]) -> None:
     """Decode an unpickled average, which 0.1.0 kept in 8 bits under some rules."""
-    if encoding_of(state, AVERAGE):
+    if encoding := encoding_of(state, AVERAGE):
         codes, scales = map(state.pop, keys_of(state, AVERAGE))
         described = framework.describe(param)
         state[AVERAGE] = framework.allocate(param, ELEMENTS, compute_type(described.dtype), 0)
         with computing(framework, param, described):
-            framework.assign(state[AVERAGE], ..., Codec(codes).decode(codes, scales))
+            framework.assign(state[AVERAGE], ..., Codec(codes).decode(encoding, codes, scales))
 
 
 def check_complete(setting: Setting, label: str, saved: Mapping[str, Any], counted: bool) -> None:

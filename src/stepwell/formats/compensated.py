@@ -1,7 +1,8 @@
-"""16-bit weights with a residual, which holds the bits that rounding has lost.
+"""Compensated rounding: 16-bit weights with an int16 residual for the bits lost to rounding.
 
-The two together are exactly the float32 weight. The residual is relative, so weights that the user
-overwrites are off by half a unit in the last place at most, and zeros stay zeros.
+The two together give the float32 weight. The residual is measured in fractions of the weight's last
+place. So if the user overwrites a weight, the stale residual changes it by half a unit in the last
+place at most, and a zero stays zero.
 """
 
 from stepwell.formats.bits import HIGH_HALF, MAGNITUDE, Bits, V, fits_half, half_units
@@ -12,7 +13,7 @@ _NAN = 0x7FC00000
 def split(b: Bits[V], x: V, dtype: str) -> tuple[V, V]:
     """Return the nearest 16-bit value, and the residual whose low 16 bits restore ``x``."""
     if dtype == "bfloat16":
-        # Ties go away from zero: to even, they would need one residual more than there are.
+        # Ties round away from zero. Rounding them to even would need 65,537 different residuals.
         whole = b.where(x >= x, b.bits(x), _NAN)  # noqa: PLR0124
         return b.floats((whole + 0x8000) & HIGH_HALF), whole
     near = b.half(x)
@@ -21,7 +22,7 @@ def split(b: Bits[V], x: V, dtype: str) -> tuple[V, V]:
 
 
 def join(b: Bits[V], near: V, residual: V, dtype: str) -> V:
-    """Undo :func:`split`. A residual is relative, so a stale one does little to a new weight."""
+    """Return the float32 value that :func:`split` divided into ``near`` and ``residual``."""
     if dtype == "bfloat16":
         bits = b.bits(near)
         return b.floats(bits + b.where((bits & MAGNITUDE) > 0, residual, 0))

@@ -1,24 +1,34 @@
-"""Which format an operand has."""
+"""The description of how one operand, the weight or a slot, is stored."""
 
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
+
+from stepwell.formats.encoding import Encoding
 
 
 class Format(NamedTuple):
     """How an operand is stored.
 
     Attributes:
-        companion: The array of its residuals or its scales.
-        block: If it is encoded, how many elements of a row share a scale.
+        method: ``nearest`` and ``stochastic`` round to the array's dtype. ``compensated`` also
+            keeps the rounding error, as a residual. ``encoded`` stores codes and scales.
+        companion: The position, among the job's arrays, of the residuals or of the scales.
+        encoding: The encoding, if the method is ``encoded``.
     """
 
     method: Literal["nearest", "stochastic", "compensated", "encoded"] = "nearest"
     companion: int | None = None
-    block: int = 0
+    encoding: Encoding | None = None
+
+    @property
+    def block(self) -> int:
+        """The number of elements that share a scale, or 0 if the operand is not encoded."""
+        return self.encoding.block if self.encoding else 0
 
     @property
     def noisy(self) -> bool:
+        """True if storing a value needs random bits."""
         return self.method in ("stochastic", "encoded")
 
     def __str__(self) -> str:
@@ -30,34 +40,12 @@ class Format(NamedTuple):
 _DESCRIPTIONS = {"nearest": "rounded to nearest", "stochastic": "rounded stochastically"}
 
 
-class Encoding(NamedTuple):
-    """A format that holds a slot as two arrays: each element's code, and each block's scale.
-
-    They have keys of their own, so that nothing can mistake the codes for the slot's values.
-    """
-
-    dtype: str
-    block: int
-    suffixes: tuple[str, str]
-    least_width: int
-
-    def keys(self, slot: str) -> tuple[str, str]:
-        return slot + self.suffixes[0], slot + self.suffixes[1]
-
-    def why_not(self, shape: Sequence[int], *, by_row: bool) -> str | None:
-        """Say why a tensor's rows cannot be cut into blocks, if so. A vector is one row."""
-        if len(shape) < 2 and by_row:
-            return "each row is one element"
-        if math.prod(shape[len(shape) > 1 :]) < self.least_width:
-            return f"rows have under {self.least_width} elements"
-        return None
-
-
 def scales_shape(shape: Sequence[int], block: int) -> tuple[int, ...]:
+    """Return the shape of an encoded slot's scales: (rows, blocks), or (blocks,) for a vector."""
     rows = len(shape) > 1
     return (*shape[:rows], -(-math.prod(shape[rows:]) // block))
 
 
 def block_of(formats: Sequence[Format]) -> int:
-    """Return the elements that a kernel must take together, or 0."""
+    """Return how many elements a kernel must process together, or 0 if no operand is encoded."""
     return max(one.block for one in formats)

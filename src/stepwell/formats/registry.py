@@ -1,30 +1,35 @@
-"""The values of ``state_dtype``, and telling from a state's keys which one holds a slot."""
+"""The choices for ``state_dtype``, and how to find a slot in optimizer state in any format."""
 
 from collections.abc import Mapping
 
 from stepwell.formats.blocks import INT8
-from stepwell.formats.format import Encoding
+from stepwell.formats.encoding import Encoding
 
 ENCODINGS = {encoding.dtype: encoding for encoding in (INT8,)}
 STATE_DTYPES = ("float32", "bfloat16", *ENCODINGS)
 
 
 def encoding_of(state: Mapping[str, object], slot: str) -> Encoding | None:
-    """Return a slot's encoding. An array under the slot's own key takes the place of any."""
+    """Return the encoding in which a state holds a slot, or ``None`` if it is not encoded.
+
+    An array under the slot's own name takes precedence over any codes that are also there.
+    """
     held = (one for one in ENCODINGS.values() if state.get(one.keys(slot)[0]) is not None)
     return next(held, None) if state.get(slot) is None else None
 
 
 def has_encoded_slot(state: Mapping[str, object]) -> bool:
+    """Return True if a parameter's state holds any slot as codes and scales."""
     return any(encoding_of(state, str(key).partition(":")[0]) for key in state)
 
 
 def keys_of(state: Mapping[str, object], slot: str) -> tuple[str, ...]:
+    """Return the keys that hold a slot in this state: its name, or its codes' and scales' keys."""
     return encoding.keys(slot) if (encoding := encoding_of(state, slot)) else (slot,)
 
 
 def every_key(slot: str) -> list[str]:
-    """List the keys that a slot has in any format."""
+    """List all the keys that could hold a slot, over all formats."""
     return [slot, *(key for one in ENCODINGS.values() for key in one.keys(slot))]
 
 

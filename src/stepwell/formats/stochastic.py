@@ -1,4 +1,4 @@
-"""16-bit values that are rounded up or down at random."""
+"""Stochastic rounding to 16 bits: up or down at random, so that small updates are not lost."""
 
 from stepwell.formats.bits import (
     EXPONENT,
@@ -13,7 +13,11 @@ from stepwell.formats.bits import (
 
 
 def rounded(b: Bits[V], x: V, dtype: str, random: V) -> V:
-    """Round to one of the two nearest 16-bit values, so that the mean is ``x``."""
+    """Round to one of the two nearest 16-bit values, so that the expected result is ``x``.
+
+    ``random`` has uniform high bits. The result is a float32 that ``dtype`` holds exactly, unless
+    it overflows.
+    """
     if dtype == "bfloat16":
         # With noise added to the low bits, cutting them off rounds without bias.
         return b.floats((b.bits(x) + b.unless_nan(x, b.shift(random, 16))) & HIGH_HALF)
@@ -24,5 +28,5 @@ def rounded(b: Bits[V], x: V, dtype: str, random: V) -> V:
 
 
 def flushed(b: Bits[V], x: V) -> V:
-    """Make zeros of subnormal state, which some CPUs crawl on, once it has been rounded."""
+    """Replace float32 subnormals by zero, since arithmetic on them is very slow on some CPUs."""
     return b.floats(b.where((b.bits(x) & EXPONENT) > 0, b.bits(x), 0))

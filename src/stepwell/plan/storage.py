@@ -196,7 +196,7 @@ def arrange_state(
     for k, name in enumerate(setting.plan.slots, FIRST_SLOT):
         slots[k], *scales = keys_of(state, name)
         if encoding := encoding_of(state, name):
-            formats[k] = Format("encoded", companion(*scales), encoding.block)
+            formats[k] = Format("encoded", companion(*scales), encoding)
         else:
             formats[k] = slot_format(setting, setting.plan.level_of(name), dtype_name(state[name]))
     if setting.plan.program.catch_up:

@@ -1,23 +1,26 @@
-"""A program and a layout, written out as one native function.
+"""Writes the native function that runs a program on arrays with a given layout.
 
-``kernel(job, phase, start, end, sums, scratch)`` runs one pass over the units from ``start`` to
-``end``, and leaves its share of the tensor reductions in ``sums``. Each call computes the scalar
-prologue afresh: that is cheaper than handing it between threads.
+``kernel(job, phase, start, end, sums, scratch)`` runs one pass over the units (elements, rows or
+sparse entries) from ``start`` to ``end``, and leaves its part of each sum over the tensor in
+``sums``. Every call computes the scalar prologue again, which is cheaper than passing it between
+threads.
 """
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
 
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.catch_up import Gap, record
+from stepwell.backends.cpu.catch_up import Gap
+from stepwell.backends.cpu.elements import Elements, VectorStorage
+from stepwell.backends.cpu.generator import fold_lanes
 from stepwell.backends.cpu.loops import Arrays
-from stepwell.backends.cpu.maths import OPS, fold_lanes
-from stepwell.backends.cpu.narrow import Elements, flushed
 from stepwell.backends.cpu.partials import Accumulator
+from stepwell.backends.cpu.prologue import CpuPrologue
 from stepwell.backends.cpu.sparse import TILE, Entries
 from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, JobWord
 from stepwell.backends.kernels.arrangement import Layout
+from stepwell.backends.kernels.expressions import evaluate, loaded_at, loaded_in, stored_at
 from stepwell.backends.llvm.ir import Function, Module, Val, Variable, vector
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, Node
@@ -25,6 +28,7 @@ from stepwell.plan.program import Pass, Program, Sweep
 
 
 def write_kernel(program: Program, layout: Layout, vector_bytes: int) -> Module:
+    """Return a module whose one function runs any phase of a program."""
     module = Module()
     function = module.function("kernel", 6)
     phases = dict(enumerate(program.passes))
@@ -40,8 +44,8 @@ def write_kernel(program: Program, layout: Layout, vector_bytes: int) -> Module:
     return module
 
 
-class _Behind(NamedTuple):
-    """A deferred row's gap, with its per-row operands before it and after."""
+class _StaleRow(NamedTuple):
+    """A deferred table's row: its missed steps, and its per-row slots before and after them."""
 
     gap: Gap
     old: Mapping[int, Val]
@@ -49,58 +53,37 @@ class _Behind(NamedTuple):
 
 
 class _PassWriter:
+    """Writes one pass. Creating it writes the scalar prologue, and ``write`` adds the loops."""
+
     def __init__(
         self, function: Function, program: Program, one: Pass, layout: Layout, vector_bytes: int
     ) -> None:
         self.function, self.program, self.one, self.layout = function, program, one, layout
         self.job = function.args[0]
         self.catch_up = program.catch_up if one is program.passes[-1] else None
-        # Each idle step waits for the one before, so several vectors go through them together.
+        # When catching up, each idle step depends on the last. Longer vectors hide that latency.
         together = 1 if not self.catch_up else 2 if layout.noisy else 4
         self.arrays = Arrays(function, self.job, layout, vector_bytes * together)
         self.elements = Elements(self.arrays, program, one)
-        self.scalars: dict[int, Val] = {}
-        for i in one.scalars:
-            self.scalars[i] = self._scalar(i, program.nodes[i])
-        self.narrowed = {
-            i: storage.convert(v, self.arrays.compute) for i, v in self.scalars.items()
+        self.generator = self.arrays.generator
+        self.prologue = CpuPrologue(self.arrays, program)
+        self.prologue.compute(one.scalars)
+        self.scalars = {  # In the compute type, for use with elements.
+            i: storage.convert(x, self.arrays.compute) for i, x in self.prologue.values.items()
         }
         self.sums = {i: self._new_sum() for i in one.sums}
-
-    def _scalar(self, position: int, node: Node) -> Val:
-        job = self.job
-        match node.op:
-            case "const":
-                return self.function.constant("double", node.constant)
-            case "number":
-                return job[JobWord.NUMBERS].at(node.index).load("double")
-            case "fact":
-                return job.at(JobWord[str(node.detail).upper()]).load("double")
-            case "property":
-                return job[JobWord.PROPERTIES].at(node.index).load("double")
-            case "single":
-                return self.function.constant("i1", self.layout.compute == "float32")
-            case "new":
-                return ((job[JobWord.NEW] >> node.index) & 1).ne(0)
-            case "load":
-                address, dtype = self.arrays.addresses[node.index], self.arrays.dtypes[node.index]
-                return storage.load(address, dtype, "double", 1).lane(0)
-            case "sum" | "sum_squares":
-                return job[JobWord.SUMS].at(self.program.sums.index(position)).load("double")
-        return OPS[node.op](*(self.scalars[arg] for arg in node.args))
 
     def _new_sum(self) -> Variable:
         return Variable(self.function.constant(vector("double", self.arrays.lanes), 0))
 
     def write_commit(self) -> None:
-        for operand, node in self.one.stores:
-            output = self.layout.outputs[operand]
-            self.arrays.store(output, self.arrays.addresses[output], self.scalars[node].splat(1))
-        catch_up = self.program.catch_up
-        if catch_up and catch_up.records and self.one is self.program.commit:
-            record(self.arrays, catch_up, self.scalars)
+        """Write the ``commit`` or ``idle`` pass, which stores only scalars."""
+        self.prologue.store_slots(self.one, self.layout.outputs)
+        if self.one is self.program.commit:
+            self.prologue.record_step(len(self.layout.operands) - 1)
 
     def write(self, measuring: bool) -> None:
+        """Write the pass's loops. ``measuring`` is true for the pass that finds the norm."""
         function, arrays, walk = self.function, self.arrays, self.layout.walk
         start, end, sums, scratch = function.args[2:]
         for k, _, _ in self.one.partials:
@@ -123,6 +106,7 @@ class _PassWriter:
             sums[self.program.sums.index(i)] = fold_lanes(total.value)
 
     def _touched(self) -> list[tuple[int, Level]]:
+        """List the arrays that the pass reads or writes, except the gradient, with levels."""
         operands = {*self.program.loads(self.one), *(operand for operand, _ in self.one.stores)}
         touched = [(k, self.program.levels[k]) for k in sorted(operands - {GRAD})]
         for stored in (self.layout.formats[k] for k in sorted(operands)):
@@ -131,62 +115,63 @@ class _PassWriter:
         return touched
 
     def _streams(self) -> list[int]:
+        """List the arrays with a value for each element, which are worth prefetching."""
         gradient = [GRAD] if GRAD in self.program.loads(self.one) else []
         return gradient + [k for k, level in self._touched() if level is Level.ELEMENT]
 
-    def _loaded(self, level: Level) -> list[int]:
-        return [k for k in self.program.loads(self.one) if self.program.levels[k] is level]
-
     def _write_row(self, bases: list[Val]) -> None:
+        """Write the pass for the row that starts at ``bases``, catching it up if deferred."""
         if self.catch_up is None:
             self._write_sweeps(bases, None)
             return
-        old = {k: self.arrays.load(k, bases[k], 1) for k in self._loaded(Level.ROW)}
+        old = {
+            k: self.arrays.load(k, bases[k], 1)
+            for k in loaded_at(self.program, self.one, Level.ROW)
+        }
         reached = old[k := self.catch_up.reached].lane(0)
-        gap = Gap(self.arrays, self.catch_up, reached, self.scalars[self.catch_up.end])
+        gap = Gap(self.arrays, self.catch_up, reached, self.prologue.values[self.catch_up.end])
         with self.function.when(gap.exists | self.catch_up.records):
-            self._write_sweeps(bases, None, _Behind(gap, old, gap.closed(old)))
-        if not self.catch_up.records:  # A row that is current still starts the new history.
-            self.arrays.store(k, bases[k], self.narrowed[dict(self.one.stores)[k]].splat(1))
+            self._write_sweeps(bases, None, _StaleRow(gap, old, gap.caught_up(old)))
+        if not self.catch_up.records:  # The history restarts, so even a current row's line changes.
+            self.arrays.store(k, bases[k], self.scalars[dict(self.one.stores)[k]].splat(1))
 
     def _load_elements(
-        self, sweep: Sweep, addresses: list[Val], lanes: int, behind: _Behind | None
+        self, sweep: Sweep, vectors: VectorStorage, lanes: int, stale: _StaleRow | None
     ) -> dict[int, Val]:
-        loads = (self.program.nodes[i] for i in sweep.elements)
-        operands = [node.index for node in loads if node.op == "load"]
-        operands = self._loaded(Level.ELEMENT) if behind else operands
-        values = {k: self.elements.load(k, addresses, lanes) for k in operands}
-        if behind is None:
+        """Load one vector of each operand that a sweep needs, caught up if the row is stale."""
+        if stale:
+            operands = loaded_at(self.program, self.one, Level.ELEMENT)
+        else:
+            operands = loaded_in(self.program, sweep)
+        values = {k: storage.convert(vectors.load(k), self.arrays.compute) for k in operands}
+        if stale is None:
             return values
-        rows = {k: value.lane(0).splat(lanes) for k, value in behind.old.items()}
-        return behind.gap.closed(values | rows)
+        rows = {k: value.lane(0).splat(lanes) for k, value in stale.old.items()}
+        return stale.gap.caught_up(values | rows)
 
     def _write_sweeps(
-        self, bases: list[Val], span: tuple[Val, Val] | None, behind: _Behind | None = None
+        self, bases: list[Val], span: tuple[Val, Val] | None, stale: _StaleRow | None = None
     ) -> None:
         """Write the pass for one row, or for a span of elements if it has no row values."""
-        known = ChainMap({}, self.narrowed)
+        known: MutableMapping[int, Val] = ChainMap({}, self.scalars)
+
+        def load_row_slot(node: Node) -> Val:
+            k = node.index
+            return (stale.new[k] if stale else self.arrays.load(k, bases[k], 1)).lane(0)
+
         for sweep in self.one.sweeps:
-            for i in sweep.rows:
-                node = self.program.nodes[i]
-                if node.op == "load":
-                    k = node.index
-                    value = behind.new[k] if behind else self.arrays.load(k, bases[k], 1)
-                    known[i] = value.lane(0)
-                else:
-                    known[i] = OPS[node.op](*(known[arg] for arg in node.args))
+            evaluate(self.generator, self.program.nodes, sweep.rows, known, load_row_slot)
             if sweep is self.one.sweeps[-1]:
-                self._write_loop(sweep, known, bases, span, self.sums, behind)
+                self._write_loop(sweep, known, bases, span, self.sums, stale)
                 break
             means = {i: self._new_sum() for i in sweep.sums}
-            self._write_loop(sweep, known, bases, span, means, behind)
+            self._write_loop(sweep, known, bases, span, means, stale)
             for i, total in means.items():
                 mean = fold_lanes(total.value) / self.arrays.width.cast("sitofp", "double")
                 known[i] = storage.convert(mean, self.arrays.compute)
-        for operand, source in self.one.stores:
-            if self.program.levels[operand] is Level.ROW:
-                output, value = self.layout.outputs[operand], known[source].splat(1)
-                self.arrays.store(output, bases[output], flushed(operand, value))
+        for operand, source in stored_at(self.program, self.one, Level.ROW).items():
+            output, value = self.layout.outputs[operand], known[source].splat(1)
+            self.arrays.store(output, bases[output], self.generator.flushed(operand, value))
 
     def _write_loop(
         self,
@@ -195,43 +180,34 @@ class _PassWriter:
         bases: list[Val],
         span: tuple[Val, Val] | None,
         sums: Mapping[int, Variable],
-        behind: _Behind | None,
+        stale: _StaleRow | None,
     ) -> None:
+        """Write a sweep's loop over elements, given the scalars and row values in ``known``."""
         nodes, full = self.program.nodes, self.arrays.lanes
-        stores = self.one.stores if sweep is self.one.sweeps[-1] else ()
-        stores = tuple(s for s in stores if self.program.levels[s[0]] is Level.ELEMENT)
+        is_last = sweep is self.one.sweeps[-1]
+        stores = stored_at(self.program, self.one, Level.ELEMENT) if is_last else {}
         partials = {
             one: Accumulator(self.arrays, one, bases[one.operand]) for one in self.one.partials
         }
-        uses = {source for _, source in stores} | {one.source for one in partials}
+        uses = {*stores.values(), *(one.source for one in partials)}
         uses.update(arg for i in (*sweep.elements, *sums) for arg in nodes[i].args)
         spread = {i: known[i].splat(full) for i in sorted(uses.difference(sweep.elements))}
-        # A row's first sweep fetches for the later ones, so that all streams flow together.
-        streams = self._streams() if sweep is self.one.sweeps[0] else ()
+        # The first sweep prefetches for the later ones too, so that all arrays load in parallel.
+        streams = self._streams() if sweep is self.one.sweeps[0] else []
 
         def body(addresses: list[Val], lanes: int) -> None:
             values = {i: v if lanes == full else known[i].splat(lanes) for i, v in spread.items()}
             for operand in streams:
                 self.arrays.read_ahead(operand, addresses[operand], lanes)
-            loaded = self._load_elements(sweep, addresses, lanes, behind)
-            for i in sweep.elements:
-                node = nodes[i]
-                if node.op == "load":
-                    values[i] = loaded[node.index]
-                else:
-                    values[i] = OPS[node.op](*(values[arg] for arg in node.args))
+            vectors = VectorStorage(self.elements, addresses, lanes)
+            loaded = self._load_elements(sweep, vectors, lanes, stale)
+            evaluate(self.generator, nodes, sweep.elements, values, lambda node: loaded[node.index])
             for i, total in sums.items():
-                value = values[nodes[i].args[0]]
-                term = storage.convert(value, "double")
-                term = term.shuffle([min(k, lanes) for k in range(full)])
-                if nodes[i].op == "sum_squares" and value.element == "float":
-                    # The square is exact, so fusing it with the sum changes no bit.
-                    total.value = term.intrinsic("fmuladd", term, total.value)
-                else:
-                    total.value += term * term if nodes[i].op == "sum_squares" else term
+                term = values[nodes[i].args[0]]
+                total.value = self.generator.add_to_sum(nodes[i].op, total.value, term)
             for (k, _, source), accumulator in partials.items():
                 accumulator.add(addresses[k], values[source])
-            self.elements.store(addresses, {operand: values[source] for operand, source in stores})
+            vectors.store({operand: values[source] for operand, source in stores.items()})
 
         self.elements.each(bases, span, body, storing=bool(stores))
         for accumulator in partials.values():

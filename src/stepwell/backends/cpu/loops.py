@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stepwell.backends.cpu import storage
+from stepwell.backends.cpu.generator import LlvmGenerator
 from stepwell.backends.cpu.table import JobWord, key_word, size_word, stride_word
 from stepwell.backends.kernels.arrangement import Layout
 from stepwell.backends.llvm.ir import Function, Val, Variable
@@ -23,6 +24,7 @@ class Arrays:
 
     def __init__(self, function: Function, job: Val, layout: Layout, vector_bytes: int) -> None:
         self.function, self.job, self.layout = function, job, layout
+        self.generator = LlvmGenerator(function)
         self.compute, self.compute_bytes = storage.TYPES[layout.compute], ITEM_BYTES[layout.compute]
         self.lanes = vector_bytes // self.compute_bytes
         if layout.noisy or layout.operands[PARAM].dtype == "bfloat16":

@@ -5,7 +5,7 @@ Threads share a long list by key range: each picks out its own keys and sorts th
 belong, without waiting for the others. The ranges come from a sample, which evens out any skew.
 """
 
-from stepwell.backends.cpu.maths import fold_lanes
+from stepwell.backends.cpu.generator import fold_lanes
 from stepwell.backends.cpu.table import JobWord
 from stepwell.backends.llvm.ir import Function, Module, Val, Variable, vector
 

@@ -1,86 +1,97 @@
-"""Loads and stores, each in its operand's format."""
+"""The foreach back end's loads and stores, each in its operand's format."""
 
 from stepwell.backends.foreach.code import BLOCKS, PACKED, Builder, Op, Value
 from stepwell.backends.foreach.stages import Form
 from stepwell.backends.foreach.words import WORDS, Word
-from stepwell.formats import blocks, compensated, noise, stochastic
+from stepwell.formats import noise
+from stepwell.formats.dispatch import OperandStorage
 from stepwell.formats.dtypes import ITEM_BYTES
+from stepwell.formats.encoding import Encoding
 from stepwell.formats.format import block_of
+from stepwell.formats.noise import Noise
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, PARAM
 
 
 class Storage:
+    """Emits a stage's loads and stores, one operand at a time. Call :meth:`finish` at the end."""
+
     def __init__(self, builder: Builder, form: Form) -> None:
         self._builder, self._form = builder, form
+        self._operands = _Operands(builder, form)
         self._encoded: dict[int, Word] = {}
 
-    def _word(self, op: Op) -> Word:
-        return Word(self._builder, self._builder.emit(op))
-
-    def _get(self, k: int) -> Word:
-        return self._word(Op("load", self._form.levels[k], self._form.dtypes[k], array=k))
-
-    def _put(self, k: int, word: Word) -> None:
-        dtype = self._form.dtypes[k]
-        if dtype.startswith("int"):  # A device may saturate a cast that is out of range.
-            spare = 32 - 8 * ITEM_BYTES[dtype]
-            word = (word << spare) >> spare
-        self._builder.emit(Op("store", self._form.levels[k], dtype, (word.value,), array=k))
-
     def load(self, operand: int) -> Value:
+        """Return an operand's values in the compute type."""
         operand = PARAM if operand == GRAD and self._form.aliased else operand
-        word, (_, companion, block) = self._get(operand), self._form.formats[operand]
-        if companion is not None and block:
-            code = blocks.code_of(WORDS, self._get(companion))
-            word = blocks.decode(WORDS, WORDS.to_int(word), code)
-        elif companion is not None:
-            near, residual = WORDS.to_float(word), WORDS.to_int(self._get(companion))
-            word = compensated.join(WORDS, near, residual, self._form.dtypes[operand])
-        return self._builder.cast(word.value, self._form.compute)
+        return self._builder.cast(self._operands.load(operand).value, self._form.compute)
 
     def store(self, operand: int, value: Value) -> None:
-        output, (method, companion, block) = (
-            self._form.outputs[operand],
-            self._form.formats[operand],
-        )
-        word, dtype = Word(self._builder, value), self._form.dtypes[output]
-        if method != "nearest":
-            word = WORDS.to_float(Word(self._builder, self._builder.spread(value, Level.ELEMENT)))
-        if block:
-            self._encoded[operand] = word
-            return
-        if method == "stochastic":
-            word = stochastic.rounded(WORDS, word, dtype, self._noise(operand))
-        elif companion is not None:
-            word, residual = compensated.split(WORDS, word, dtype)
-            self._put(companion, residual)
-        self._put(output, word)
+        """Store an operand's new value. An encoded operand waits for :meth:`finish`."""
+        word = Word(self._builder, value)
+        if self._form.formats[operand].encoding:
+            self._encoded[operand] = self._operands.as_float32(operand, word)
+        else:
+            self._operands.store({operand: word})
 
     def finish(self) -> None:
-        """Store the encoded slots, for which each element's values must all be known."""
-        if not self._encoded:
-            return
-        kept = blocks.codable(WORDS, list(self._encoded.values()))
-        for operand, word in self._encoded.items():
-            coarse = blocks.coarsen(WORDS, word, self._noise(operand), kept)
-            coarse = self._word(Op("zero_padding", Level.ELEMENT, "int32", (coarse.value,)))
-            maxima = [
-                self._word(Op("block_max", BLOCKS, "int32", (x.value,), flat=True))
-                for x in blocks.extremes(coarse)
-            ]
-            shared = self._builder.fill(
-                self._builder.number("draw", detail=operand), BLOCKS, "int32"
-            )
-            scales, encoder = blocks.rescale(WORDS, maxima, Word(self._builder, shared))
-            companion = self._form.formats[operand].companion
-            assert companion is not None
-            self._put(companion, scales)
-            self._put(self._form.outputs[operand], blocks.encode(WORDS, coarse, encoder))
+        """Store the encoded slots. They go together, since an overflow in one resets them all."""
+        self._operands.store(self._encoded)
 
-    def _noise(self, operand: int) -> Word:
-        level = PACKED if block_of(self._form.formats) else Level.ELEMENT
+
+class _Operands(OperandStorage[Word]):
+    """Emits the ops that read and write the arrays. It is also the ``Blocks`` of an encoding."""
+
+    def __init__(self, builder: Builder, form: Form) -> None:
+        super().__init__(WORDS, form.formats, form.outputs)
+        self._builder, self._form = builder, form
+
+    def _emit(self, op: Op) -> Word:
+        return Word(self._builder, self._builder.emit(op))
+
+    def flush_rounded(self, operand: int, rounded: Word) -> Word:
+        """Keep subnormal state, since flushing it would take several more passes over memory."""
+        return rounded
+
+    def dtype(self, array: int) -> str:
+        return self._form.dtypes[array]
+
+    def read(self, array: int) -> Word:
+        return self._emit(Op("load", self._form.levels[array], self.dtype(array), array=array))
+
+    def write(self, array: int, value: Word, *, exact: bool = False) -> None:
+        dtype = self.dtype(array)
+        if dtype.startswith("int"):  # Wrap into range first: a device's cast may saturate.
+            spare = 32 - 8 * ITEM_BYTES[dtype]
+            value = (value << spare) >> spare
+        self._emit(Op("store", self._form.levels[array], dtype, (value.value,), array=array))
+
+    def as_float32(self, operand: int, value: Word) -> Word:
+        return WORDS.to_float(Word(self._builder, self._builder.spread(value.value, Level.ELEMENT)))
+
+    def noise(self, operand: int) -> Word:
+        level = PACKED if block_of(self.formats) else Level.ELEMENT
         start = self._builder.number("counter")
         counter = self._builder.emit(Op("counter", level, "int32", numbers=(start,)))
         spread = Word(self._builder, self._builder.spread(counter, Level.ELEMENT))
         return noise.draw(WORDS, spread, operand)
+
+    def load_encoded(self, operand: int, scales: int, encoding: Encoding) -> Word:
+        return encoding.decode(WORDS, WORDS.to_int(self.read(operand)), self.read(scales))
+
+    def store_encoded(
+        self, operand: int, scales: int, encoding: Encoding, value: Word, kept: Word | None
+    ) -> None:
+        builder, each = self._builder, self.noise(operand)
+        shared = builder.fill(builder.number("draw", detail=operand), BLOCKS, "int32")
+        random = Noise(each, Word(builder, shared))
+        codes, new_scales = encoding.encode(WORDS, self, value, random, kept)
+        self.write(scales, new_scales)
+        self.write(self.outputs[operand], codes)
+
+    def cut(self, i: Word) -> Word:
+        """Clear the padding. The temporaries of an encoded job are already laid out in blocks."""
+        return self._emit(Op("zero_padding", Level.ELEMENT, "int32", (i.value,)))
+
+    def block_max(self, i: Word) -> Word:
+        return self._emit(Op("block_max", BLOCKS, "int32", (i.value,), flat=True))

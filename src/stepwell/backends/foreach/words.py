@@ -1,4 +1,4 @@
-"""A back end for :mod:`stepwell.formats`, whose arithmetic becomes flat ops."""
+"""Lets the storage formats run on the foreach back end: each of their operations emits an op."""
 
 from __future__ import annotations
 
@@ -14,15 +14,17 @@ def _binary(name: str, dtype: str | None = None) -> Callable[[Word, Word | int],
 
 @dataclass(frozen=True, eq=False)
 class Word:
-    """A value with operators."""
+    """A value of the code being built. Its operators emit ops on flat arrays."""
 
     builder: Builder
     value: Value
 
     def operand(self, other: Word | int) -> Value | int:
+        """Return an op's other argument: a word's value, or the graph node of a constant."""
         return other.value if isinstance(other, Word) else self.builder.constant(other)
 
     def apply(self, name: str, other: Word | int, dtype: str | None = None) -> Word:
+        """Emit a binary op. The result has this word's dtype, unless ``dtype`` is given."""
         args = self.value, self.operand(other)
         return Word(self.builder, self.builder.flat(name, dtype or self.value.dtype, *args))
 
@@ -34,6 +36,8 @@ class Word:
 
 
 class Words:
+    """Implements ``formats.bits.Bits`` for :class:`Word`."""
+
     def bits(self, x: Word) -> Word:
         return Word(x.builder, x.value._replace(dtype="int32"))
 

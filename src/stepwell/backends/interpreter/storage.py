@@ -1,68 +1,78 @@
 """The interpreter's loads and stores, each in its operand's format."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from stepwell.backends.library.codec import Codec, Noise
+from stepwell.backends.library.codec import Codec
 from stepwell.backends.library.views import View
-from stepwell.formats import compensated, stochastic
+from stepwell.formats.dispatch import OperandStorage
+from stepwell.formats.encoding import Encoding
+from stepwell.formats.noise import Noise
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.jobs import namespace
+from stepwell.types import Array
 
 
-class Stored:
+class Stored(OperandStorage[Array]):
+    """Loads and stores all the elements that a step visits, as whole arrays."""
+
     def __init__(self, view: View) -> None:
         self._view, self._job, self._codec = view, view.job, Codec(view.like)
+        super().__init__(self._codec, view.job.formats, view.job.outputs)
 
-    def load(self, operand: int) -> Any:
-        codec, (_, companion, block) = self._codec, self._job.formats[operand]
-        value = self._view.get(operand)
-        if companion is None:
+    def store(self, values: Mapping[int, Array]) -> None:
+        super().store({k: self._snapshot(k, x) for k, x in values.items()})
+
+    def _snapshot(self, operand: int, value: Array) -> Array:
+        """Convert a new value to the compute type, in memory that no other store overwrites.
+
+        A slot's new value may be a view of another operand, such as the old weight. Subnormals
+        are flushed here for a slot that rounds to nearest, since that also makes a copy.
+        """
+        job, codec, has_axes = self._job, self._codec, bool(self._job.level(operand).axes)
+        value = codec.cast(value, job.compute if has_axes else "float64")
+        if operand < FIRST_SLOT or not has_axes or job.setting.differentiable:
             return value
-        more, dtype = self._view.get(companion), self._job.buffers[operand].dtype
-        if block:
-            return codec.decode(value, more)
-        return compensated.join(codec, codec.to_float(value), codec.to_int(more), dtype)
+        if self.formats[operand].method == "nearest":
+            return codec.flushed(value, job.compute)
+        return namespace.copy(value)
 
-    def store(self, values: Mapping[int, Any]) -> None:
-        """Store a new value for each of some operands."""
-        job, codec, step = self._job, self._codec, self._view.step()
-        wide = {k: self._settled(k, x) for k, x in values.items()}
-        kept = codec.encodable([x for k, x in wide.items() if job.formats[k].block])
-        for operand, value in wide.items():
-            self._store(operand, value, step, kept)
+    def store_nearest(self, operand: int, value: Array) -> None:
+        if self.dtype(self.outputs[operand]) != "float64":
+            value = self._codec.to_float(value)  # The kernels also round to float32 first.
+        super().store_nearest(operand, value)
 
-    def _settled(self, operand: int, value: Any) -> Any:
-        """Return a value as an array that no other store can change."""
-        job, codec, bulk = self._job, self._codec, bool(self._job.level(operand).axes)
-        value = codec.cast(value, job.compute if bulk else "float64")
-        if operand < FIRST_SLOT or not bulk or job.setting.differentiable:
-            return value
-        plain = job.formats[operand].method == "nearest"  # Other formats flush for themselves.
-        return codec.flushed(value, job.compute) if plain else namespace.copy(value)
+    def store_rounded(self, operand: int, rounded: Array, unrounded: Array) -> None:
+        rounded = self.flush_rounded(operand, rounded)
+        if self._job.setting.differentiable:
+            rounded = self._codec.straight_through(unrounded, rounded)
+        self.write(self.outputs[operand], rounded)
 
-    def _store(self, operand: int, value: Any, step: Any, kept: Any) -> None:
-        job, codec, view = self._job, self._codec, self._view
-        output, (method, companion, block) = job.outputs[operand], job.formats[operand]
-        if method != "nearest":
-            value = namespace.broadcast(value, view.like.shape)
-        if (dtype := job.buffers[output].dtype) != "float64":
-            value = codec.to_float(value)  # As the kernels round.
-        if method == "stochastic":
-            rounded = stochastic.rounded(codec, value, dtype, self._noise(operand, step).each)
-            rounded = rounded if operand == PARAM else stochastic.flushed(codec, rounded)
-            value = (
-                codec.straight_through(value, rounded) if job.setting.differentiable else rounded
-            )
-        elif companion is not None:
-            if block:
-                value, more = codec.encode(value, self._noise(operand, step), kept)
-            else:
-                value, more = compensated.split(codec, value, dtype)
-            view.put(companion, more)
-        view.put(output, value)
+    def dtype(self, array: int) -> str:
+        return self._job.buffers[array].dtype
 
-    def _noise(self, operand: int, step: Any) -> Noise:
+    def read(self, array: int) -> Array:
+        return self._view.get(array)
+
+    def write(self, array: int, value: Array, *, exact: bool = False) -> None:
+        self._view.put(array, value)
+
+    def as_float32(self, operand: int, value: Array) -> Array:
+        return self._codec.to_float(namespace.broadcast(value, self._view.like.shape))
+
+    def noise(self, operand: int) -> Array:
+        return self._draw(operand).each
+
+    def _draw(self, operand: int) -> Noise[Array]:
         job = self._job
         index = self._codec.indices(self._view.rows, job.buffers[PARAM].shape, job.identity)
-        return self._codec.noise(index, job.key, step, operand)
+        return self._codec.noise(index, job.key, self._view.step(), operand)
+
+    def load_encoded(self, operand: int, scales: int, encoding: Encoding) -> Array:
+        return self._codec.decode(encoding, self.read(operand), self.read(scales))
+
+    def store_encoded(
+        self, operand: int, scales: int, encoding: Encoding, value: Array, kept: Array | None
+    ) -> None:
+        codes, new_scales = self._codec.encode(encoding, value, self._draw(operand), kept)
+        self.write(scales, new_scales)
+        self.write(self.outputs[operand], codes)

@@ -1,79 +1,79 @@
-"""The storage formats on whole arrays, in their library's own ops."""
+"""Runs the storage formats on whole arrays, with the operations of their own array library."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from stepwell.formats import blocks, noise
-from stepwell.formats.blocks import BLOCK
+from stepwell.formats import noise
 from stepwell.formats.dtypes import TINY
+from stepwell.formats.encoding import Encoding, encodable
+from stepwell.formats.noise import Noise
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Identity
-
-
-class Noise(NamedTuple):
-    """An operand's random words in one step."""
-
-    each: Any
-    shared: Any
+from stepwell.types import Array
 
 
 class Codec:
-    """A back end for :mod:`stepwell.formats`, on the device of ``like``."""
+    """Implements ``formats.bits.Bits`` for arrays with the library and device of ``like``."""
 
-    def __init__(self, like: Any) -> None:
+    def __init__(self, like: Array) -> None:
         self._like = like
 
-    def cast(self, value: Any, dtype: str) -> Any:
+    def cast(self, value: Array, dtype: str) -> Array:
+        """Return an array or a number as an array of this dtype, on the codec's device."""
         return namespace.convert(value, dtype, self._like)
 
-    def bits(self, x: Any) -> Any:
+    def bits(self, x: Array) -> Array:
         return namespace.reinterpret(x, "int32")
 
-    def floats(self, i: Any) -> Any:
+    def floats(self, i: Array) -> Array:
         return namespace.reinterpret(i, "float32")
 
-    def to_int(self, x: Any) -> Any:
+    def to_int(self, x: Array) -> Array:
         return self.cast(x, "int32")
 
-    def to_float(self, i: Any) -> Any:
+    def to_float(self, i: Array) -> Array:
         return self.cast(i, "float32")
 
-    def half(self, x: Any) -> Any:
+    def half(self, x: Array) -> Array:
         return self.to_float(self.cast(x, "float16"))
 
-    def shift(self, i: Any, places: int) -> Any:
+    def shift(self, i: Array, places: int) -> Array:
         return (i >> places) & (1 << 32 - places) - 1
 
-    def unless_nan(self, x: Any, i: Any) -> Any:
+    def unless_nan(self, x: Array, i: Array) -> Array:
         return self.where(namespace.apply("isnan", x), self.to_int(0), i)
 
-    def where(self, condition: Any, a: Any, b: Any) -> Any:
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
         return namespace.apply("where", condition, a, self.to_int(b) if type(b) is int else b)
 
-    def flushed(self, x: Any, dtype: str) -> Any:
-        """Return state in a compute type, with zeros for subnormals, as the kernels store it."""
+    def flushed(self, x: Array, dtype: str) -> Array:
+        """Convert state to a compute dtype, and replace subnormals by zero as the kernels do."""
         x = self.cast(x, dtype)
         return self.where(abs(x) < TINY[dtype], self.cast(0, dtype), x)
 
-    def straight_through(self, exact: Any, rounded: Any) -> Any:
+    def straight_through(self, exact: Array, rounded: Array) -> Array:
         """Return the rounded value, with the derivative of the exact one, as a cast does."""
-        constant, rounded = (self.floats(self.bits(x)) for x in (exact, rounded))  # Not followed.
+        # A trip through integers detaches a value from autograd, in any library.
+        constant, rounded = (self.floats(self.bits(x)) for x in (exact, rounded))
         return self.where(abs(exact) < math.inf, rounded + (exact - constant), rounded)
 
-    def noise(self, index: Any, key: Any, step: Any, operand: int) -> Noise:
+    def noise(self, index: Array, key: Array, step: Array, operand: int) -> Noise[Array]:
         """Draw the random bits of an operand's elements, given their :meth:`indices`."""
         key = noise.step_key(self, key, self.to_int(self.cast(step, "int64")))
         each = noise.draw(self, noise.spread(index) + key, operand)
         return Noise(each, noise.shared_draw(self, key, operand))
 
-    def sum_of_hashes(self, values: Any) -> Any:
+    def sum_of_hashes(self, values: Array) -> Array:
         """Add up a hash of each element's value, as an int32 that wraps around."""
         hashes = noise.hashed(self, self.bits(self.to_float(values)))
         return hashes.sum(dtype=hashes.dtype)
 
-    def indices(self, rows: Sequence[Any], shape: Sequence[int], identity: Identity) -> Any:
-        """Number the elements of an array of this shape, or of those ``rows`` of it."""
+    def indices(self, rows: Sequence[Array], shape: Sequence[int], identity: Identity) -> Array:
+        """Return each element's C-order index in the whole parameter, wrapped to int32.
+
+        ``shape`` is that of the local array. If ``rows`` is not empty, it holds an index array for
+        each leading axis, and only those rows are numbered.
+        """
         rank = len(shape) - len(rows) + bool(rows)
         index = self.cast(identity.origin, "int64")
         for axis, (size, stride) in enumerate(zip(shape, identity.strides, strict=True)):
@@ -84,38 +84,52 @@ class Codec:
             index = index + along.reshape(len(along), *[1] * later) * stride
         return self.to_int(index)
 
-    def encodable(self, values: Sequence[Any]) -> Any:
-        """Tell where the new values of an element's encoded slots, if it has any, can be kept."""
-        return blocks.codable(self, list(map(self.to_float, values))) if values else None
+    def decode(self, encoding: Encoding, codes: Array, scales: Array) -> Array:
+        """Return the float32 values of an encoded slot."""
+        blocks = _ArrayBlocks(codes.shape, encoding.block)
+        cut = blocks.cut(self.to_int(codes))
+        return blocks.join(encoding.decode(self, cut, scales.reshape(*cut.shape[:2], 1)))
 
-    def decode(self, codes: Any, scales: Any) -> Any:
-        folded = self._in_blocks(self.to_int(codes))
-        code = blocks.code_of(self, scales.reshape(*folded.shape[:2], 1))
-        return self._out_of_blocks(blocks.decode(self, folded, code), codes.shape)
+    def encode(
+        self,
+        encoding: Encoding,
+        values: Array,
+        random: Noise[Array] | None = None,
+        kept: Array | None = None,
+    ) -> tuple[Array, Array]:
+        """Return a slot's codes and scales. Without ``random``, values are rounded to nearest.
 
-    def encode(self, values: Any, random: Noise | None = None, kept: Any = None) -> tuple[Any, Any]:
-        """Return codes and scales. Without noise, values are rounded to nearest."""
+        Values are stored as zero where ``kept`` is false, or by default where they are too large.
+        """
         values, halfway = self.to_float(values), self.to_int(-(1 << 31))
-        kept = blocks.codable(self, [values]) if kept is None else kept
-        each, shared = random or (halfway, halfway)
-        coarse = self._in_blocks(blocks.coarsen(self, values, each, kept))
-        maxima = [namespace.of(x).max(x, axis=2, keepdims=True) for x in blocks.extremes(coarse)]
-        scales, encoder = blocks.rescale(self, maxima, shared)
-        codes, scales = blocks.encode(self, coarse, encoder), scales.reshape(coarse.shape[:2])
-        codes = self._out_of_blocks(self.cast(codes, "int8"), values.shape)
+        kept = encodable(self, [values]) if kept is None else kept
+        blocks = _ArrayBlocks(values.shape, encoding.block)
+        codes, scales = encoding.encode(
+            self, blocks, values, random or Noise(halfway, halfway), kept
+        )
+        scales = scales.reshape(codes.shape[:2])
+        codes = blocks.join(self.cast(codes, encoding.dtype))
         return codes, scales if values.ndim > 1 else scales[0]
 
-    def _in_blocks(self, array: Any) -> Any:
-        height, width = _as_rows(array.shape)
-        count = -(-width // BLOCK)
-        padded = namespace.full((height, count * BLOCK), 0, "int32", array)
-        padded[:, :width] = array.reshape(height, width)
-        return padded.reshape(height, count, BLOCK)
 
-    def _out_of_blocks(self, folded: Any, shape: Sequence[int]) -> Any:
-        height, width = _as_rows(shape)
-        return folded.reshape(height, folded.shape[1] * BLOCK)[:, :width].reshape(shape)
+class _ArrayBlocks:
+    """Reshapes arrays of one shape to (rows, blocks, block size), and back. A vector is one row."""
 
+    def __init__(self, shape: Sequence[int], block: int) -> None:
+        self._shape, self._block = shape, block
+        self._height = shape[0] if len(shape) > 1 else 1
+        self._width = math.prod(shape[1:]) if len(shape) > 1 else shape[0]
+        self._count = -(-self._width // block)
 
-def _as_rows(shape: Sequence[int]) -> tuple[int, int]:
-    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, shape[0])
+    def cut(self, i: Array) -> Array:
+        padded = namespace.full((self._height, self._count * self._block), 0, "int32", i)
+        padded[:, : self._width] = i.reshape(self._height, self._width)
+        return padded.reshape(self._height, self._count, self._block)
+
+    def block_max(self, i: Array) -> Array:
+        return namespace.of(i).max(i, axis=2, keepdims=True)
+
+    def join(self, blocks: Array) -> Array:
+        """Undo :meth:`cut`."""
+        padded = blocks.reshape(self._height, self._count * self._block)
+        return padded[:, : self._width].reshape(self._shape)

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from stepwell.backends.triton import maths, storage
+from stepwell.backends.triton import storage
+from stepwell.backends.triton.generator import TritonGenerator
 from stepwell.backends.triton.source import Function, Source, constant, from_bits, integer, pointer
 from stepwell.backends.triton.table import CHECKED, Check, Decision, Mail
 from stepwell.jobs.ranks import Report
@@ -135,8 +136,9 @@ def _decide() -> Source:
     for word, kept in ((Mail.SKIPS, "1"), (Mail.IN_A_ROW, skipped)):
         place = f.let(f"{pointer('mailbox')} + {word}")
         f.line(f"tl.store({place}, tl.load({place}, {counts}, 0) * {kept} + {skipped}, {counts})")
-    ratio = f.let(f"{from_bits('clip')} / ({norm} + {from_bits('eps')})")
-    scale = maths.apply("minimum", [ratio, f.let(constant(1))], "float64")
-    scale = f.let(f"tl.where({from_bits('clip')} < {constant(math.inf)}, {scale}, {constant(1)})")
+    generator = TritonGenerator(f)
+    ratio = generator.let(f"{from_bits('clip')} / ({norm} + {from_bits('eps')})", "float64")
+    capped = generator.apply("minimum", ratio, generator.constant(1, "float64"))
+    scale = f.let(f"tl.where({from_bits('clip')} < {constant(math.inf)}, {capped}, {constant(1)})")
     f.line(f"tl.store({pointer('decision', 'float64')} + {Decision.SCALE}, {scale})")
     return f.source()

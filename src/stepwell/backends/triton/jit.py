@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.runtime.interpreter import TensorHandle
 
-from stepwell.backends.triton.maths import LIBRARY
+from stepwell.backends.triton.generator import LIBRARY
 from stepwell.backends.triton.source import Kernel, Source
 from stepwell.graph.floats import ON_FLOATS
 

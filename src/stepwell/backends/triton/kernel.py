@@ -1,7 +1,7 @@
-"""A program and a kind of job, written out as a prologue and a kernel for each pass.
+"""Writes a program's Triton kernels for one kind of job: a prologue and a kernel for each pass.
 
-A task is one tile: a span of elements, or some rows side by side. Row values are columns of the
-tile, so they are computed once for each row.
+A task (a Triton program instance) handles one tile: a span of elements, or several rows. A per-row
+value is a single column that broadcasts across the tile, so it is computed once for each row.
 """
 
 import functools
@@ -9,11 +9,13 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stepwell.backends.triton import maths, sparse, storage
+from stepwell.backends.kernels.expressions import evaluate, loaded_at, loaded_in, stored_at
+from stepwell.backends.triton import sparse, storage
 from stepwell.backends.triton.catch_up import Gaps
-from stepwell.backends.triton.narrow import Elements, Tile
+from stepwell.backends.triton.elements import Tile, TileStorage
+from stepwell.backends.triton.generator import TritonGenerator, Value
 from stepwell.backends.triton.partials import Reduction
-from stepwell.backends.triton.prologue import Prologue
+from stepwell.backends.triton.prologue import TritonPrologue
 from stepwell.backends.triton.source import Function, Source, constant, pointer
 from stepwell.backends.triton.table import (
     DENSE_TILE,
@@ -22,21 +24,29 @@ from stepwell.backends.triton.table import (
     Field,
     JobRecord,
     KernelKey,
-    handed_over,
-    key_place,
+    noise_key_place,
+    scalar_inputs,
     scratch_words,
 )
-from stepwell.formats.dtypes import ITEM_BYTES, TINY
+from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.formats.format import block_of
 from stepwell.graph.levels import Level
-from stepwell.graph.nodes import FIRST_SLOT, GRAD, PREDICATES
+from stepwell.graph.nodes import GRAD, PREDICATES, Node
 from stepwell.jobs.words import ABSENT
 from stepwell.plan.program import Partial, Pass, Program, Sweep
 
 
 class Sources(NamedTuple):
+    """The kernels of one program and kind of job.
+
+    Attributes:
+        measure: The kernel that sums the gradient's squares, if an option needs the norm.
+        passes: For each pass, its prologue and its own kernel.
+        fields: The fields that these kernels read from a job's record, in the record's order.
+    """
+
     measure: Source | None
-    passes: tuple[tuple[Source, Source], ...]  # Each with its prologue first.
+    passes: tuple[tuple[Source, Source], ...]
     fields: tuple[Field, ...]
 
     @property
@@ -46,11 +56,12 @@ class Sources(NamedTuple):
 
 @functools.lru_cache(maxsize=512)
 def write_kernels(program: Program, kind: KernelKey) -> Sources:
+    """Return the source of every kernel that a program needs for one kind of job."""
     record = JobRecord()
     measure = program.measure and _PassWriter(program, kind, record, program.measure).write()
     passes = tuple(
         (
-            Prologue(program, kind, record).write(one),
+            TritonPrologue(program, kind, record).write(one),
             _PassWriter(program, kind, record, one).write(),
         )
         for one in program.passes
@@ -59,15 +70,22 @@ def write_kernels(program: Program, kind: KernelKey) -> Sources:
 
 
 class _PassWriter:
+    """Writes the kernel of one pass. Creating it writes the code that finds the task's job.
+
+    Addresses, indices and masks are Triton source text. The rule's values are typed ``Value``
+    objects.
+    """
+
     def __init__(self, program: Program, kind: KernelKey, record: JobRecord, one: Pass) -> None:
         self.program, self.kind, self.one = program, kind, one
         name = "measure" if one is program.measure else "update" if one.stores else "reduce"
         self.f = f = Function(f"{name}_{kind.walk}", Arguments._fields, kind.warps)
+        self.generator = TritonGenerator(f)
         self.read = functools.partial(record.read, f)
         f.line("task = tl.program_id(0).to(tl.int64)")
         f.line("job = task * 0" if kind.sparse else f"job = tl.load({pointer('owners')} + task)")
-        self.own = f.let(f"scratch + job * {8 * scratch_words(program)}")
-        word = f"{pointer('gradients')} + job" if one is program.measure else pointer(self.own)
+        self.scratch = f.let(f"scratch + job * {8 * scratch_words(program)}")
+        word = f"{pointer('gradients')} + job" if one is program.measure else pointer(self.scratch)
         self.gradient = f.let(f"tl.load({word})")
 
         self.levels = {k: program.levels[k] for k in program.loads(one)}
@@ -80,19 +98,20 @@ class _PassWriter:
         self.elementwise = [k for k, level in self.levels.items() if level is Level.ELEMENT]
         self.levels |= {k: Level.ELEMENT for k, _, _ in one.partials}
         self.arrays = {k: self._array(k) for k in self.levels}
-        key = None
+        self.noise_key: Value | None = None
         if kind.noisy and one.stores:
             self.arrays[len(kind.operands)] = self.read("address", len(kind.operands))
-            key = f.let(f"tl.load({key_place(program, self.own)})")
-        self.elements = Elements(f, kind, key)
+            place = noise_key_place(program, self.scratch)
+            self.noise_key = self.generator.let(f"tl.load({place})", "int32")
         self.width = self._whole_vectors(self.read("width"), kind.walk != "flat")
         self.task = "task" if kind.sparse else f.let(f"task - {self.read('first_task')}")
-        self.gaps: Gaps | None = None  # These three are for a deferred table's rows.
-        self.old_rows: dict[int, str] = {}
-        self.new_rows: dict[int, str] = {}
+        self.gaps: Gaps | None = None  # Only for a deferred table.
+        self.old_rows: dict[int, Value] = {}  # Its per-row slots before catching up, and after.
+        self.new_rows: dict[int, Value] = {}
         self.sums = {i: f.let(constant(0)) for i in one.sums}
 
     def _array(self, k: int) -> str:
+        """Return a typed pointer to the start of one of the job's arrays."""
         address = self.gradient if k == GRAD else self.read("address", k)
         start = storage.array(address, self.kind.operands[k].dtype)
         if self.kind.aligned and k in self.elementwise:
@@ -100,23 +119,28 @@ class _PassWriter:
         return self.f.let(start)
 
     def _whole_vectors(self, count: str, holds: bool) -> str:
-        """Tell the compiler that a number of elements fills whole vectors of every array."""
+        """Tell the compiler that ``count`` elements fill whole vectors, if that ``holds``."""
         if not (holds and self.kind.aligned and self.elementwise):
             return count
         narrowest = min(ITEM_BYTES[self.kind.operands[k].dtype] for k in self.elementwise)
         return self.f.let(f"tl.multiple_of({count}, {VECTOR_BYTES // narrowest})")
 
     def _flat_shape(self, columns: int) -> tuple[int, ...]:
+        """Return the shape of a value with this many columns, or one axis if the tile has one."""
         line = self.kind.walk == "flat" and not self.block
         return (DENSE_TILE,) if line else (self.kind.rows, columns)
 
-    def _scalars(self, shape: tuple[int, ...]) -> dict[int, str]:
-        # Triton's interpreter cannot broadcast a scalar truth value, so scalars get axes at once.
-        f, program, known = self.f, self.program, {}
-        for word, i in enumerate(handed_over(program, self.one), 1):
-            value = f"tl.load({pointer(f'{self.own} + {8 * word}', self.kind.compute)})"
+    def _scalars(self, shape: tuple[int, ...]) -> dict[int, Value]:
+        """Load the scalars that the prologue has left in scratch, broadcast to a shape."""
+        # Triton's interpreter cannot broadcast a scalar truth value, so this is done up front.
+        program, known = self.program, {}
+        for word, i in enumerate(scalar_inputs(program, self.one), 1):
+            value = f"tl.load({pointer(f'{self.scratch} + {8 * word}', self.kind.compute)})"
             value = f"tl.broadcast_to({value}, {shape})"
-            known[i] = f.let(f"{value} != 0" if program.nodes[i].op in PREDICATES else value)
+            if program.nodes[i].op in PREDICATES:
+                known[i] = self.generator.let(f"{value} != 0", "bool")
+            else:
+                known[i] = self.generator.let(value, self.kind.compute)
         return known
 
     def write(self) -> Source:
@@ -131,10 +155,11 @@ class _PassWriter:
             f.line(f"tl.store({shares} + task, {total})")
         return f.source()
 
-    def _write_span(self, known: Mapping[int, str]) -> None:
+    def _write_span(self, known: Mapping[int, Value]) -> None:
+        """Write the pass for a task that takes a span of elements, with no regard to rows."""
         f, kind, (sweep,) = self.f, self.kind, self.one.sweeps
         first = start = f.let(f"{self.task} * {DENSE_TILE}")
-        if self.block:  # Folded, so that each row is a block.
+        if self.block:  # Reshape the span so that each row of the tile is one block.
             first = f.let(f"{start} + tl.arange(0, {kind.rows})[:, None] * {self.block}")
         index = f.let(f"{first} + tl.arange(0, {kind.columns})")
         places = self._places(self.arrays, first, index)
@@ -149,7 +174,10 @@ class _PassWriter:
             self._write_elements(sweep, known, ragged, self.sums)
 
     def _places(self, starts: Mapping[int, str], first: str, index: str) -> dict[int, str]:
-        """Point at the elements that lie at some positions of a row, or of the whole tensor."""
+        """Return each array's pointers to the elements at ``index``, in a row or the tensor.
+
+        ``first`` is the first of those indices, which says which block's scale they share.
+        """
         f, last = self.f, self.kind.rank - 1
         along = {}
         for axis in range(last, 0, -1):
@@ -183,34 +211,37 @@ class _PassWriter:
         return sparse.Runs(index, inside, index, inside)
 
     def _row_starts(self, runs: sparse.Runs) -> dict[int, str]:
+        """Return each array's pointers to the start of some rows."""
         starts = dict(self.arrays)
         for k in starts.keys() - ({GRAD} if self.kind.sparse else set()):
             stride = self._whole_vectors(self.read("stride", k, -1), k in self.elementwise)
             starts[k] = self.f.let(f"{starts[k]} + {runs.row} * {stride}")
         return starts
 
-    def _add_row_values(self, sweep: Sweep, known: MutableMapping[int, str], rows: Tile) -> None:
-        for i in sweep.rows:
-            node = self.program.nodes[i]
-            if node.op == "load":
-                known[i] = self.new_rows.get(node.index) or self.elements.load(node.index, rows)
-            else:
-                known[i] = self._apply(i, known)
+    def _add_row_values(self, sweep: Sweep, known: MutableMapping[int, Value], rows: Tile) -> None:
+        """Compute the per-row values that a sweep needs, and add them to ``known``."""
 
-    def _loaded(self, level: Level) -> list[int]:
-        return [k for k in self.program.loads(self.one) if self.program.levels[k] is level]
+        def load(node: Node) -> Value:
+            return self.new_rows.get(node.index) or self._storage(rows).load(node.index)
 
-    def _find_gaps(self, known: Mapping[int, str], rows: Tile) -> None:
+        evaluate(self.generator, self.program.nodes, sweep.rows, known, load)
+
+    def _storage(self, tile: Tile) -> TileStorage:
+        return TileStorage(self.generator, self.kind, tile, self.noise_key)
+
+    def _find_gaps(self, known: Mapping[int, Value], rows: Tile) -> None:
+        """For a deferred table, find the steps that each row has missed and catch up its slots."""
         plan, kind = self.program.catch_up, self.kind
         if plan and self.one is self.program.passes[-1]:
-            self.old_rows = {k: self.elements.load(k, rows) for k in self._loaded(Level.ROW)}
-            history = self.read("address", len(kind.operands) - 1)
+            operands = loaded_at(self.program, self.one, Level.ROW)
+            self.old_rows = {k: self._storage(rows).load(k) for k in operands}
+            history = self.generator.named(self.read("address", len(kind.operands) - 1), "int64")
             span = self.old_rows[plan.reached], known[plan.end], str(rows.mask)
-            self.gaps = Gaps(self.f, plan, kind.compute, history, *span)
-            self.new_rows = self.gaps.closed(self.old_rows)
+            self.gaps = Gaps(self.generator, plan, kind.compute, history, *span)
+            self.new_rows = self.gaps.caught_up(self.old_rows)
 
     def _write_partial(self, partial: Partial) -> None:
-        """Have each task finish some of a reduction's results, so that none needs an atomic."""
+        """Write a reduction along axes. Each result belongs to one task, so needs no atomic."""
         f, (k, op, source), (sweep,) = self.f, partial, self.one.sweeps
         level = self.program.scratch[k - self.program.first_scratch].level
         sizes = ["entries" if self.kind.walk == "listed" else self.read("height")]
@@ -236,7 +267,8 @@ class _PassWriter:
                 mask = f"{mask} & {runs.updated}"
             f.line(f"tl.store({self._places({k: start}, index, index)[k]}, {axes.total()}, {mask})")
 
-    def _write_rows(self, known: MutableMapping[int, str]) -> None:
+    def _write_rows(self, known: MutableMapping[int, Value]) -> None:
+        """Write the pass for a task that takes several whole rows."""
         f, kind = self.f, self.kind
         runs = self._find_rows(
             f.let(f"{self.task} * {kind.rows} + tl.arange(0, {kind.rows})[:, None]")
@@ -251,27 +283,31 @@ class _PassWriter:
             sums = self.sums if last else {i: f.let(zeros) for i in sweep.sums}
             with self._each_tile(whole, runs, starts) as tile:
                 self._write_elements(sweep, known, tile, sums)
-            for i in () if last else sums:
-                mean = f"{sums[i]} / {self.width}.to(tl.float64)"
-                known[i] = f.let(f"({mean}).to(tl.{kind.compute})")
-        by_row = {k: known[i] for k, i in self.one.stores if self.program.levels[k] is Level.ROW}
-        self._store(Tile(starts, runs.updated), by_row)
+            if not last:
+                for i, total in sums.items():
+                    mean = f"({total} / {self.width}.to(tl.float64)).to(tl.{kind.compute})"
+                    known[i] = self.generator.let(mean, kind.compute)
+        stores = stored_at(self.program, self.one, Level.ROW)
+        self._storage(Tile(starts, runs.updated)).store({k: known[i] for k, i in stores.items()})
 
     def _tile(
         self, runs: sparse.Runs, starts: Mapping[int, str], first: str, index: str = ""
     ) -> Tile:
+        """Return the tile of some rows from column ``first`` on, or at ``index`` if given."""
         f = self.f
         index = index or f.let(f"{first} + tl.arange(0, {self.kind.columns})[None, :]")
         inside = f.let(f"{index} < {self.width}")
         places, gradient = self._places(starts, first, index), None
         if self.kind.sparse and GRAD in places:
-            gradient = sparse.gather(f, self.kind, runs, f.let(places[GRAD]), self.width, inside)
+            summed = sparse.gather(f, self.kind, runs, f.let(places[GRAD]), self.width, inside)
+            gradient = self.generator.named(summed, self.kind.compute)
         return Tile(places, f.let(f"{runs.updated} & {inside}"), runs.updated, gradient)
 
     @contextmanager
     def _each_tile(
         self, whole: Tile | None, runs: sparse.Runs, starts: Mapping[int, str]
     ) -> Iterator[Tile]:
+        """Yield ``whole`` if the rows fit in one tile, or else write a loop over their tiles."""
         if whole:
             yield whole
             return
@@ -279,39 +315,35 @@ class _PassWriter:
             yield self._tile(runs, starts, first)
 
     def _write_elements(
-        self, sweep: Sweep, known: Mapping[int, str], tile: Tile, sums: Mapping[int, str]
+        self, sweep: Sweep, known: Mapping[int, Value], tile: Tile, sums: Mapping[int, str]
     ) -> None:
-        f, nodes, values = self.f, self.program.nodes, self._evaluate(sweep, known, tile)
+        """Write a sweep for one tile: compute it, add to the sums, and store if it is the last."""
+        nodes, values = self.program.nodes, self._evaluate(sweep, known, tile)
         for i, total in sums.items():
-            term = f"{values[nodes[i].args[0]]}.to(tl.float64)"
-            whole = f"tl.broadcast_to({term}, {self._flat_shape(self.kind.columns)})"
-            term = f.let(f"tl.where({tile.mask}, {term}, 0)" if tile.mask else whole)
-            term = f"{term} * {term}" if nodes[i].op == "sum_squares" else term
-            f.line(f"{total} += tl.sum({term}{', 1, keep_dims=True' * (nodes[i].op == 'mean')})")
-        stores = self.one.stores if sweep is self.one.sweeps[-1] else ()
-        levels = self.program.levels
-        self._store(tile, {k: values[source] for k, source in stores if levels[k] is Level.ELEMENT})
+            wide = self.generator.convert(values[nodes[i].args[0]], "float64")
+            if tile.mask:
+                text = f"tl.where({tile.mask}, {wide}, 0)"
+            else:
+                text = f"tl.broadcast_to({wide}, {self._flat_shape(self.kind.columns)})"
+            term = self.generator.term(nodes[i].op, self.generator.let(text, "float64"))
+            along_rows = ", 1, keep_dims=True" if nodes[i].op == "mean" else ""
+            self.f.line(f"{total} += tl.sum({term}{along_rows})")
+        if sweep is self.one.sweeps[-1]:
+            stores = stored_at(self.program, self.one, Level.ELEMENT)
+            self._storage(tile).store({k: values[source] for k, source in stores.items()})
 
-    def _evaluate(self, sweep: Sweep, known: Mapping[int, str], tile: Tile) -> dict[int, str]:
-        nodes, values = self.program.nodes, dict(known)
-        operands = [nodes[i].index for i in sweep.elements if nodes[i].op == "load"]
-        loaded = {  # Loads come first, so that they are in flight together.
-            k: (tile.gradient if k == GRAD else None) or self.elements.load(k, tile)
-            for k in (self._loaded(Level.ELEMENT) if self.gaps else operands)
+    def _evaluate(self, sweep: Sweep, known: Mapping[int, Value], tile: Tile) -> dict[int, Value]:
+        """Compute a sweep's element values for one tile. Returns them with those in ``known``."""
+        if self.gaps:
+            operands = loaded_at(self.program, self.one, Level.ELEMENT)
+        else:
+            operands = loaded_in(self.program, sweep)
+        loaded = {  # All loads come before the arithmetic, so that their latencies overlap.
+            k: (tile.gradient if k == GRAD else None) or self._storage(tile).load(k)
+            for k in operands
         }
-        loaded = self.gaps.closed(loaded | self.old_rows) if self.gaps else loaded
-        for i in sweep.elements:
-            values[i] = loaded[nodes[i].index] if nodes[i].op == "load" else self._apply(i, values)
+        if self.gaps:
+            loaded = self.gaps.caught_up(loaded | self.old_rows)
+        nodes, values = self.program.nodes, dict(known)
+        evaluate(self.generator, nodes, sweep.elements, values, lambda node: loaded[node.index])
         return values
-
-    def _apply(self, i: int, values: Mapping[int, str]) -> str:
-        node = self.program.nodes[i]
-        return self.f.let(maths.apply(node.op, [values[a] for a in node.args], self.kind.compute))
-
-    def _store(self, tile: Tile, values: dict[int, str]) -> None:
-        for operand, value in values.items():
-            # As on the CPU, subnormal state becomes zero.
-            if operand >= FIRST_SLOT and self.kind.formats[operand].method == "nearest":
-                tiny = constant(TINY[self.kind.compute], self.kind.compute)
-                values[operand] = self.f.let(f"tl.where(tl.abs({value}) < {tiny}, 0, {value})")
-        self.elements.store(tile, values)

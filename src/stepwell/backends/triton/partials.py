@@ -1,10 +1,10 @@
 """The loops of a reduction along axes. A tile has some results down it, and their terms across."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from stepwell.backends.triton import maths
+from stepwell.backends.kernels.generator import empty_total
+from stepwell.backends.triton.generator import TritonGenerator, Value
 from stepwell.backends.triton.source import Function, constant, integer
 
 _TERMS = 64
@@ -22,7 +22,7 @@ class Reduction:
     ) -> None:
         self.shape = (_SPARSE_RESULTS if sparse else _DENSE_RESULTS, _TERMS)
         self._f, self._op, self._axes = f, op, list(zip(sizes, reduced, strict=True))
-        self._start = constant(-math.inf if op == "max" else 0)
+        self._start = constant(empty_total(op))
 
     def _count(self, *, reduced: bool) -> str:
         return self._f.let(" * ".join([integer(1), *(n for n, r in self._axes if r == reduced)]))
@@ -54,11 +54,12 @@ class Reduction:
             term = f.let(f"{first} + tl.arange(0, {_TERMS})[None, :]")
             yield *self._locate(self._result, term), f.let(f"{self._exists} & ({term} < {count})")
 
-    def add(self, value: str, mask: str) -> None:
-        term = self._f.let(f"tl.where({mask}, {value}.to(tl.float64), {self._start})")
-        term = f"{term} * {term}" if self._op == "sum_squares" else term
-        op = "maximum" if self._op == "max" else "add"
-        self._f.line(f"{self._totals} = {maths.apply(op, [self._totals, term], 'float64')}")
+    def add(self, value: Value, mask: str) -> None:
+        """Add a tile of terms to the totals, leaving out those where the mask is false."""
+        generator = TritonGenerator(self._f)
+        term = generator.let(f"tl.where({mask}, {value}.to(tl.float64), {self._start})", "float64")
+        totals = generator.named(self._totals, "float64")
+        self._f.line(f"{totals} = {generator.accumulate(self._op, totals, term)}")
 
     def results(self) -> tuple[str, str, str]:
         """Return for each result what :meth:`each_tile` does for its first term."""

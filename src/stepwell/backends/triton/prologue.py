@@ -1,111 +1,122 @@
-"""The kernel that computes a pass's scalars, in float64, with one warp for each job.
+"""The Triton kernel that computes a pass's scalars, in float64, with one warp for each job.
 
-The last one also stores the tensor-level slots and advances the count. The pass that follows
-reads neither: it has its scalars.
+It leaves the scalars in the job's scratch memory, where the pass's own kernel reads them. The last
+pass's prologue also stores the scalar slots and advances the step count. That is safe although the
+pass has not run yet, because the pass reads only the scratch.
 """
 
-from stepwell.backends.triton import catch_up, maths, narrow, storage
-from stepwell.backends.triton.source import Function, Source, constant, from_bits, integer, pointer
+from stepwell.backends.kernels.generator import KernelBits
+from stepwell.backends.kernels.prologue import Prologue
+from stepwell.backends.triton import storage
+from stepwell.backends.triton.generator import TritonGenerator, Value
+from stepwell.backends.triton.source import Function, Source, from_bits, pointer
 from stepwell.backends.triton.table import (
     Arguments,
     Decision,
     JobRecord,
     KernelKey,
-    handed_over,
-    key_place,
+    noise_key_place,
+    scalar_inputs,
     scratch_words,
 )
-from stepwell.graph.nodes import Node
+from stepwell.formats import noise
 from stepwell.jobs.words import ABSENT
 from stepwell.plan.program import Pass, Program
 
 _SUM_LANES = 512
 
 
-class Prologue:
+class TritonPrologue(Prologue[Value]):
+    """Writes one prologue kernel. Use a new instance for each pass."""
+
+    generator: TritonGenerator
+
     def __init__(self, program: Program, kind: KernelKey, record: JobRecord) -> None:
-        self.program, self.kind, self.record = program, kind, record
-        self.f = f = Function("prologue", Arguments._fields)
+        self._kind, self._record = kind, record
+        self._f = f = Function("prologue", Arguments._fields)
+        super().__init__(TritonGenerator(f), program, kind.compute)
         f.line("job = tl.program_id(0).to(tl.int64)")
-        self.values: dict[int, str] = {}
-        self.flags: list[str] = []
+        self._new_flags: list[str] = []  # The addresses of the flags that ``is_new`` has read.
         if kind.counter:
-            self.count = f.let(storage.array(record.read(f, "count"), kind.counter))
-            self.step = f.let(f"{storage.load(f, self.count, kind.counter, 'float64')} + 1")
+            self._count = f.let(storage.array(record.read(f, "count"), kind.counter))
+            step = f"{storage.load(f, self._count, kind.counter, 'float64')} + 1"
         else:
-            self.step = f.let(f"(tl.load({pointer('steps')} + job) + tick).to(tl.float64)")
+            step = f"(tl.load({pointer('steps')} + job) + tick).to(tl.float64)"
+        self._step = self.generator.let(step, "float64")
 
     def write(self, one: Pass) -> Source:
-        f, program, kind = self.f, self.program, self.kind
+        """Return the kernel for a pass. It tells the pass to skip a job that takes no step."""
+        f, program, kind = self._f, self.program, self._kind
         last = one is program.passes[-1]
         gradient = f.let(f"tl.load({pointer('gradients')} + job)")
         go = f.let(f"tl.load({pointer('decision')} + {Decision.GO}) != 0")
         live = f.let(f"{go} & ({gradient} != {ABSENT})")
-        own = f.let(f"scratch + job * {8 * scratch_words(program)}")
-        f.line(f"tl.store({pointer(own)}, tl.where({live}, {gradient}, {ABSENT}))")
+        scratch = f.let(f"scratch + job * {8 * scratch_words(program)}")
+        f.line(f"tl.store({pointer(scratch)}, tl.where({live}, {gradient}, {ABSENT}))")
         with f.block(f"if {live}"):
-            for i in sorted({*one.scalars, *(program.commit.scalars if last else ())}):
-                self.values[i] = self._scalar(i, program.nodes[i])
-            for word, i in enumerate(handed_over(program, one), 1):
-                place = pointer(f"{own} + {8 * word}", kind.compute)
+            self.compute(sorted({*one.scalars, *program.commit.scalars} if last else one.scalars))
+            for word, i in enumerate(scalar_inputs(program, one), 1):
+                place = pointer(f"{scratch} + {8 * word}", kind.compute)
                 f.line(f"tl.store({place}, {self.values[i]}.to(tl.{kind.compute}))")
-            if last and kind.noisy:
-                key = narrow.step_key(f, self.record.read(f, "key"), self.step)
-                f.line(f"tl.store({key_place(program, own)}, {key})")
             if last:
-                self._commit(program.commit, self.flags)
-            if last and program.catch_up and program.catch_up.records:
-                history = self.record.read(f, "address", len(kind.operands) - 1)
-                catch_up.record(f, history, program.catch_up, self.values)
+                self._commit(scratch)
         if last and program.idle.stores:
             with f.block(f"if {go} & ({gradient} == {ABSENT})"):
-                for i in program.idle.scalars:
-                    self.values[i] = self._scalar(i, program.nodes[i])
-                self._commit(program.idle, [])
+                self.compute(program.idle.scalars)
+                f.barrier()
+                self.store_slots(program.idle, kind.outputs)
         if last and kind.counter:
-            storage.store(f, self.count, kind.counter, self.step, go if kind.counts_idle else live)
+            counts = go if kind.counts_idle else live
+            storage.store(f, self._count, kind.counter, str(self._step), counts)
         return f.source()
 
-    def _commit(self, one: Pass, flags: list[str]) -> None:
-        f = self.f
-        f.barrier()
-        for operand, node in one.stores:
-            storage.store(f, *self._slot(self.kind.outputs[operand]), self.values[node])
-        for flag in flags:
+    def _commit(self, scratch: str) -> None:
+        """Write what only the last prologue does, for a job that takes a step."""
+        f, kind = self._f, self._kind
+        if kind.noisy:
+            key, step = (
+                self.generator.let(f"{word}.to(tl.int64).to(tl.int32)", "int32")
+                for word in (self._record.read(f, "key"), self._step)
+            )
+            step_key = noise.step_key(KernelBits(self.generator), key, step)
+            f.line(f"tl.store({noise_key_place(self.program, scratch)}, {step_key})")
+        f.barrier()  # Every thread loads the scalar slots, and one stores them.
+        self.store_slots(self.program.commit, kind.outputs)
+        for flag in self._new_flags:
             f.line(f"tl.store({pointer(flag)}, 0, {flag} != 0)")
+        self.record_step(len(kind.operands) - 1)
 
-    def _slot(self, array: int) -> tuple[str, str]:
-        dtype = self.kind.operands[array].dtype
-        return storage.array(self.record.read(self.f, "address", array), dtype), dtype
+    def array(self, position: int) -> tuple[Value, str]:
+        address = self.generator.named(self._record.read(self._f, "address", position), "int64")
+        return address, self._kind.operands[position].dtype
 
-    def _scalar(self, position: int, node: Node) -> str:
-        f = self.f
-        match node.op:
-            case "const":
-                return f.let(constant(node.constant))
-            case "number":
-                word = f"tl.load({pointer(self.record.read(f, 'numbers'))} + {node.index})"
-                if dtype := self.kind.numbers[node.index]:
-                    return storage.load(f, storage.array(word, dtype), dtype, "float64")
-                return f.let(from_bits(word))
-            case "fact" if node.detail == "step":
-                return self.step
-            case "fact":
-                return f.let(f"tl.load({pointer('decision', 'float64')} + {Decision.SCALE})")
-            case "property":
-                return f.let(from_bits(self.record.read(f, "property", node.index)))
-            case "single":
-                return f.let(f"{integer(self.kind.compute == 'float32')} != 0")
-            case "new":
-                self.flags.append(flag := self.record.read(f, "new", node.index))
-                return f.let(f"tl.load({pointer(flag)}, {flag} != 0, 0) != 0")
-            case "load":
-                return storage.load(f, *self._slot(node.index), "float64")
-            case "sum" | "sum_squares":
-                shares = f"{pointer('partials', 'float64')} + {self.program.sums.index(position)}"
-                shares += " * tasks"
-                if self.kind.sparse:  # It has the launch to itself.
-                    return f.add_up(shares, "tasks", _SUM_LANES)
-                first, count = (self.record.read(f, name) for name in ("first_task", "tasks"))
-                return f.add_up(f"{shares} + {first}", count, _SUM_LANES)
-        return f.let(maths.apply(node.op, [self.values[arg] for arg in node.args], "float64"))
+    def hyperparameter(self, index: int) -> Value:
+        word = f"tl.load({pointer(self._record.read(self._f, 'numbers'))} + {index})"
+        if dtype := self._kind.numbers[index]:  # The word is the address of an array on the device.
+            return self.generator.load(self.generator.let(word, "int64"), dtype)
+        return self.generator.let(from_bits(word), "float64")
+
+    def step(self) -> Value:
+        return self._step
+
+    def clip_scale(self) -> Value:
+        return self.generator.load(
+            self.generator.named("decision", "int64"), "float64", Decision.SCALE
+        )
+
+    def tensor_property(self, index: int) -> Value:
+        word = self._record.read(self._f, "property", index)
+        return self.generator.let(from_bits(word), "float64")
+
+    def is_new(self, operand: int) -> Value:
+        flag = self._record.read(self._f, "new", operand)  # The address of a flag, or 0.
+        self._new_flags.append(flag)
+        return self.generator.let(f"tl.load({pointer(flag)}, {flag} != 0, 0) != 0", "bool")
+
+    def finished_sum(self, index: int) -> Value:
+        f, shares = self._f, f"{pointer('partials', 'float64')} + {index} * tasks"
+        count = "tasks"
+        if not self._kind.sparse:  # Dense jobs share a launch, so each has a range of its tasks.
+            first, count = (self._record.read(f, name) for name in ("first_task", "tasks"))
+            shares = f"{shares} + {first}"
+        return self.generator.named(f.add_up(shares, count, _SUM_LANES), "float64")

@@ -140,7 +140,7 @@ class JobRecord:
         return f.let(f"tl.load({pointer('records')} + job * record_words + {offset})")
 
 
-def handed_over(program: Program, one: Pass) -> list[int]:
+def scalar_inputs(program: Program, one: Pass) -> list[int]:
     """List the scalars that a pass gets from its prologue."""
     nodes = program.nodes
     inside = [i for sweep in one.sweeps for i in (*sweep.rows, *sweep.elements, *sweep.sums)]
@@ -153,8 +153,8 @@ def handed_over(program: Program, one: Pass) -> list[int]:
 
 def scratch_words(program: Program) -> int:
     """Count a job's scratch: its gradient's address or ABSENT, the scalars, and the noise's key."""
-    return 2 + max(len(handed_over(program, one)) for one in program.passes)
+    return 2 + max(len(scalar_inputs(program, one)) for one in program.passes)
 
 
-def key_place(program: Program, scratch: str) -> str:
+def noise_key_place(program: Program, scratch: str) -> str:
     return pointer(f"{scratch} + {8 * (scratch_words(program) - 1)}", "int32")

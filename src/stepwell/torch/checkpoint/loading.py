@@ -108,7 +108,7 @@ def vet_shard(
     for slot in setting.recipe.rule.state if split else ():
         if encoding := encoding_of(saved, slot):  # Its blocks would be cut in two.
             codes, scales = (shards.whole(parts.pop(key)) for key in encoding.keys(slot))
-            parts[slot] = Codec(codes).decode(codes, scales)
+            parts[slot] = Codec(codes).decode(encoding, codes, scales)
     for key in [k for k, x in parts.items() if isinstance(x, Tensor) and k in ("step", *specs)]:
         parts[key] = shards.take_part(param, parts[key], specs.get(key, SCALAR))
     identity = Identity(0, _real_shape(param), split=split)

@@ -90,15 +90,14 @@ def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
     encoded = (
         name for name in {str(key).partition(":")[0] for key in state} if encoding_of(state, name)
     )
-    if list(encoded) != [_MOMENTUM]:
+    encoding = encoding_of(state, _MOMENTUM)
+    if encoding is None or list(encoded) != [_MOMENTUM]:
         return state
     first, second = keys_of(state, _MOMENTUM)
     kept = {**state, first: None}  # The key says to encode it again.
     codes, scales = shards.local(state[first]), shards.local(kept.pop(second))
-    return {
-        **kept,
-        _MOMENTUM: shards.wrap(state[first], Codec(codes).decode(codes, scales).bfloat16()),
-    }
+    decoded = Codec(codes).decode(encoding, codes, scales)
+    return {**kept, _MOMENTUM: shards.wrap(state[first], decoded.bfloat16())}
 
 
 class Loader(NamedTuple):

@@ -1,16 +1,23 @@
 """Choosing each job's back end: the one place that names them, and that loads a compiler."""
 
+import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from stepwell.backends.interpreter.batch import Interpreter
 from stepwell.graph.nodes import PARAM
 from stepwell.jobs.arrays import Framework
-from stepwell.jobs.batch import Backend
+from stepwell.jobs.batch import Backend, SuppliesForeach
 from stepwell.jobs.job import Job
 from stepwell.jobs.skips import Skips
 from stepwell.plan.options import BackendName
 
 _FALLBACK: BackendName = "interpret"
+
+
+@functools.cache
+def _foreach(framework: Framework) -> Backend | None:
+    return framework.foreach() if isinstance(framework, SuppliesForeach) else None
 
 
 class Backends:
@@ -44,24 +51,25 @@ class Backends:
             return Triton(self.skips)
         return Interpreter()
 
-    def route(self, framework: Framework, job: Job) -> None:
-        """Set a job's ``backend``, and its ``fallback_reason`` if it has to fall back."""
+    def route(self, framework: Framework, job: Job, wave: int) -> Job:
+        """Return the job with its wave and its back end set, and the reason for any fallback."""
         param = job.buffers[PARAM]
-        wanted = self.forced or ("cuda" if param.on_gpu else "cpu")
-        job.fallback_reason = self._refusal(wanted, framework, job)
-        if job.fallback_reason and self.forced:
-            raise ValueError(f"backend={wanted!r} cannot update {job.label}: {job.fallback_reason}")
-        job.backend = _FALLBACK if job.fallback_reason else wanted
-        if job.fallback_reason and param.device != "cpu" and framework.foreach():
-            if (cause := self._refusal("foreach", framework, job)) is None:
-                job.backend = "foreach"
-            elif cause != job.fallback_reason:
-                job.fallback_reason += f", and {cause}"
-        job.remark = self[job.backend].remark(job)
+        backend = self.forced or ("cuda" if param.on_gpu else "cpu")
+        if reason := self._refusal(backend, framework, job):
+            if self.forced:
+                raise ValueError(f"backend={backend!r} cannot update {job.label}: {reason}")
+            backend = _FALLBACK
+            if param.device != "cpu" and _foreach(framework):
+                if (cause := self._refusal("foreach", framework, job)) is None:
+                    backend = "foreach"
+                elif cause != reason:
+                    reason += f", and {cause}"
+        remark = self[backend].remark(job)
+        return replace(job, backend=backend, fallback_reason=reason, remark=remark, wave=wave)
 
     def _refusal(self, name: str, framework: Framework, job: Job) -> str | None:
         if name == "foreach":
-            if (supplied := framework.foreach()) is None:
+            if (supplied := _foreach(framework)) is None:
                 return "only torch has foreach ops"
             self._made.setdefault(name, supplied)
         return self[name].refuses(framework, job)

@@ -1,5 +1,6 @@
-"""Sharing checked jobs out among the back ends, so that no two threads can race."""
+"""Assigns validated jobs to back ends and batches, so that no two threads write the same memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from stepwell.backends.choice import Backends
@@ -10,10 +11,9 @@ from stepwell.jobs.arrays import Framework
 from stepwell.jobs.batch import Batch, Refused
 from stepwell.jobs.job import Job, check_row_range
 from stepwell.jobs.ranks import Ranks
-from stepwell.jobs.sums import Sums
 from stepwell.plan.settings import fetch_device_numbers
 
-# Decides whether two arrays may share memory. If their jobs differ, these then run in turn.
+# Returns True if two arrays may share memory. If they belong to different jobs, those run in turn.
 MayShare = Callable[[overlap.Region, overlap.Region], bool]
 
 
@@ -23,25 +23,32 @@ def make_batches(
     backends: Backends,
     may_share: MayShare,
     ranks: Ranks | None = None,
-) -> list[Batch]:
-    """Check jobs against each other, give each its back end, and bind them in the order to run."""
+) -> tuple[list[Job], list[Batch]]:
+    """Check jobs for overlapping memory, choose their back ends, and bind them.
+
+    Returns the jobs with their back ends set, and the batches in the order in which they run.
+    """
     regions = overlap.regions(jobs)
     sharing = _sharing(regions, may_share)
-    for job in jobs:
-        backends.route(framework, job)
+    waves = _waves(sharing)
+    routed = [backends.route(framework, job, waves[job.index]) for job in jobs]
     while True:
         try:
-            batches = _bind(framework, jobs, backends, regions, sharing)
+            batches = _bind(framework, routed, backends, regions, sharing)
             break
         except Refused as refusal:  # Binding writes nothing, so it can start again.
-            name = refusal.jobs[0].backend
-            for job in (job for job in jobs if job.backend == name):
-                backends.route(framework, job)
-            if any(job.backend == name for job in refusal.jobs):
+            name, refused = refusal.jobs[0].backend, {job.index for job in refusal.jobs}
+            routed = [
+                backends.route(framework, job, job.wave) if job.backend == name else job
+                for job in routed
+            ]
+            if any(job.backend == name and job.index in refused for job in routed):
                 raise
-    helped = [job for job in jobs if backends[job.backend].needs_library(job)]
-    batches += [SharedSlots(framework, jobs)] if any(j.program.shared_stores for j in jobs) else []
-    return [LibraryBatch(framework, helped, ranks), *batches] if helped else batches
+    if any(job.program.shared_stores for job in routed):
+        batches.append(SharedSlots(framework, routed))
+    if helped := [job for job in routed if backends[job.backend].needs_library(job)]:
+        batches.insert(0, LibraryBatch(framework, helped, ranks))
+    return routed, batches
 
 
 def _bind(
@@ -49,35 +56,24 @@ def _bind(
     jobs: Sequence[Job],
     backends: Backends,
     regions: Sequence[overlap.Region],
-    sharing: Sequence[tuple[Job, Job]],
+    sharing: Sequence[tuple[int, int]],
 ) -> list[Batch]:
     queued = [job for job in jobs if backends[job.backend].queues]
     on_host = [job for job in jobs if not backends[job.backend].queues]
     for job in on_host:
         check_row_range(job)
         fetch_device_numbers(job.setting)
-    # A compiled batch on the host orders its own jobs. Otherwise each of the host's is a batch.
+    # One CPU batch can order overlapping jobs by their waves. If a GPU or an uncompiled back end
+    # takes part, each job on the host becomes a batch of its own instead.
+    overlapping = {index for pair in sharing for index in pair}
     in_turn = bool(sharing) and (
-        bool(queued) or not all(backends[job.backend].compiled for pair in sharing for job in pair)
+        bool(queued)
+        or not all(backends[j.backend].compiled for j in jobs if j.index in overlapping)
     )
-    _order_in_waves(sharing)
     # GPUs come first, so that they work while the host does. Then kernels, then the interpreter.
-    shares = _by_backend(queued) + ([[job] for job in on_host] if in_turn else _by_backend(on_host))
+    parts = _by_backend(queued) + ([[job] for job in on_host] if in_turn else _by_backend(on_host))
     spans = None if in_turn else overlap.written_spans(regions)
-    return [backends[share[0].backend].bind(framework, share, spans) for share in shares]
-
-
-def share_sums(jobs: Sequence[Job], ranks: Ranks | None = None) -> Sums | None:
-    """Give each job its share of the sums that are completed between passes, and return those."""
-    if ranks:
-        for job in jobs:
-            job.share = ranks.shares[job.index]
-        return ranks.sums
-    sums = Sums()
-    sharing = [job for job in jobs if job.program.totals or job.program.norms]
-    for job in sharing:
-        job.share = sums.enter(job.setting.plan)
-    return sums if sharing else None
+    return [backends[part[0].backend].bind(framework, part, spans) for part in parts]
 
 
 def _by_backend(jobs: Sequence[Job]) -> list[list[Job]]:
@@ -85,8 +81,8 @@ def _by_backend(jobs: Sequence[Job]) -> list[list[Job]]:
     return [[job for job in jobs if job.backend == name] for name in names]
 
 
-def _sharing(regions: Sequence[overlap.Region], may_share: MayShare) -> list[tuple[Job, Job]]:
-    """List the pairs of jobs that share memory, or raise an error if they must not."""
+def _sharing(regions: Sequence[overlap.Region], may_share: MayShare) -> list[tuple[int, int]]:
+    """List, by index, the pairs of jobs that share memory. Raises an error if they must not."""
     pairs = []
     for first, second in overlap.clashes(regions):
         if not may_share(first, second):
@@ -98,12 +94,13 @@ def _sharing(regions: Sequence[overlap.Region], may_share: MayShare) -> list[tup
                     "twice. They would be updated in turn, but library calls, totals, sums along "
                     "axes and norms over several ranks are taken for all parameters at once"
                 )
-            pairs.append((first.job, second.job))
+            pairs.append((first.job.index, second.job.index))
     return pairs
 
 
-def _order_in_waves(sharing: Sequence[tuple[Job, Job]]) -> None:
-    """Put each job in a later wave than every earlier job with which it shares memory."""
-    pairs = [sorted(pair, key=lambda job: job.index) for pair in sharing]
-    for earlier, later in sorted(pairs, key=lambda pair: pair[1].index):
-        later.wave = max(later.wave, earlier.wave + 1)
+def _waves(sharing: Sequence[tuple[int, int]]) -> defaultdict[int, int]:
+    """Number the jobs so that each comes after every earlier job with which it shares memory."""
+    waves = defaultdict[int, int](int)
+    for earlier, later in sorted(map(sorted, sharing), key=lambda pair: pair[1]):
+        waves[later] = max(waves[later], waves[earlier] + 1)
+    return waves

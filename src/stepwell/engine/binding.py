@@ -1,9 +1,9 @@
-"""Turning an optimizer's parameters, gradients and state into checked jobs."""
+"""Turns an optimizer's parameters, gradients and state into validated jobs."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
@@ -17,38 +17,69 @@ from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
 from stepwell.jobs.arrays import Buffer, Framework, Sparse, computing
 from stepwell.jobs.job import (
     Job,
+    StepArrays,
     check,
+    count_name,
     describe,
     describe_arrays,
     may_skip,
+    needs_noise,
     operand_specs,
     setting_for,
+    why_no_kernels,
+    with_sums,
 )
+from stepwell.jobs.sums import NO_SUMS, Sums
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import OF_FLOAT16, RESIDUAL
 from stepwell.rules.rule import Rule
+from stepwell.types import Array, State, StateView
 
 
 class Binding:
-    """The jobs of one step, and the state that was made for them but is not yet kept.
+    """The jobs of one step, and the state that was allocated for them.
 
-    A parameter that has had a gradient before gets an idle job if it has none now, so that the
-    batch still fits when it next has one, and so that time passes for its average.
+    The optimizer gets that state only at the commit, so a failed or skipped step leaves none.
+
+    A parameter that has had a gradient before gets an idle job if it has none now. The batch then
+    still fits when the gradient returns, and the parameter's moving average keeps advancing.
+
+    Args:
+        counted: True if parameters keep a step count.
+        takes_found_inf: True if a ``GradScaler`` may cancel this step or a replay of it.
+        clips: True if any group clips by norm. Only such groups then count in the global norm.
+
+    Attributes:
+        sums: The sums that are completed between passes or that a monitor reads, if any.
+        committed: True once the step has been taken.
     """
 
-    def __init__(self, framework: Framework, owner: Owner, *, counted: bool) -> None:
-        self._framework, self._owner, self._counted = framework, owner, counted
-        self.jobs: list[Job] = []
-        self.committed = False
-        self._made: dict[int, tuple[int, dict[str, Any]]] = {}
-        self._widened: list[tuple[Job, Any]] = []  # Weights with their residuals added.
-
-    def bind(
-        self, step: Step, seen: Mapping[int, Sparse | None], mark: Callable[[Job], None]
+    def __init__(
+        self,
+        framework: Framework,
+        owner: Owner,
+        *,
+        counted: bool,
+        takes_found_inf: bool,
+        clips: bool,
     ) -> None:
-        """``seen`` holds the parameters stepped before, with an empty gradient if it was sparse."""
+        self._framework, self._owner, self._counted = framework, owner, counted
+        self._takes_found_inf, self._clips = takes_found_inf, clips
+        self.jobs: list[Job] = []
+        self.sums: Sums | None = None
+        self.committed = False
+        self._made: dict[int, tuple[int, State]] = {}  # Position and new state, by id(param).
+        self._widened: list[tuple[Job, Array]] = []  # Weights with their residuals added.
+
+    def bind(self, step: Step, seen: Mapping[int, Sparse | None]) -> None:
+        """Make and validate the jobs.
+
+        ``seen`` has the positions of the parameters that were stepped before. The value is an
+        empty sparse gradient if the last gradient was sparse, and otherwise ``None``.
+        """
+        self._ranks = step.ranks
         params, grads, settings = step.params, step.grads, step.settings
         self._shared = SharedState(self._framework, self._owner, step)
         keepers = self._shared.keepers(step) if step.ranks else ()
@@ -67,56 +98,65 @@ class Binding:
                 )
             keeps_time = rule.policy.count != "tensor" or (averages and AVERAGE in state)
             if grad is not None or keeps_time or index in keepers:
-                job = self._job(index, param, grad, state, setting, seen.get(index))
+                job = self._job(index, place, param, grad, state, setting, seen.get(index))
             elif index in seen:
                 try:
                     if not self._has_state(state, setting.for_ndim(param.ndim)):
                         continue
-                    job = self._job(index, param, None, state, setting, seen[index])
+                    job = self._job(index, place, param, None, state, setting, seen[index])
                 except (TypeError, ValueError):
-                    continue  # Its faults matter only once it has a gradient.
+                    continue  # A parameter's errors are raised only once it has a gradient.
             else:
                 continue
-            job.place = place
-            mark(job)
             self.jobs.append(job)
         for index, changes in self._shared.changes():
             made = self._made.setdefault(id(params[index]), (index, {}))[1]
             made |= changes
-        self._move_counts([job for job in self.jobs if job.buffers[PARAM].on_gpu])
+        if step.ranks:
+            self.sums = step.ranks.sums
+        else:
+            self.jobs, self.sums = with_sums(self.jobs)
+        if on_gpu := [job for job in self.jobs if job.buffers[PARAM].on_gpu]:
+            skippable = may_skip(on_gpu)
+            self.jobs = [self._with_count_on_gpu(job, skippable=skippable) for job in self.jobs]
 
-    def _move_counts(self, jobs: Sequence[Job]) -> None:
-        """Put counts on their GPUs, if only those will know whether a step was taken."""
-        skippable = may_skip(jobs)
-        for job in jobs:
-            count, param = job.count_buffer, job.arrays[PARAM]
-            if count is None or count.device == job.buffers[PARAM].device or job.fallback_reason:
-                continue
-            if skippable or count.on_gpu or self._owner.capturable(job.index):
-                made = self._made[id(param)][1]
-                value = read_count(job.label, job.count)
-                if made.get("step", job.count) is job.count:  # Else it is listed twice.
-                    made["step"] = self._owner.new_count(job.index, value, beside=True)
-                job.count = made["step"]
-                job.count_buffer = self._framework.describe(job.count)
+    def _with_count_on_gpu(self, job: Job, *, skippable: bool) -> Job:
+        """Move a job's count to its GPU, if the host will not know whether a step was taken."""
+        count, param, live = job.count_buffer, job.buffers[PARAM], job.live
+        if not param.on_gpu or count is None or count.device == param.device or why_no_kernels(job):
+            return job
+        if not (skippable or count.on_gpu or self._owner.capturable(job.index)):
+            return job
+        made, value = self._made[id(live.arrays[PARAM])][1], read_count(job.label, live.count)
+        if made.get("step", live.count) is live.count:  # Or else an earlier listing has moved it.
+            made["step"] = self._owner.new_count(job.index, value, beside=True)
+        live.count = made["step"]
+        return replace(job, count_buffer=self._framework.describe(live.count))
 
     @property
     def makes_state(self) -> bool:
+        """True if the step adds, replaces or removes any array of the optimizer state."""
         return any(made for _, made in self._made.values())
 
-    def _has_state(self, state: Mapping[str, Any], setting: Setting) -> bool:
-        names = [*setting.plan.slots, *["step"] * self._counted]
-        return all(holds(state, name) for name in names)
+    def _has_state(self, state: StateView, setting: Setting) -> bool:
+        if self._counted and not holds(state, "step"):
+            return False
+        return all(holds(state, name) for name in setting.plan.slots)
 
     def _job(
         self,
         index: int,
-        param: Any,
-        grad: Any,
-        state: Mapping[str, Any],
+        place: tuple[int, int],
+        param: Array,
+        grad: Array,
+        state: StateView,
         setting: Setting,
         empty: Sparse | None,
     ) -> Job:
+        """Make one parameter's job, and allocate or convert the state that it needs.
+
+        An idle job's gradient is described by ``empty`` if that is set, or else by the parameter.
+        """
         label, active = self._owner.label(index), grad is not None
         described = describe(self._framework, param, label)
         setting = setting_for(setting, label, param)
@@ -128,10 +168,10 @@ class Binding:
         catch_up = setting.plan.program.catch_up
         if AVERAGE in setting.plan.slots and not catch_up:
             setting = _for_gradient(setting, label, state, sparse)
-        identity = self._owner.identity(index, described.shape)
-        builder = StateBuilder(self._framework, label, param, described, identity)
+        placement = self._owner.placement(index, described.shape)
+        builder = StateBuilder(self._framework, label, param, described, placement)
         no_blocks = builder.why_no_blocks(setting, len(sparse.leading) if sparse else 0)
-        changes = {}  # What only catches up takes the state as the last step has left it.
+        changes = {}  # A pass that only catches rows up uses the state as it finds it.
         if not catch_up or catch_up.records:
             changes = builder.fit(setting, {**state, **made}, blocks=not no_blocks)
         changes |= self._shared.fit(setting, {**state, **made, **changes}, changes)
@@ -141,60 +181,69 @@ class Binding:
             _check_names(setting, label, state, tuple(param.shape))
         now = {**state, **made, **changes}
         held, formats = storage.arrange_state(setting, described.dtype, now)
-        before = {
-            operand: state.get(keys_of(state, name)[0])
+        new = sum(
+            1 << operand
             for operand, name in enumerate(setting.plan.slots, FIRST_SLOT)
-        }
-        specs = dict(enumerate(operand_specs(setting, identity.shape)))
+            if state.get(keys_of(state, name)[0]) is None
+        )
+        specs = dict(enumerate(operand_specs(setting, placement.shape)))
         specs |= {k: builder.spec(setting, key) for k, key in held.items()}
         arrays = {PARAM: param, GRAD: sparse.values if sparse else grad}
         arrays |= {k: now.get(key) for k, key in held.items()}
-        names = {GRAD: f"the gradient of {label}"}
-        names |= {k: f"slot {key!r} of {label}" for k, key in held.items()}
+        named = {GRAD: f"the gradient of {label}"}
+        named |= {k: f"slot {key!r} of {label}" for k, key in held.items()}
+        names, required = [named.get(k, label) for k in specs], list(specs.values())
+        live = StepArrays(list(map(arrays.get, specs)), sparse, active=active, new=new)
+        program, count_buffer = setting.plan.program, None
+        noisy = needs_noise(program, formats)
+        if self._counted or noisy:  # The noise depends on the step count.
+            live.count = made.get("step", state.get("step"))
+            if (better := self._fit_count(index, label, live.count, described)) is not None:
+                live.count = made["step"] = better
+            count_buffer = describe(self._framework, live.count, count_name(label))
+        made |= changes  # After the count, since torch lists "step" first in a state.
         job = Job(
             setting,
-            list(map(arrays.get, specs)),
-            list(specs.values()),
-            [names.get(k, label) for k in specs],
+            live,
+            describe_arrays(self._framework, program, live.arrays, required, names),
+            required,
+            names,
             tuple(range(len(formats))),
             formats,
-            identity,
-            sparse,
-            active=active,
-            new=sum(1 << operand for operand, old in before.items() if old is None),
-            index=index,
-            held=held,
-            no_blocks=no_blocks,
+            placement,
+            count_buffer,
+            index,
+            place,
+            held,
+            no_blocks,
+            self._ranks.sum_entries[index] if self._ranks else NO_SUMS,
+            self._takes_found_inf,
+            in_norm=setting.plan.guards.clip_norm or not self._clips,
         )
-        if self._counted or job.noisy:  # The step is part of the noise's key.
-            job.count = made.get("step", state.get("step"))
-            if (better := self._fit_count(index, label, job.count, described)) is not None:
-                job.count = made["step"] = better
-        made |= changes  # After the count, which torch has first.
-        describe_arrays(self._framework, job)
-        check(self._framework, job)
-        if job.noisy and has_values(described):
+        check(job)
+        if noisy and has_values(described):
             self._give_salt(job, now.get(SALT), made)
         if now.get(RESIDUAL) is not None and RESIDUAL not in held.values():
             self._widened.append((job, with_residual(self._framework, param, described, now)))
             made |= dict.fromkeys(now.keys() & {RESIDUAL, OF_FLOAT16})
         return job
 
-    def _give_salt(self, job: Job, salt: Any, made: dict[str, Any]) -> None:
+    def _give_salt(self, job: Job, salt: Array, made: State) -> None:
         """Give a job the salt from its state, or make one at the parameter's first step."""
         if salt is None:
-            param = job.arrays[PARAM]
+            param = job.live.arrays[PARAM]
             weight_hash: int | None
-            if read_count(job.label, job.count):
+            if read_count(job.label, job.live.count):
                 weight_hash = 0  # A run that began without a salt keeps the noise that it had.
             else:
                 hash_local = partial(hash_weights, self._framework, param, job.buffers[PARAM])
                 weight_hash = self._owner.weight_hash(job.index, hash_local)
             if weight_hash is not None:
                 salt = made[SALT] = new_salt(param, weight_hash)
-        job.salt, job.salt_array = read_salt(job.label, salt), salt
+        job.live.salt, job.live.salt_array = read_salt(job.label, salt), salt
 
-    def _check_unshared(self, label: str, state: Mapping[str, Any], changes: Changes) -> None:
+    def _check_unshared(self, label: str, state: StateView, changes: Changes) -> None:
+        """Refuse to add a private array to state that other processes share."""
         if changes and any(map(self._framework.is_shared, state.values())):
             raise ValueError(
                 f"the state of {label} is in shared memory, but this step would make a new "
@@ -202,8 +251,8 @@ class Binding:
                 "type before sharing the state"
             )
 
-    def _fit_count(self, index: int, label: str, count: Any, param: Buffer) -> Any:
-        """Return a replacement for a count that cannot be advanced as it is."""
+    def _fit_count(self, index: int, label: str, count: Array, param: Buffer) -> Array:
+        """Return a new array for a count that is missing or unsuitable, or ``None`` to keep it."""
         if count is None:
             return self._owner.new_count(index, 0.0)
         beside = False
@@ -221,24 +270,30 @@ class Binding:
                 self._owner.keep(index, made)
 
     def commit(self) -> None:
-        """Keep the new state, and give widened weights what their residuals held."""
+        """Keep the new state, and add their residuals to weights that were cast up from 16 bits."""
         self.keep()
         self.committed = True
         for job, values in self._widened:
             if values is not None:
-                with computing(self._framework, job.arrays[PARAM], job.buffers[PARAM]):
-                    self._framework.real(job.arrays[PARAM])[...] = values
+                with computing(self._framework, job.live.arrays[PARAM], job.buffers[PARAM]):
+                    self._framework.real(job.live.arrays[PARAM])[...] = values
 
 
 def _suits(count: Buffer, param: Buffer) -> bool:
-    """Tell whether a count may stay where it is. Without kernels, reading a device's would wait."""
+    """Return True if a count may stay on its device.
+
+    On a device without kernels it may not, because the host would wait to read it at every step.
+    """
     if count.device == "cpu" or not count.plain:
         return True
     return param.on_gpu and count.on_gpu
 
 
-def _check_same_shapes(setting: Setting, label: str, state: Mapping[str, Any]) -> None:
-    """A rule fills in a slot with a shape of its own at its first step, so none may come later."""
+def _check_same_shapes(setting: Setting, label: str, state: StateView) -> None:
+    """Refuse to add or remove, in mid-run, a slot that has a shape of its own.
+
+    A rule fills in such a slot, as SOAP does its bases, only at its first step.
+    """
     has_stepped_slots = "step" in state and state.keys() - {"step", SALT}
     for name, slot in setting.plan.declared if has_stepped_slots else ():
         if slot.shape and (name in state) != (name in setting.plan.slots):
@@ -248,10 +303,11 @@ def _check_same_shapes(setting: Setting, label: str, state: Mapping[str, Any]) -
             )
 
 
-def _check_names(
-    setting: Setting, label: str, state: Mapping[str, Any], shape: tuple[int, ...]
-) -> None:
-    """Refuse to start a slot afresh in mid-run beside an array that may have been meant for it."""
+def _check_names(setting: Setting, label: str, state: StateView, shape: tuple[int, ...]) -> None:
+    """Refuse to restart a missing slot if the state has an unknown array of the parameter's shape.
+
+    That array is probably the same slot under another optimizer's name.
+    """
     known = {"step", SALT, *storage.specs_of(setting.plan, len(shape))}
     strangers = [k for k in state if k not in known and getattr(state[k], "shape", None) == shape]
     try:
@@ -262,10 +318,12 @@ def _check_names(
         raise ValueError(f"{error}, and {name} has no slot named {strangers[0]!r}") from None
 
 
-def _for_gradient(
-    setting: Setting, label: str, state: Mapping[str, Any], sparse: Sparse | None
-) -> Setting:
-    """Choose whether an average keeps time for each row. Once it does, it goes on doing so."""
+def _for_gradient(setting: Setting, label: str, state: StateView, sparse: Sparse | None) -> Setting:
+    """Return the setting whose moving average suits the gradient.
+
+    For a lazy sparse step, the average records when each row was last visited. Once the state
+    has that record, later steps keep it up to date, even with dense gradients.
+    """
     by_row = setting.with_idle_rows()
     if sparse is None or len(sparse.leading) == 1:
         idle_rows = VISITS[0] in state or (sparse is not None and by_row.skips_unlisted_rows)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from stepwell.backends.choice import Backends
-from stepwell.engine.batching import make_batches, share_sums
+from stepwell.engine.batching import make_batches
 from stepwell.engine.binding import Binding
 from stepwell.engine.explain import Summary, summarize
 from stepwell.engine.norms import NormReader
@@ -19,7 +19,7 @@ from stepwell.engine.rule_drift import RuleDriftCheck
 from stepwell.engine.slow_paths import SlowPathWarnings
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
-from stepwell.jobs.job import Job, prefix_errors
+from stepwell.jobs.job import prefix_errors
 from stepwell.jobs.ranks import Ranks
 from stepwell.plan.options import BackendName, check_agreement
 from stepwell.plan.settings import Setting
@@ -114,10 +114,12 @@ class Engine:
         self._replay = None
         self.planned_steps += 1
         binding, converted = self._bind(owner, step)
-        jobs, backends = binding.jobs, self._backends
-        sums = share_sums(jobs, step.ranks)
+        backends, sums = self._backends, binding.sums
+        jobs, batches = make_batches(
+            self._framework, binding.jobs, backends, self._may_share, step.ranks
+        )
         bound = BoundSchedule(
-            make_batches(self._framework, jobs, backends, self._may_share, step.ranks),
+            batches,
             self._framework.note_writes,
             step.leading_options,
             backends.skips,
@@ -127,7 +129,7 @@ class Engine:
         )
         for queued in bound.queued if binding.makes_state else ():
             queued.refuse_capture("a step that makes state; take one before the capture")
-        active = [job for job in jobs if job.active]
+        active = [job for job in jobs if job.live.active]
         for job in active:
             self._slow_paths.check(job)
         if active and not binding.makes_state and all(backends[j.backend].compiled for j in jobs):
@@ -135,12 +137,14 @@ class Engine:
         self.summaries, self.norms = list(map(summarize, jobs)), NormReader(jobs, sums)
         self.ran = frozenset(job.backend for job in active)
         compiled = [job for job in active if backends[job.backend].compiled]
-        written = [job.arrays[k] for job in compiled for k in job.written]
-        written += [job.count for job in compiled if job.count is not None]
+        written = [job.live.arrays[k] for job in compiled for k in job.written]
+        written += [job.live.count for job in compiled if job.live.count is not None]
         if not self._run(bound, step, written, binding):
             raise RuntimeError("a gradient or a step count changed while the step was checking it")
         if binding.committed:
-            self._seen |= {job.index: job.sparse and self._emptied(job.sparse) for job in active}
+            self._seen |= {
+                job.index: job.live.sparse and self._emptied(job.live.sparse) for job in active
+            }
             replay = Replay(self._framework, bound, jobs, converted, len(step.params))
             self._replay = replay if replay.usable else None
 
@@ -217,18 +221,19 @@ class Engine:
                 grads[index] = prefix_errors(
                     name, self._framework.gradient, grad, step.params[index]
                 )
-        binding = Binding(self._framework, owner, counted=self._counted)
-        binding.bind(replace(step, grads=grads), self._seen, self._mark)
+        binding = Binding(
+            self._framework,
+            owner,
+            counted=self._counted,
+            takes_found_inf=self._takes_found_inf,
+            clips=self._clips,
+        )
+        binding.bind(replace(step, grads=grads), self._seen)
+        for setting in dict.fromkeys(job.setting for job in binding.jobs):
+            self._rule_drift.check(setting)
         self._sharing = list(dict.fromkeys(j.setting for j in binding.jobs if j.program.totals))
         check_alike(self._sharing)
         return binding, [j.index for j in binding.jobs if grads[j.index] is not step.grads[j.index]]
-
-    def _mark(self, job: Job) -> None:
-        self._rule_drift.check(job.setting)
-        job.takes_found_inf = self._takes_found_inf
-        job.in_norm = job.setting.plan.guards.clip_norm or not self._clips
-        if self._ranks:
-            job.share = self._ranks.shares[job.index]
 
     def _emptied(self, gradient: Sparse) -> Sparse:
         zeros = self._framework.zeros

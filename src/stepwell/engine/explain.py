@@ -35,7 +35,7 @@ def summarize(job: Job) -> Summary:
         job.setting,
         job.backend,
         job.fallback_reason,
-        "dense" if job.sparse is None else f"sparse, updating {visited}",
+        "dense" if job.live.sparse is None else f"sparse, updating {visited}",
         tuple(buffer.dtype for buffer in job.buffers),
         job.formats,
         job.no_blocks,

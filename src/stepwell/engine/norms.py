@@ -31,7 +31,7 @@ class NormReader:
     def __init__(self, jobs: Sequence[Job] = (), sums: Sums | None = None) -> None:
         self._sums = sums
         self._places = {
-            job.index: [job.share.start + job.program.sums.index(i) for i in job.program.norms]
+            job.index: [job.sum_entry.start + job.program.sums.index(i) for i in job.program.norms]
             for job in jobs
             if job.program.norms
         }

@@ -36,7 +36,7 @@ def regions(jobs: Sequence[Job]) -> list[Region]:
     for job in jobs:
         written = {-1, *job.written}
         for k, buffer in enumerate([job.count_buffer, *job.buffers], -1):
-            if buffer is None or buffer.address is None or (k == GRAD and not job.active):
+            if buffer is None or buffer.address is None or (k == GRAD and not job.live.active):
                 continue
             low, high = (buffer.address + offset for offset in buffer.extent)
             if low < high:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from stepwell.jobs.arrays import Identity
+from stepwell.jobs.placement import Placement
 
 
 class Owner(Protocol):
@@ -12,7 +12,7 @@ class Owner(Protocol):
     def label(self, index: int) -> str:
         """Name a parameter for a message."""
 
-    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
+    def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
         """Place the array of this shape that stands for a parameter."""
 
     def capturable(self, index: int) -> bool:
@@ -43,8 +43,8 @@ class ReadOnlyOwner:
     def label(self, index: int) -> str:
         return self._labels[index]
 
-    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
-        return Identity(index, shape)
+    def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
+        return Placement(index, shape)
 
     def capturable(self, index: int) -> bool:
         return True

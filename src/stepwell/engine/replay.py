@@ -30,7 +30,7 @@ class Replay:
         count: int,
     ) -> None:
         self.bound, self._framework = bound, framework
-        self._converted = {*converted, *(job.index for job in jobs if job.sparse)}
+        self._converted = {*converted, *(job.index for job in jobs if job.live.sparse)}
         self._backend_of = {job.index: job.backend for job in jobs}
         self._backends = frozenset(self._backend_of.values())
         self._unbound = sorted(set(range(count)).difference(self._backend_of))
@@ -42,7 +42,9 @@ class Replay:
             if job.held[k] != name
         ]
         # A kernel's record holds the salt's value, so a reset or a new salt needs a new binding.
-        self._salts = [(job.index, job.salt_array) for job in jobs if job.salt_array is not None]
+        self._salts = [
+            (job.index, job.live.salt_array) for job in jobs if job.live.salt_array is not None
+        ]
         batches = [batch for batch in bound.batches if isinstance(batch, Compiled)]
         compiled = {index for batch in batches for index in batch.indices}
         checked = compiled.union(*(batch.watched for batch in bound.batches))
@@ -90,45 +92,47 @@ class Replay:
 
     def _let_go(self) -> None:
         for job in self._in_library:
-            job.arrays, job.count, job.new = [None] * len(job.arrays), None, 0
-            job.sparse = job.sparse and Sparse(None, None, job.sparse.leading)
+            job.live.arrays, job.live.count, job.live.new = [None] * len(job.live.arrays), None, 0
+            job.live.sparse = job.live.sparse and Sparse(None, None, job.live.sparse.leading)
 
     def _attach(self, params: list[Any], grads: list[Any], states: list[Any]) -> bool:
         """Give their arrays to the jobs that the library works on."""
         for job in self._in_library:
             grad, state = grads[job.index], states[job.index] or {}
-            job.active = grad is not None
-            if job.active and job.sparse:
-                if type(grad) is not Sparse or grad.leading != job.sparse.leading:
+            job.live.active = grad is not None
+            if job.live.active and job.live.sparse:
+                if type(grad) is not Sparse or grad.leading != job.live.sparse.leading:
                     return False
-                job.sparse, grad = grad, grad.values
-            job.arrays[PARAM], job.arrays[GRAD] = params[job.index], grad
+                job.live.sparse, grad = grad, grad.values
+            job.live.arrays[PARAM], job.live.arrays[GRAD] = params[job.index], grad
             for k, key in job.held.items():
-                job.arrays[k] = state.get(key)
-            job.count = job.count_buffer and state.get("step")
+                job.live.arrays[k] = state.get(key)
+            job.live.count = job.count_buffer and state.get("step")
         idle = all(grads[index] is None for index in self._unbound)
         return idle and all(map(self._still_fits, self._interpreted))
 
     def _still_fits(self, job: Job) -> bool:
         """Check an interpreted job, whose arrays may be ones that no native probe can read."""
         describe = self._framework.describe
-        if any(describe(job.arrays[k]) != job.buffers[k] for k in (PARAM, *job.held)):
+        if any(describe(job.live.arrays[k]) != job.buffers[k] for k in (PARAM, *job.held)):
             return False
         if (count := job.count_buffer) and not (
-            describe(job.count) == count and can_advance(job.label, job.count, count)
+            describe(job.live.count) == count and can_advance(job.label, job.live.count, count)
         ):
             return False
         fetch_device_numbers(job.setting)
-        if not job.active:
+        if not job.live.active:
             return True
-        was, job.buffers[GRAD] = job.buffers[GRAD], describe(job.arrays[GRAD])
-        check_row_range(job)
+        grad = describe(job.live.arrays[GRAD])
         # Only a sparse gradient's first axis may change its length.
         old, new = (
-            (b.dtype, b.shape[bool(job.sparse) :], b.device, b.fallback_reason)
-            for b in (was, job.buffers[GRAD])
+            (b.dtype, b.shape[bool(job.live.sparse) :], b.device, b.fallback_reason)
+            for b in (job.buffers[GRAD], grad)
         )
-        return old == new and not self._is_written(job.buffers[GRAD])
+        if old != new or self._is_written(grad):
+            return False
+        check_row_range(job)
+        return True
 
     def _is_written(self, buffer: Buffer) -> bool:
         low, high = ((buffer.address or 0) + offset for offset in buffer.extent)

@@ -53,7 +53,7 @@ class SlowPathWarnings:
             self._warn("sweep", self._about_sweep(job))
 
     def _about_sweep(self, job: Job) -> str:
-        remedy, by_rows = "Pass lazy=True", job.sparse and len(job.sparse.leading) == 1
+        remedy, by_rows = "Pass lazy=True", job.live.sparse and len(job.live.sparse.leading) == 1
         if self._defers and by_rows and not why_not_deferred(job.setting.plan):
             remedy = (
                 "defer() gives the same result at the cost of the rows listed. Or pass lazy=True"

@@ -9,8 +9,9 @@ from stepwell.backends.library.codec import Codec
 from stepwell.formats.dtypes import FLOAT32_STEPS, FLOAT_TYPES, ITEM_BYTES, MAX_COUNT, compute_type
 from stepwell.formats.registry import ENCODINGS, encoding_of, every_key, holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT
-from stepwell.jobs.arrays import Buffer, Framework, Identity, computing
+from stepwell.jobs.arrays import Buffer, Framework, computing
 from stepwell.jobs.job import describe
+from stepwell.jobs.placement import Placement
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.options import clean_option
@@ -86,17 +87,17 @@ class StateBuilder:
     label: str
     param: Any
     described: Buffer
-    identity: Identity | None = None  # Says what it is a shard of.
+    placement: Placement | None = None  # Says what it is a shard of.
 
     def spec(self, setting: Setting, key: str) -> ArraySpec:
         spec = storage.specs_of(setting.plan, len(self.described.shape))[key]
-        return spec.of_whole(self.identity.shape if self.identity else None)
+        return spec.of_whole(self.placement.shape if self.placement else None)
 
     def why_no_blocks(self, setting: Setting, sparse_axes: int = 0) -> str | None:
         """Say why slots cannot have the encoding that an option asks for, if so."""
         if (encoding := ENCODINGS.get(setting.values["state_dtype"])) is None:
             return None
-        if self.identity and self.identity.split:
+        if self.placement and self.placement.split:
             return "its rows are split among ranks"
         if sparse_axes > 1:
             return "the gradient is sparse in several axes"

@@ -45,17 +45,22 @@ class Watcher:
         self._lone = (
             batches[0] if alone and not any(j.program.shared_stores for j in jobs) else None
         )
-        self._forms = {j.index: framework.locate(j.sparse)[2] for j in jobs if j.sparse is not None}
-        self._screen = framework.screen([job.arrays[PARAM] for job in jobs])
-        reaches = {j.index: j.buffers[GRAD].extent[1] for j in jobs if j.sparse is None}
+        self._forms = {
+            j.index: framework.locate(j.live.sparse)[2] for j in jobs if j.live.sparse is not None
+        }
+        self._screen = framework.screen([job.live.arrays[PARAM] for job in jobs])
+        reaches = {j.index: j.buffers[GRAD].extent[1] for j in jobs if j.live.sparse is None}
         self._large = [pair for pair in reaches.items() if self._screen and pair[1] > _LARGE_BYTES]
         arrays: list[Watched] = [(Role.GRADIENT, i, "", None) for i in unbound]
         held = []  # For each array but the gradients: its record, job, operand and extent.
         for position, job in enumerate(jobs):
-            if job.sparse is None:
-                arrays.append((Role.GRADIENT, job.index, "", job.arrays[GRAD]))
+            if job.live.sparse is None:
+                arrays.append((Role.GRADIENT, job.index, "", job.live.arrays[GRAD]))
             operands = {PARAM: "", **job.held}
-            every = [*zip(job.arrays, job.buffers, strict=True), (job.count, job.count_buffer)]
+            every = [
+                *zip(job.live.arrays, job.buffers, strict=True),
+                (job.live.count, job.count_buffer),
+            ]
             for k, name in (*operands.items(), (-1, "step")):
                 array, buffer = every[k]
                 if buffer is not None:
@@ -109,7 +114,9 @@ class Watcher:
         watch[Watch.LEARN] = 0
         self._placed = records[self._held[:, 0], ArrayRecord.ADDRESS]
         # An idle job's parameter stood in for its gradient, which will be a plain array.
-        idle = np.isin(records[:, ArrayRecord.INDEX], [job.index for job in jobs if not job.active])
+        idle = np.isin(
+            records[:, ArrayRecord.INDEX], [job.index for job in jobs if not job.live.active]
+        )
         idle &= records[:, ArrayRecord.ROLE] == Role.GRADIENT
         records[idle, ArrayRecord.TYPE] = id(framework.array_type)
         return not finding & _CHANGED

@@ -1,19 +1,14 @@
 """What the engine asks of a front end."""
 
-import math
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.plan.storage import ArraySpec
-
-if TYPE_CHECKING:
-    from stepwell.jobs.batch import Backend
 
 
 class Buffer(NamedTuple):
@@ -90,31 +85,6 @@ class Sparse(NamedTuple):
         return int((self.values if self.sources is None else self.sources).shape[0])
 
 
-class Identity(NamedTuple):
-    """Which tensor, and which part of it, a job updates. Rounding noise is keyed by this.
-
-    Attributes:
-        position: The parameter's, in its optimizer.
-        shape: That of the whole tensor, of which the job may have only a shard.
-        offsets: Where the shard starts along each axis.
-        split: Whether any shard has only a part of a row.
-    """
-
-    position: int
-    shape: tuple[int, ...]
-    offsets: tuple[int, ...] = ()
-    split: bool = False
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
-
-    @property
-    def origin(self) -> int:
-        """The index of the shard's first element."""
-        return sum(map(operator.mul, self.offsets, self.strides))
-
-
 class Sample(NamedTuple):
     """Some evenly spaced elements of an array. Only samples of equal form are compared."""
 
@@ -187,9 +157,6 @@ class Framework(Hashable, Protocol):
 
     def device(self, array: Any) -> Device:
         """Return the device of an array in host or CUDA memory."""
-
-    def foreach(self) -> "Backend | None":
-        """Return the back end that is made of the library's ops on lists, if it has those."""
 
     def gradient(self, value: Any, param: Any) -> Any:
         """Return what a user gave as an array or a ``Sparse``. Raises as :meth:`describe` does."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -167,3 +167,11 @@ class Backend:
     def skipped_steps(self) -> int:
         """Count the steps that it has skipped by its own decision."""
         return 0
+
+
+@runtime_checkable
+class SuppliesForeach(Protocol):
+    """A framework that can supply the foreach back end, which has to import its array library."""
+
+    def foreach(self) -> Backend | None:
+        """Return the back end that is made of the library's ops on lists, if it has those."""

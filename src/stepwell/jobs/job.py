@@ -1,9 +1,9 @@
-"""One parameter's update, with every array checked against the parameter."""
+"""A job is one parameter's update. This module describes its arrays and validates them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar, TypeVarTuple
 
 from stepwell.formats.dtypes import EPSILON, FLOAT_TYPES, ITEM_BYTES, compute_type
 from stepwell.formats.format import Format
@@ -11,82 +11,107 @@ from stepwell.formats.noise import tensor_key
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs import namespace
-from stepwell.jobs.arrays import Buffer, Framework, Identity, Sparse
-from stepwell.jobs.sums import Share
+from stepwell.jobs.arrays import Buffer, Framework, Sparse
+from stepwell.jobs.placement import Placement
+from stepwell.jobs.sums import NO_SUMS, SumEntry, Sums
 from stepwell.jobs.words import ABSENT
 from stepwell.plan.program import Program
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import ELEMENTS, ArraySpec, spec_of
+from stepwell.types import Array
 
-KEY_BITS = 63  # A sorted key holds a row number and a position in the list.
+# To sort a sparse gradient, a row number and its position in the list are packed into one int64.
+KEY_BITS = 63
 NEEDS_AUTOGRAD = "differentiable=True needs autograd"
-_WHOLE = Share()
 _FEW_JOBS, _SMALL_JOB = 16, 1 << 15
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
 @dataclass(eq=False, slots=True)
-class Job:
-    """What a back end needs to update one parameter.
+class StepArrays:
+    """The part of a job that changes from step to step: its arrays and a few values.
 
     Attributes:
-        arrays: The program's operands, then any separate outputs or companions. Scratch is
-            ``None`` outside a step.
-        specs: What each of those must be.
-        names: What messages call each of those.
-        outputs: For each operand, the array that its store goes to.
-        formats: How each operand is stored.
-        identity: Which tensor it updates, and which part of it.
-        count: The array that holds the steps taken so far. Without one, ``step`` is used.
-        active: Whether there is a gradient now. An idle job holds its place for a later step.
+        arrays: The program's operands, then any separate outputs and companions (the scales of an
+            8-bit slot, or the weights' residual). A scratch operand is ``None`` outside a step.
+        sparse: The gradient, if it is sparse. ``arrays[GRAD]`` then holds its values.
+        count: The array that counts the steps taken so far, if the job has one.
+        step: The number of this step, from 1. Used only if there is no ``count``.
+        active: True if the parameter has a gradient in this step. A job without one is called
+            idle, and is kept so that a later step can reuse the batch.
         new: Bit i is set if operand i was allocated for this step.
-        place: The parameter's position among those that share a count, and their number.
-        held: The key of each array that is the optimizer's state, by its position.
-        no_blocks: Why the parameter's slots cannot be encoded, if an option asks for that.
-        share: How it enters into sums over several processes.
-        takes_found_inf: Whether a ``GradScaler`` may call the step off.
-        in_norm: Whether its gradient, if that is measured, counts in the joint norm.
-        salt: What sets its rounding noise apart from that of the parameter's earlier runs.
-        salt_array: The array of the optimizer's state that holds the salt, if any.
+        salt: A number that keeps the rounding noise from repeating that of an earlier run.
+        salt_array: The array in the optimizer state that holds the salt, if there is one.
     """
 
-    setting: Setting
-    arrays: list[Any]
-    specs: list[ArraySpec]
-    names: list[str]
-    outputs: tuple[int, ...]
-    formats: tuple[Format, ...]
-    identity: Identity
+    arrays: list[Array]
     sparse: Sparse | None = None
-    count: Any = None
+    count: Array = None
     step: float = 1.0
     active: bool = True
     new: int = 0
-    place: tuple[int, int] = (0, 1)
+    salt: int = 0
+    salt_array: Array = None
+
+
+@dataclass(eq=False, frozen=True, slots=True)
+class Job:
+    """Describes one parameter's update for a back end. Only ``live`` changes between steps.
+
+    Attributes:
+        setting: The recipe, its options and the plan that was traced from them.
+        live: This step's arrays.
+        buffers: The type and layout that each of those arrays had when the job was made.
+        specs: The shape and types that each array is required to have.
+        names: Each array's name in error messages.
+        outputs: For each operand, the position of the array that receives its new value.
+        formats: How each operand is stored.
+        placement: Where the parameter lives, if other ranks hold shards or copies of it.
+        count_buffer: The description of ``live.count``.
+        index: The parameter's position in the step.
+        place: The parameter's position among those that have the same rule, and their number.
+        held: For each array that is optimizer state, its key in the state, by the array's position.
+        no_blocks: Why the slots cannot have the 8-bit encoding that ``state_dtype`` asks for.
+        sum_entry: Where the job's sums are kept, and their weight in sums over ranks.
+        takes_found_inf: True if a ``GradScaler`` may cancel the step.
+        in_norm: True if the gradient counts in the global norm that clipping uses.
+        backend: The name of the back end that runs the job. Empty until one is chosen.
+        fallback_reason: Why the preferred back end refused the job, if it did.
+        remark: A note from the back end for ``explain``.
+        wave: Jobs that share memory run one after another, in ascending order of this number.
+    """
+
+    setting: Setting
+    live: StepArrays
+    buffers: Sequence[Buffer]
+    specs: Sequence[ArraySpec]
+    names: Sequence[str]
+    outputs: tuple[int, ...]
+    formats: tuple[Format, ...]
+    placement: Placement
+    count_buffer: Buffer | None = None
     index: int = 0
-    held: dict[int, str] = field(default_factory=dict)
+    place: tuple[int, int] = (0, 1)
+    held: Mapping[int, str] = field(default_factory=dict)
     no_blocks: str | None = None
-    share: Share = _WHOLE
+    sum_entry: SumEntry = NO_SUMS
     takes_found_inf: bool = False
     in_norm: bool = True
-    salt: int = 0
-    salt_array: Any = None
-    # Set by describe_arrays() and check():
-    buffers: list[Buffer] = field(default_factory=list)
-    count_buffer: Buffer | None = None
-    fallback_reason: str | None = None
-    # Set by the engine as it makes batches:
     backend: str = ""
+    fallback_reason: str | None = None
     remark: str | None = None
     wave: int = 0
 
     @property
     def label(self) -> str:
+        """The parameter's name in error messages."""
         return self.names[PARAM]
 
     @property
     def gradient_address(self) -> int:
-        return (self.buffers[GRAD].address or 0) if self.active else ABSENT
+        """The address of the gradient that was described, or ``ABSENT`` if the job is idle."""
+        return (self.buffers[GRAD].address or 0) if self.live.active else ABSENT
 
     @property
     def program(self) -> Program:
@@ -94,72 +119,98 @@ class Job:
 
     @property
     def compute(self) -> str:
+        """The type in which elements are computed."""
         return compute_type(self.buffers[PARAM].dtype)
 
     @property
     def scratch(self) -> range:
-        return range(self.program.first_scratch, len(self.program.levels))
+        """The positions of the temporary arrays that carry values from one pass to the next."""
+        return _scratch_of(self.setting.plan.program)
 
     @property
     def early_passes(self) -> int:
-        """How many of its passes run before the commit, since work elsewhere comes between them."""
-        return len(self.program.passes) - 1 if self.share.sums or self.program.cuts else 0
+        """The number of passes that run before the commit.
+
+        All but the last do, if other tensors, other ranks or the array library work between them.
+        """
+        return len(self.program.passes) - 1 if self.sum_entry.sums or self.program.cuts else 0
 
     @property
     def norm_weight(self) -> float:
-        """Its factor in the joint norm's square. Even a zero passes on an inf, as a NaN."""
-        return self.share.weight * self.in_norm
+        """The factor on this gradient's sum of squares in the global norm.
+
+        A gradient with the factor 0 is still measured: its inf becomes a NaN, and skips the step.
+        """
+        return self.sum_entry.weight * self.in_norm
 
     @property
     def properties(self) -> tuple[float, ...]:
         """The values of the graph's ``property`` leaves."""
-        return *self.place, EPSILON[self.buffers[PARAM].dtype], *self.identity.shape
+        return *self.place, EPSILON[self.buffers[PARAM].dtype], *self.placement.shape
 
     @property
     def written(self) -> list[int]:
-        """The arrays that it alone writes, which a per-optimizer slot is not."""
-        stored = [k for k, _ in self.program.stores if k not in dict(self.program.shared_stores)]
-        companions = (self.formats[operand].companion for operand in stored)
-        history = [len(self.specs) - 1] if self.program.catch_up else []
-        return [*map(self.outputs.__getitem__, stored), *filter(None, companions), *history]
+        """The positions of the arrays that the job writes, apart from per-optimizer slots."""
+        program = self.setting.plan.program
+        shared = dict(program.shared_stores)
+        stored = [k for k, _ in program.stores if k not in shared]
+        written = [self.outputs[k] for k in stored]
+        written += filter(None, [self.formats[k].companion for k in stored])
+        if program.catch_up:
+            written.append(len(self.specs) - 1)  # A deferred table's history.
+        return written
 
     @property
     def noisy(self) -> bool:
-        return any(self.formats[operand].noisy for operand, _ in self.program.stores)
+        """True if the job stores anything with stochastic rounding."""
+        return needs_noise(self.setting.plan.program, self.formats)
 
     @property
     def key(self) -> int:
-        """The tensor's key to its noise, as an int32."""
-        key = tensor_key(self.setting.values["seed"], self.identity.position) + self.salt
+        """The seed of this parameter's rounding noise, as an int32."""
+        key = tensor_key(self.setting.values["seed"], self.placement.position) + self.live.salt
         return key if key < 2**31 else key - 2**32
 
     @property
     def counts_idle(self) -> bool:
+        """True if the step count also advances when the parameter has no gradient."""
         return self.setting.recipe.rule.policy.count != "tensor"
 
     @property
     def sweeps(self) -> bool:
-        """Whether a sparse gradient's update must visit the rows that it does not list."""
-        return self.sparse is not None and not self.setting.skips_unlisted_rows
+        """True if the gradient is sparse, but the update must visit the unlisted rows too."""
+        return self.live.sparse is not None and not self.setting.skips_unlisted_rows
 
     def level(self, array: int) -> Level:
-        """Return an array's level as the passes see it."""
-        return self.program.levels[array] if array in self.scratch else self.specs[array].level
+        """Return the axes along which an array varies, as the passes see it."""
+        program = self.setting.plan.program
+        is_scratch = program.first_scratch <= array < len(program.levels)
+        return program.levels[array] if is_scratch else self.specs[array].level
 
     def name(self, array: int) -> str:
-        """Name one of the arrays for a message. -1 is the count."""
-        return f"the step count of {self.label}" if array < 0 else self.names[array]
+        """Name one of the arrays for a message. Position -1 is the step count."""
+        return count_name(self.label) if array < 0 else self.names[array]
+
+
+def count_name(label: str) -> str:
+    """Name a parameter's step count for a message."""
+    return f"the step count of {label}"
+
+
+def needs_noise(program: Program, formats: Sequence[Format]) -> bool:
+    """Return True if a program stores any operand with stochastic rounding."""
+    return any(formats[operand].noisy for operand, _ in program.stores)
 
 
 def operand_specs(setting: Setting, shape: tuple[int, ...]) -> list[ArraySpec]:
-    """List what each of a program's operands must be, if none is encoded."""
+    """List the required shape and types of a program's operands, if none has an 8-bit encoding."""
     slots = (spec_of(slot, len(shape)).of_whole(shape) for slot in setting.plan.slots.values())
     scratch = (ArraySpec(one.level, keepdims=True) for one in setting.plan.program.scratch)
     return [ELEMENTS, ELEMENTS, *slots, *scratch]
 
 
-def setting_for(setting: Setting, label: str, param: Any) -> Setting:
-    """Return the setting for one parameter, or raise an error if its rule cannot take it."""
+def setting_for(setting: Setting, label: str, param: Array) -> Setting:
+    """Return the setting for one parameter, or raise an error if the rule cannot update it."""
     setting = prefix_errors(f"{label}:", setting.for_ndim, param.ndim)
     if (setting.plan.by_ndim or setting.plan.program.cuts) and "complex" in str(param.dtype):
         name = setting.recipe.name.capitalize()
@@ -170,8 +221,11 @@ def setting_for(setting: Setting, label: str, param: Any) -> Setting:
     return setting
 
 
-def prefix_errors(name: str, function: Callable[..., T], *args: Any) -> T:
-    """Call a function whose errors are the rest of a sentence, and start them with a name."""
+def prefix_errors(name: str, function: Callable[[*Args], T], *args: *Args) -> T:
+    """Call a function, and put ``name`` in front of the message of a validation error from it.
+
+    The function's messages leave out their subject, as "has shape (2,), expected (3,)" does.
+    """
     try:
         return function(*args)
     except (TypeError, ValueError, IndexError) as error:
@@ -179,49 +233,53 @@ def prefix_errors(name: str, function: Callable[..., T], *args: Any) -> T:
 
 
 def describe(
-    framework: Framework, array: Any, name: str, dtypes: Sequence[str] = FLOAT_TYPES
+    framework: Framework, array: Array, name: str, dtypes: Sequence[str] = FLOAT_TYPES
 ) -> Buffer:
-    """Describe an array of one of these types, or raise an error that starts with its name."""
-    buffer: Buffer = prefix_errors(name, framework.describe, array)
+    """Describe an array. An error names it if it is unusable or has none of these types."""
+    buffer = prefix_errors(name, framework.describe, array)
     if buffer.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {buffer.dtype}, not one of {', '.join(dtypes)}")
     return buffer
 
 
-def _describe_scratch(job: Job, k: int, param: Buffer) -> Buffer:
-    """Describe an array that each step will make, in C order. It has no address yet."""
-    wide = job.program.scratch[k - job.scratch.start].wide
-    dtype = namespace.widest(job.arrays[PARAM]) if wide else compute_type(param.dtype)
-    shape = job.specs[k].shape(param.shape)
-    strides = tuple(ITEM_BYTES[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Buffer(dtype, shape, strides, None, device=param.device)
+def _scratch_of(program: Program) -> range:
+    return range(program.first_scratch, len(program.levels))
 
 
-def describe_arrays(framework: Framework, job: Job) -> None:
-    job.buffers, scratch = [], job.scratch
-    for k, (array, name, spec) in enumerate(zip(job.arrays, job.names, job.specs, strict=True)):
-        job.buffers.append(
-            _describe_scratch(job, k, job.buffers[PARAM])
-            if k in scratch
-            else describe(framework, array, name, spec.dtypes)
-        )
+def describe_arrays(
+    framework: Framework,
+    program: Program,
+    arrays: Sequence[Array],
+    specs: Sequence[ArraySpec],
+    names: Sequence[str],
+) -> list[Buffer]:
+    """Describe a job's arrays. Scratch is not allocated yet, so it gets C order and no address."""
+    buffers, scratch = list[Buffer](), _scratch_of(program)
+    for k, (array, name, spec) in enumerate(zip(arrays, names, specs, strict=True)):
+        if k not in scratch:
+            buffers.append(describe(framework, array, name, spec.dtypes))
+            continue
+        param, wide = buffers[PARAM], program.scratch[k - scratch.start].wide
+        dtype = namespace.widest(arrays[PARAM]) if wide else compute_type(param.dtype)
+        shape = spec.shape(param.shape)
+        strides = tuple(ITEM_BYTES[dtype] * math.prod(shape[a + 1 :]) for a in range(len(shape)))
+        buffers.append(Buffer(dtype, shape, strides, None, device=param.device))
+    return buffers
 
 
-def check(framework: Framework, job: Job) -> None:
-    """Raise an error for any of a job's described arrays that does not fit."""
-    param = job.buffers[PARAM]
+def check(job: Job) -> None:
+    """Raise an error if any of a job's arrays has the wrong shape or device, or is read-only."""
+    param, sparse = job.buffers[PARAM], job.live.sparse
     written = [*job.written, *(job.outputs[k] for k, _ in job.program.shared_stores)]
     for k, (buffer, spec) in enumerate(zip(job.buffers, job.specs, strict=True)):
         shape = spec.shape(param.shape)
-        if k == GRAD and job.sparse is not None:
-            _check_rows(job, job.sparse)
-            rows = (
-                math.prod(job.sparse.ids.shape) if job.sparse.sources is None else buffer.shape[0]
-            )
-            shape = (rows, *shape[len(job.sparse.leading) :])
+        if k == GRAD and sparse is not None:
+            _check_rows(job, sparse)
+            rows = math.prod(sparse.ids.shape) if sparse.sources is None else buffer.shape[0]
+            shape = (rows, *shape[len(sparse.leading) :])
         if buffer.shape != shape:
             raise ValueError(f"{job.name(k)} has shape {buffer.shape}, expected {shape}")
-        # What must be float64 is kept on the host for a device that lacks that type.
+        # An array that must be float64 stays on the host if the device lacks that type.
         left_on_host = spec.dtypes == ("float64",) and buffer.device == "cpu"
         if buffer.device != param.device and spec.level.axes and not left_on_host:
             raise ValueError(f"{job.name(k)} is on {buffer.device}, expected {param.device}")
@@ -229,19 +287,36 @@ def check(framework: Framework, job: Job) -> None:
             raise ValueError(f"{job.name(k)} is read-only")
         if spec.block and shape[-1] > 1 and 0 not in shape and buffer.strides[-1] != 4:
             raise ValueError(f"{job.name(k)} must be contiguous along its last axis")
-    if job.count is not None:
-        job.count_buffer = describe(framework, job.count, job.name(-1))
-    described = [*job.buffers, *([job.count_buffer] if job.count_buffer else [])]
-    job.fallback_reason = next(
-        (buffer.fallback_reason for buffer in described if buffer.fallback_reason), None
-    )
-    if not job.fallback_reason and any(b.device != param.device for b in job.buffers):
-        job.fallback_reason = "a slot is not on the parameter's device"
+
+
+def with_sums(jobs: list[Job]) -> tuple[list[Job], Sums | None]:
+    """Give each job that has totals or monitored norms an entry in one new :class:`Sums`.
+
+    This is for a single process. A step on several ranks takes its entries from ``Ranks``.
+    """
+    if not any(job.program.totals or job.program.norms for job in jobs):
+        return jobs, None
+    sums, entered = Sums(), []
+    for job in jobs:
+        has_sums = job.program.totals or job.program.norms
+        entered.append(replace(job, sum_entry=sums.enter(job.setting.plan)) if has_sums else job)
+    return entered, sums
+
+
+def why_no_kernels(job: Job) -> str | None:
+    """Return the reason why no compiled back end can take a job, or ``None`` if there is none."""
     if job.setting.differentiable:
-        job.fallback_reason = NEEDS_AUTOGRAD
+        return NEEDS_AUTOGRAD
+    for buffer in (*job.buffers, job.count_buffer):
+        if buffer and buffer.fallback_reason:
+            return buffer.fallback_reason
+    if len({buffer.device for buffer in job.buffers}) > 1:
+        return "a slot is not on the parameter's device"
+    return None
 
 
 def _check_rows(job: Job, gradient: Sparse) -> None:
+    """Refuse a sparse gradient that does not suit the parameter's shape or its rule."""
     name, shape, leading = job.name(GRAD), job.buffers[PARAM].shape, gradient.leading
     if not shape:
         raise ValueError(f"{name} is sparse, but a parameter without axes has no rows")
@@ -264,17 +339,21 @@ def _check_rows(job: Job, gradient: Sparse) -> None:
 
 def check_row_range(job: Job) -> None:
     """Raise an error for a row number that is out of range. On a GPU, this waits."""
-    if job.sparse is not None and job.sparse.entries and job.buffers[GRAD].device != "meta":
-        ids, leading = job.sparse.ids, job.sparse.leading
+    if (
+        job.live.sparse is not None
+        and job.live.sparse.entries
+        and job.buffers[GRAD].device != "meta"
+    ):
+        ids, leading = job.live.sparse.ids, job.live.sparse.leading
         for row in (int(ids.min()), int(ids.max())):
             prefix_errors(job.name(GRAD), check_row, row, math.prod(leading))
 
 
 def may_skip(jobs: Iterable[Job]) -> bool:
-    """Tell whether a GPU that runs these jobs may find a reason to skip the step."""
+    """Return True if a GPU that runs these jobs may decide by itself to skip the step."""
     return any(
-        j.sparse
-        or j.share.sums
+        j.live.sparse
+        or j.sum_entry.sums
         or j.program.totals
         or j.takes_found_inf
         or j.setting.on_device
@@ -284,15 +363,17 @@ def may_skip(jobs: Iterable[Job]) -> bool:
 
 
 def many_and_small(jobs: Sequence[Job]) -> bool:
-    """Tell whether a step's bookkeeping takes long enough to be worth optimized code."""
+    """Return True if per-job overhead dominates, so the code that walks the jobs is optimized."""
     elements = sum(math.prod(job.buffers[GRAD].shape) for job in jobs)
     return len(jobs) > _FEW_JOBS and elements < len(jobs) * _SMALL_JOB
 
 
 def check_row(row: int, height: int) -> None:
+    """Raise an ``IndexError``, for :func:`prefix_errors`, if a table has no such row."""
     if not 0 <= row < height:
         raise IndexError(f"lists row {row}, which is out of range for {height} rows")
 
 
 def keys_fit(height: int, count: int) -> bool:
+    """Return True if ``count`` entries for ``height`` rows can be packed into sort keys."""
     return height * count < 1 << (KEY_BITS - 1)

@@ -10,7 +10,7 @@ from enum import auto
 from typing import Any, Protocol
 
 from stepwell.graph.levels import Level
-from stepwell.jobs.sums import Share, Sums
+from stepwell.jobs.sums import SumEntry, Sums
 from stepwell.jobs.words import Words
 
 
@@ -45,7 +45,7 @@ class Ranks(Protocol):
         monitor: Whether they end a step by adding up their shards' norms.
     """
 
-    shares: Sequence[Share]
+    sum_entries: Sequence[SumEntry]
     sums: Sums
     agree: bool
     call: bool

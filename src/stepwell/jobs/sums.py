@@ -16,7 +16,7 @@ from stepwell.plan.trace import Plan
 NORMS = -1  # In place of a pass's number, for the sums that a monitor keeps.
 
 
-class Share(NamedTuple):
+class SumEntry(NamedTuple):
     """How one process's part of a parameter enters into sums.
 
     Attributes:
@@ -29,6 +29,9 @@ class Share(NamedTuple):
     weight: float = 1.0
     sums: Sums | None = None
     start: int = 0
+
+
+NO_SUMS = SumEntry()  # For a job whose sums concern no other job, rank or monitor.
 
 
 def _on(device: Device | None) -> AbstractContextManager[object]:
@@ -50,7 +53,7 @@ class Sums:
         self._sent: dict[tuple[Device | None, int, TotalKey], tuple[Any, Any]] = {}
         self._expected: list[Callable[[], None]] = []
 
-    def enter(self, plan: Plan, weight: float = 1.0) -> Share:
+    def enter(self, plan: Plan, weight: float = 1.0) -> SumEntry:
         """Make room for a parameter."""
         program, start = plan.program, self._size
         self._size += len(program.sums)
@@ -58,7 +61,7 @@ class Sums:
         for key, i, number in zip(plan.totals, program.totals, program.total_passes, strict=True):
             parts = self._totals.setdefault(number, {}).setdefault(key, [])
             parts.append((start + program.sums.index(i), weight))
-        return Share(weight, self, start)
+        return SumEntry(weight, self, start)
 
     def on_host(self) -> np.ndarray:
         """Return the array for jobs that the host runs."""

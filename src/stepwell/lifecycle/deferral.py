@@ -10,8 +10,9 @@ from stepwell.engine.owner import ReadOnlyOwner
 from stepwell.engine.phases import Step
 from stepwell.formats.dtypes import compute_type
 from stepwell.formats.registry import holds
-from stepwell.jobs.arrays import Framework, Identity, Sparse, computing
+from stepwell.jobs.arrays import Framework, Sparse, computing
 from stepwell.jobs.job import describe, setting_for
+from stepwell.jobs.placement import Placement
 from stepwell.plan.average import VISITS
 from stepwell.plan.deferred.plans import (
     HISTORY,
@@ -48,8 +49,8 @@ class _Owner(ReadOnlyOwner):
         super().__init__([label])
         self._position = position
 
-    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
-        return Identity(self._position + _NOISE_OFFSET, shape)
+    def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
+        return Placement(self._position + _NOISE_OFFSET, shape)
 
 
 class Deferral:

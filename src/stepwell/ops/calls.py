@@ -7,16 +7,26 @@ import numpy as np
 
 from stepwell.backends.choice import Backends
 from stepwell.engine import overlap
-from stepwell.engine.batching import make_batches, share_sums
+from stepwell.engine.batching import make_batches
 from stepwell.engine.phases import BoundSchedule
 from stepwell.engine.rows import Rows
 from stepwell.engine.slow_paths import SlowPathWarnings
 from stepwell.formats.dtypes import FLOAT_TYPES
 from stepwell.formats.format import Format
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
-from stepwell.jobs.arrays import Buffer, Framework, Identity, Sparse
+from stepwell.jobs.arrays import Buffer, Framework, Sparse
 from stepwell.jobs.batch import Compiled
-from stepwell.jobs.job import Job, check, describe, describe_arrays, operand_specs, prefix_errors
+from stepwell.jobs.job import (
+    Job,
+    StepArrays,
+    check,
+    describe,
+    describe_arrays,
+    operand_specs,
+    prefix_errors,
+    with_sums,
+)
+from stepwell.jobs.placement import Placement
 from stepwell.ops import replays, shortcuts
 from stepwell.ops.libraries import empty_like, framework_of, gradient
 from stepwell.plan.settings import Setting
@@ -77,12 +87,12 @@ def run(
     operands = [Argument(name, array, out_name, out) for (name, out_name), array, out in arrays]
     framework = framework_of(inputs[PARAM])
     job, results = _job(framework, setting, grad, operands, counted, lr)
-    job.step, job.new, job.salt = step or 1.0, new, salt
+    job.live.step, job.live.new, job.live.salt = step or 1.0, new, salt
     likeness = replays.likeness(framework, job)
     if likeness is None or not (bound := replays.replay(likeness, job)):
         bound = _launch(framework, job)
     if likeness is not None and isinstance(bound.batches[0], Compiled):
-        as_given = key is not None and job.arrays[GRAD] is grad
+        as_given = key is not None and job.live.arrays[GRAD] is grad
         if as_given and (made := shortcuts.shortcut(bound, job, inputs, outs)):
             replays.keep(kept, key, [made])
         else:
@@ -133,9 +143,9 @@ def _job(
             names.append(operand.out_name)
             specs.append(specs[k])
     formats = _formats(setting, inputs, names, counted=counted)
-    identity = Identity(0, inputs[PARAM].shape)
-    job = Job(setting, arrays, specs, names, tuple(outputs), formats, identity, sparse)
-    describe_arrays(framework, job)
+    buffers = describe_arrays(framework, setting.plan.program, arrays, specs, names)
+    live, placement = StepArrays(arrays, sparse), Placement(0, inputs[PARAM].shape)
+    job = Job(setting, live, buffers, specs, names, tuple(outputs), formats, placement)
     _check_distinct(job)
     _check_apart(framework, job, "lr", lr)
     _check_apart(framework, job, "grad", rows)
@@ -180,9 +190,9 @@ def _check_distinct(job: Job) -> None:
     The later overlap check compares addresses, so it would miss such an array.
     """
     for k in (k for k in job.written if job.buffers[k].address is None):
-        for other, array in enumerate(job.arrays):
+        for other, array in enumerate(job.live.arrays):
             is_update = {k, other} == {PARAM, GRAD} and job.names[PARAM] == job.names[GRAD]
-            if array is job.arrays[k] and other != k and not is_update:
+            if array is job.live.arrays[k] and other != k and not is_update:
                 raise ValueError(f"{job.name(other)} and {job.name(k)} overlap in memory")
 
 
@@ -215,12 +225,12 @@ def _launch(framework: Framework, job: Job) -> BoundSchedule:
         is_update = job.names[PARAM] == job.names[GRAD] and {a.array, b.array} == {PARAM, GRAD}
         return is_update and overlap.same_view(a.buffer, b.buffer)
 
-    check(framework, job)
-    sums = share_sums([job])
-    batches = make_batches(framework, [job], _BACKENDS, may_share)
+    check(job)
+    jobs, sums = with_sums([job])
+    (job,), batches = make_batches(framework, jobs, _BACKENDS, may_share)
     # Python shows each warning only once, since its text and line repeat.
     SlowPathWarnings().check(job)
-    written = [job.arrays[k] for k in job.written] if _BACKENDS[job.backend].compiled else []
+    written = [job.live.arrays[k] for k in job.written] if _BACKENDS[job.backend].compiled else []
     bound = BoundSchedule(batches, framework.note_writes, sums=sums)
     if not bound.run(written):
         raise RuntimeError("the gradient changed while the operator was checking it")

@@ -83,8 +83,8 @@ def likeness(framework: Framework, job: Job) -> Hashable | None:
             if meets and not (is_update and {k, other} == {PARAM, GRAD}):
                 return None
     forms: list[Hashable] = [(b.dtype, b.shape, b.strides, b.writable) for b in buffers]
-    if job.sparse:
-        forms[GRAD] = framework.locate(job.sparse)[2]
+    if job.live.sparse:
+        forms[GRAD] = framework.locate(job.live.sparse)[2]
     return id(framework), setting.plan, setting.lazy, job.formats, job.outputs, *forms
 
 
@@ -99,7 +99,9 @@ def replay(key: Hashable, job: Job) -> BoundSchedule | None:
     SlowPathWarnings().check(job)
     (batch,) = bound.batches
     assert isinstance(batch, Compiled)
-    return bound if batch.reuse(job) and bound.run([job.arrays[k] for k in job.written]) else None
+    return (
+        bound if batch.reuse(job) and bound.run([job.live.arrays[k] for k in job.written]) else None
+    )
 
 
 def keep(kept: dict[Hashable, T], key: Hashable, value: T) -> None:

@@ -94,8 +94,9 @@ def shortcut(
     Returns ``None`` unless its arrays are plain NumPy arrays, and it needed no extra ones.
     """
     separate = [out for array, out in zip(inputs, outs, strict=True) if out is not array]
-    given = [*job.arrays, *(out for out in outs if out is not None)]
-    if len(job.arrays) != 1 + len(inputs) + len(separate) or {*map(type, given)} != {np.ndarray}:
+    arrays = job.live.arrays
+    given = [*arrays, *(out for out in outs if out is not None)]
+    if len(arrays) != 1 + len(inputs) + len(separate) or {*map(type, given)} != {np.ndarray}:
         return None
     (batch,), first = bound.batches, 1 + len(inputs)
     assert isinstance(batch, Compiled)

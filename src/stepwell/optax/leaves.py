@@ -13,8 +13,8 @@ from stepwell.backends.library.evaluation import Evaluation
 from stepwell.formats import stochastic
 from stepwell.formats.dtypes import EPSILON, compute_type
 from stepwell.graph.nodes import GRAD, PARAM, Node, TotalKey
-from stepwell.jobs.arrays import Identity
 from stepwell.jobs.batch import Batch
+from stepwell.jobs.placement import Placement
 from stepwell.plan.trace import Plan
 from stepwell.types import Array
 
@@ -75,7 +75,7 @@ class Leaf:
             # Return the change that leads to the rounded weight, so that adding it loses nothing.
             weight, codec = self.arrays[PARAM] if operand == PARAM else None, Codec(value)
             start = 0.0 if weight is None else codec.to_float(weight)
-            index = codec.indices((), like.shape, Identity(0, like.shape))
+            index = codec.indices((), like.shape, Placement(0, like.shape))
             random = codec.noise(index, self.key, self.taken + 1, operand).each
             rounded = stochastic.rounded(codec, codec.to_float(start + value), dtype.name, random)
             value = codec.straight_through(codec.to_float(value), rounded - start)

@@ -20,7 +20,7 @@ from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Backend, Batch, Compiled, Spans
-from stepwell.jobs.job import Job, keys_fit, many_and_small
+from stepwell.jobs.job import Job, keys_fit, many_and_small, why_no_kernels
 from stepwell.jobs.words import ABSENT, bits
 from stepwell.plan.program import Partial, Pass, Program
 from stepwell.plan.settings import Setting
@@ -47,7 +47,7 @@ class Cpu(Backend):
     def refuses(self, framework: Framework, job: Job) -> str | None:
         if job.buffers[PARAM].on_gpu:
             return f"it is on {job.buffers[PARAM].device}"
-        if fallback_reason := job.fallback_reason or permission.why_no_jit():
+        if fallback_reason := why_no_kernels(job) or permission.why_no_jit():
             return fallback_reason
         if any(b.dtype == "float16" for b in job.buffers) and not jit.host().converts_float16:
             return "this CPU has no float16 instructions"
@@ -116,9 +116,9 @@ class CpuBatch(Compiled):
         self._first_record, self._first_floats = self._jobs[0].data, self._jobs[0].view(float).data
         first_layout = arrangements[0].layout
         self._first_key_word = key_word(first_layout) if first_layout.noisy else 0
-        self._first_unsalted_key = jobs[0].key - jobs[0].salt if first_layout.noisy else 0
+        self._first_unsalted_key = jobs[0].key - jobs[0].live.salt if first_layout.noisy else 0
         self._jobs[:, JobWord.SUMS] = _address(self._sums) + 8 * most_sums * np.arange(len(jobs))
-        self._shares = [job.share for job in jobs]  # Their sums are written by address.
+        self._shares = [job.sum_entry for job in jobs]  # Their sums are written by address.
         for record, (_, sums, start) in zip(self._jobs, self._shares, strict=True):
             if sums:
                 record[JobWord.SUMS] = _address(sums.on_host()) + 8 * start
@@ -143,15 +143,15 @@ class CpuBatch(Compiled):
                 self._work += a.height * a.width
             if job.scratch:
                 self._with_scratch.append((job, a.layout, record))
-            if job.sparse is not None:
+            if job.live.sparse is not None:
                 self.tables[job.index] = _SparseJob(record, a, ITEM_BYTES[job.buffers[GRAD].dtype])
         widest = max((max(table.width, TILE) for table in self.tables.values()), default=0)
         launch[Launch.SCRATCH_BYTES] = widest and (widest * 8 + 255) // 128 * 128
         launch[Launch.MERGE] = cache.address("merge", None, write_merge) if self.tables else 0
         self._reserve_partials()
         for job in jobs:
-            if job.sparse is not None:
-                self.set_rows(job.index, job.sparse, framework.locate(job.sparse)[0])
+            if job.live.sparse is not None:
+                self.set_rows(job.index, job.live.sparse, framework.locate(job.live.sparse)[0])
 
     def _record(self, job: Job, arrangement: Arrangement) -> list[int]:
         layout, words, height, width = arrangement
@@ -178,13 +178,16 @@ class CpuBatch(Compiled):
                     LEAST_ROWS if any(_along_rows(job, one) for one in job.program.passes) else 1,
                 ),
             )
-        record[JobWord.NUMBERS], record[JobWord.NEW] = job.setting.numbers.buffer_info()[0], job.new
+        record[JobWord.NUMBERS], record[JobWord.NEW] = (
+            job.setting.numbers.buffer_info()[0],
+            job.live.new,
+        )
         if count := job.count_buffer:
             record[JobWord.COUNT], record[JobWord.COUNT_BYTES] = (
                 count.address or 0,
                 ITEM_BYTES[count.dtype],
             )
-        record[JobWord.COUNTS_IDLE], record[JobWord.STEP] = job.counts_idle, bits(job.step)
+        record[JobWord.COUNTS_IDLE], record[JobWord.STEP] = job.counts_idle, bits(job.live.step)
         self._referred_to += [kernel, properties := array("d", job.properties)]
         record[JobWord.PROPERTIES] = properties.buffer_info()[0]
         record[JobWord.VETTED] = job.gradient_address
@@ -224,9 +227,13 @@ class CpuBatch(Compiled):
 
     def reuse(self, job: Job) -> bool:
         self.point_at(
-            job.setting, [b.address or 0 for b in job.buffers], job.step, job.new, job.salt
+            job.setting,
+            [b.address or 0 for b in job.buffers],
+            job.live.step,
+            job.live.new,
+            job.live.salt,
         )
-        rows = job.sparse
+        rows = job.live.sparse
         return rows is None or self.set_rows(job.index, rows, self._framework.locate(rows)[0])
 
     def point_at(
@@ -307,7 +314,7 @@ class CpuBatch(Compiled):
     def run_pass(self, number: int) -> None:
         copies = []
         for job, layout, record in self._with_scratch:
-            if job.active and number < len(job.program.cuts):
+            if job.live.active and number < len(job.program.cuts):
                 copies += self._place_scratch(job, layout, record, number)
         self._launch[Launch.ROUND] = number
         self._call(Mode.REDUCE, self._work)
@@ -319,7 +326,7 @@ class CpuBatch(Compiled):
     ) -> list[Copies]:
         addresses, copies = record[JobWord.ADDRESSES :], []
         if number == 0:
-            scratch = job.arrays[job.scratch.start : job.scratch.stop]
+            scratch = job.live.arrays[job.scratch.start : job.scratch.stop]
             address = self._framework.device(scratch[0]).address
             addresses[job.scratch.start : job.scratch.stop] = list(map(address, scratch))
         tasks = -(-record[JobWord.UNITS] // record[JobWord.CHUNK])

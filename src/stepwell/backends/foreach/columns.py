@@ -106,14 +106,14 @@ class Columns:
                 return [jobs[0].compute == "float32"]
             case "fact" if detail == "scale":
                 return [self._scale]
-            case "fact" if jobs[0].count is None:
-                return [job.step for job in jobs]
+            case "fact" if jobs[0].live.count is None:
+                return [job.live.step for job in jobs]
             case "fact":
-                return [count + 1 for count in self._read([job.count for job in jobs])]
+                return [count + 1 for count in self._read([job.live.count for job in jobs])]
             case "load":
-                return self._read([job.arrays[detail] for job in jobs])
+                return self._read([job.live.arrays[detail] for job in jobs])
             case "new":
-                return [bool(job.new >> detail & 1) for job in jobs]
+                return [bool(job.live.new >> detail & 1) for job in jobs]
             case "property":
                 return [float(job.properties[detail]) for job in jobs]
             case "summed":
@@ -135,5 +135,5 @@ class Columns:
         keys = noise.step_key(codec, keys, codec.to_int(steps))
         if op == "draw":
             return list(noise.shared_draw(codec, keys, operand).tolist())
-        origins = codec.to_int(np.array([job.identity.origin for job in self.jobs], np.int64))
+        origins = codec.to_int(np.array([job.placement.origin for job in self.jobs], np.int64))
         return list((keys + noise.spread(origins)).tolist())

@@ -60,7 +60,7 @@ class Stage(NamedTuple):
 def runs_whole(job: Job) -> bool:
     """Tell whether a job can run as one stage, because only the device needs its reductions."""
     program, graph = job.program, job.program.graph
-    if job.identity.offsets or program.totals or job.setting.plan.calls:
+    if job.placement.offsets or program.totals or job.setting.plan.calls:
         return False
     if any(isinstance(spec.level, Shaped) for spec in job.specs):
         return False
@@ -80,7 +80,7 @@ def form_of(job: Job) -> Form:
         tuple(BLOCKS if spec.block else spec.level for spec in job.specs),
         job.formats,
         job.outputs,
-        job.active and 0 not in param.shape and job.buffers[GRAD].address == param.address,
+        job.live.active and 0 not in param.shape and job.buffers[GRAD].address == param.address,
         param.device != "cpu",
     )
 

@@ -28,7 +28,7 @@ class InterpretedBatch(Batch):
 
     def __init__(self, framework: Framework, jobs: Sequence[Job]) -> None:
         self._framework, self._jobs, self._scale = framework, jobs, 1.0
-        for sums in filter(None, (job.share.sums for job in jobs)):
+        for sums in filter(None, (job.sum_entry.sums for job in jobs)):
             sums.on_host()  # So that the totals arrive here, even if every job is idle.
 
     def set_scale(self, scale: float) -> None:
@@ -36,7 +36,7 @@ class InterpretedBatch(Batch):
 
     def measure(self) -> float:
         total = 0.0
-        for job in (job for job in self._jobs if job.active and job.program.measure):
+        for job in (job for job in self._jobs if job.live.active and job.program.measure):
             with computing_on(self._framework, job):
                 g = self._gradient(job)[1]
                 squares = _squares(job, g)
@@ -47,14 +47,14 @@ class InterpretedBatch(Batch):
         return total
 
     def run_pass(self, number: int) -> None:
-        for job in (job for job in self._jobs if job.active and number < job.early_passes):
+        for job in (job for job in self._jobs if job.live.active and number < job.early_passes):
             with computing_on(self._framework, job):
                 self._run_early(job, number)
 
     def _run_early(self, job: Job, number: int) -> None:
         one = job.program.passes[number]
         view, evaluation = self._open(job, number)
-        if job.share.sums:
+        if job.sum_entry.sums:
             _note(job, one.sums, evaluation.values(one.sums))
         for k, op, source in one.partials:
             node = Node(op, (source,), job.specs[k].level)
@@ -66,36 +66,36 @@ class InterpretedBatch(Batch):
             program = job.program
             with computing_on(self._framework, job, grad=job.setting.differentiable):
                 # An empty shard's scalar slots must keep up with those of the other shards.
-                if job.active and (0 not in job.buffers[PARAM].shape or program.commit.stores):
+                if job.live.active and (0 not in job.buffers[PARAM].shape or program.commit.stores):
                     stores = program.passes[-1].stores + program.commit.stores
                     view, evaluation = self._open(job, len(program.passes) - 1)
                     if norms := program.passes[-1].sums:
                         with computing_on(self._framework, job):
                             _note(job, norms, evaluation.values(norms))
                     if program.catch_up and program.catch_up.records:
-                        record(program.catch_up, job.arrays[-1], evaluation)
+                        record(program.catch_up, job.live.arrays[-1], evaluation)
                     _store(view, evaluation, stores)
-                if not job.active and program.idle.stores:
+                if not job.live.active and program.idle.stores:
                     view = View(self._framework, job)
                     _store(view, view.evaluation(program.nodes, 1.0, view.get), program.idle.stores)
-                if job.count is not None and (job.active or job.counts_idle):
-                    job.count += 1
+                if job.live.count is not None and (job.live.active or job.counts_idle):
+                    job.live.count += 1
 
     def _gradient(self, job: Job) -> tuple[tuple[Any, ...], Any]:
         """Return an index of the rows that a sparse gradient covers, and the gradient there."""
-        values = self._framework.real(job.arrays[GRAD])
-        if job.sparse is None:
+        values = self._framework.real(job.live.arrays[GRAD])
+        if job.live.sparse is None:
             return (), values
-        sources, weights = job.sparse.sources, job.sparse.weights
+        sources, weights = job.live.sparse.sources, job.live.sparse.weights
         values = namespace.convert(
             values if sources is None else values[sources], job.compute, values
         )
         if weights is not None:
             factors = namespace.convert(weights, job.compute, values)
             values = values * factors.reshape((-1, *[1] * (values.ndim - 1)))
-        ids, values = self._framework.merge(job.sparse.ids.reshape(-1), values)
+        ids, values = self._framework.merge(job.live.sparse.ids.reshape(-1), values)
         index = []
-        for size in reversed(job.sparse.leading):
+        for size in reversed(job.live.sparse.leading):
             index.append(ids % max(size, 1))
             ids = ids // max(size, 1)
         return tuple(reversed(index)), values
@@ -104,8 +104,8 @@ class InterpretedBatch(Batch):
         program, plan = job.program, job.program.catch_up
         assert plan is not None
         values = {k: Stored(view).load(k) for k in program.loads(program.passes[-1]) if k != GRAD}
-        end = int(job.arrays[program.nodes[plan.end].index])
-        return Gaps(plan, job.arrays[-1], end, view.like, job.compute).closed(values)
+        end = int(job.live.arrays[program.nodes[plan.end].index])
+        return Gaps(plan, job.live.arrays[-1], end, view.like, job.compute).closed(values)
 
     def _open(self, job: Job, passes: int) -> tuple[View, Evaluation]:
         """Prepare to evaluate what follows so many passes."""
@@ -126,8 +126,8 @@ class InterpretedBatch(Batch):
             return value * 1 if job.setting.differentiable else value
 
         evaluation = view.evaluation(program.nodes, self._scale, load)
-        if job.share.sums:
-            totals = job.share.sums.on_host()[job.share.start :].tolist()
+        if job.sum_entry.sums:
+            totals = job.sum_entry.sums.on_host()[job.sum_entry.start :].tolist()
             for i in (i for one in program.passes[:passes] for i in one.sums):
                 evaluation.known[i] = totals[program.sums.index(i)]
         return view, evaluation
@@ -139,9 +139,9 @@ def _squares(job: Job, g: Any) -> float:
 
 
 def _note(job: Job, sums: Sequence[int], values: Sequence[Any]) -> None:
-    if job.share.sums:
-        places = [job.share.start + job.program.sums.index(i) for i in sums]
-        job.share.sums.on_host()[places] = list(map(float, values))
+    if job.sum_entry.sums:
+        places = [job.sum_entry.start + job.program.sums.index(i) for i in sums]
+        job.sum_entry.sums.on_host()[places] = list(map(float, values))
 
 
 def _store(view: View, evaluation: Evaluation, stores: Stores) -> None:

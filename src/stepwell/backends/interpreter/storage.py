@@ -64,7 +64,7 @@ class Stored(OperandStorage[Array]):
 
     def _draw(self, operand: int) -> Noise[Array]:
         job = self._job
-        index = self._codec.indices(self._view.rows, job.buffers[PARAM].shape, job.identity)
+        index = self._codec.indices(self._view.rows, job.buffers[PARAM].shape, job.placement)
         return self._codec.noise(index, job.key, self._view.step(), operand)
 
     def load_encoded(self, operand: int, scales: int, encoding: Encoding) -> Array:

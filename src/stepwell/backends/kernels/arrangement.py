@@ -61,19 +61,19 @@ class Arrangement(NamedTuple):
 
 def why_no_loops(job: Job) -> str | None:
     """Say why a job cannot be arranged, if so."""
-    if job.sparse is not None and len(job.sparse.leading) > 1 and job.program.by_row:
+    if job.live.sparse is not None and len(job.live.sparse.leading) > 1 and job.program.by_row:
         return "its gradient is sparse in several axes, and its rule goes row by row"
-    if job.sparse is not None and arrange(job) is None:
+    if job.live.sparse is not None and arrange(job) is None:
         return "a gradient that is sparse in several axes needs those axes to be contiguous"
     return None
 
 
 def arrange(job: Job) -> Arrangement | None:
     """Plan a job's loops. ``None`` if the axes that a sparse gradient indexes do not merge."""
-    shape, identity = job.buffers[PARAM].shape, job.identity if job.noisy else None
+    shape, placement = job.buffers[PARAM].shape, job.placement if job.noisy else None
     by_row = job.program.by_row or (block_of(job.formats) > 0 and len(shape) > 1)
-    if job.sparse is not None:
-        walk, depth = "sweep" if job.sweeps else "listed", len(job.sparse.leading)
+    if job.live.sparse is not None:
+        walk, depth = "sweep" if job.sweeps else "listed", len(job.live.sparse.leading)
     else:
         walk, depth = ("rows", 1) if by_row else ("flat", 0)
     found = _arrange(
@@ -87,11 +87,11 @@ def arrange(job: Job) -> Arrangement | None:
         tuple(map(job.level, range(len(job.buffers)))),
         job.outputs,
         job.formats,
-        identity.strides if identity else None,
+        placement.strides if placement else None,
         by_row,
     )
-    if found and identity:
-        return found._replace(words=(*found.words, job.key, identity.origin))
+    if found and placement:
+        return found._replace(words=(*found.words, job.key, placement.origin))
     return found
 
 

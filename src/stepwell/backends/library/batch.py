@@ -29,9 +29,10 @@ class _Member:
         self.context = partial(computing_on, framework, job) if param.on_gpu else nullcontext
         self._scratch, self._host_views = job.scratch, HostViews(framework, job)
         self._kept = {
-            k: framework.allocate(job.arrays[PARAM], job.specs[k], job.buffers[k].dtype, 0)
+            k: framework.allocate(job.live.arrays[PARAM], job.specs[k], job.buffers[k].dtype, 0)
             for k in job.scratch
-            if job.specs[k].level is not Level.ELEMENT and (job.sparse or is_small(job.buffers[k]))
+            if job.specs[k].level is not Level.ELEMENT
+            and (job.live.sparse or is_small(job.buffers[k]))
         }
         self._starts = {
             k: program.scratch[k - job.scratch.start].start
@@ -42,17 +43,19 @@ class _Member:
 
     def start(self, scale: float) -> Operands | None:
         """Give the job its scratch. Returns its side of the work, unless it has no elements."""
-        job, arrays = self.job, self.job.arrays
+        job, arrays = self.job, self.job.live.arrays
         for k in self._scratch:
             if (array := self._kept.get(k)) is None:
                 array = namespace.empty(job.buffers[k].shape, job.buffers[k].dtype, arrays[PARAM])
-                if job.sparse and len(job.sparse.leading) > 1:  # A call sees unlisted elements too.
+                if (
+                    job.live.sparse and len(job.live.sparse.leading) > 1
+                ):  # A call sees unlisted elements too.
                     array[...] = 0
             arrays[k] = array
-        in_numpy, rows, shape = self._host_views.now(), tuple[Any, ...](), job.identity.shape
-        if job.sparse and len(job.sparse.leading) == 1 and not job.sweeps:
-            xp = namespace.of(job.sparse.ids)
-            ids = xp.sort(xp.unique_values(job.sparse.ids))
+        in_numpy, rows, shape = self._host_views.now(), tuple[Any, ...](), job.placement.shape
+        if job.live.sparse and len(job.live.sparse.leading) == 1 and not job.sweeps:
+            xp = namespace.of(job.live.sparse.ids)
+            ids = xp.sort(xp.unique_values(job.live.sparse.ids))
             rows = (np.asarray(ids) if in_numpy else ids,)
             shape = (len(ids), *shape[1:])  # The listed rows are stepped as if they were all.
         self._view = view = View(self._framework, job, rows, in_numpy)
@@ -69,8 +72,8 @@ class _Member:
         view, cut, graph = self._view, self.job.program.cuts[number], self.job.program.graph
         one.evaluation.known |= {i: view.get(k) for k, i in cut.inputs}
         if (job := self.job).program.totals:
-            device = self._framework.device(job.arrays[PARAM])
-            one.evaluation.known |= totals_of(job.program, job.share, number, device)
+            device = self._framework.device(job.live.arrays[PARAM])
+            one.evaluation.known |= totals_of(job.program, job.sum_entry, number, device)
         one.totals = {i: view.get(k) for k, i in cut.partials}
         one.places = {
             i: partial(view.put, k) for k, i in cut.results if graph[i].level is Level.ELEMENT
@@ -107,7 +110,7 @@ class _Member:
         vars(self).pop("_view", None)
         self._stores = []
         for k in self._scratch:
-            self.job.arrays[k] = None
+            self.job.live.arrays[k] = None
 
 
 class LibraryBatch(Batch):
@@ -131,7 +134,7 @@ class LibraryBatch(Batch):
         with self._computing():
             for member in self._members if number == 0 else ():
                 with member.context():
-                    if member.job.active and (one := member.start(self._scale)):
+                    if member.job.live.active and (one := member.start(self._scale)):
                         self._open[member] = one
 
     def run_calls(self, after_pass: int) -> None:

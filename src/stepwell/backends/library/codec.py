@@ -8,7 +8,7 @@ from stepwell.formats.dtypes import TINY
 from stepwell.formats.encoding import Encoding, encodable
 from stepwell.formats.noise import Noise
 from stepwell.jobs import namespace
-from stepwell.jobs.arrays import Identity
+from stepwell.jobs.placement import Placement
 from stepwell.types import Array
 
 
@@ -68,15 +68,15 @@ class Codec:
         hashes = noise.hashed(self, self.bits(self.to_float(values)))
         return hashes.sum(dtype=hashes.dtype)
 
-    def indices(self, rows: Sequence[Array], shape: Sequence[int], identity: Identity) -> Array:
+    def indices(self, rows: Sequence[Array], shape: Sequence[int], placement: Placement) -> Array:
         """Return each element's C-order index in the whole parameter, wrapped to int32.
 
         ``shape`` is that of the local array. If ``rows`` is not empty, it holds an index array for
         each leading axis, and only those rows are numbered.
         """
         rank = len(shape) - len(rows) + bool(rows)
-        index = self.cast(identity.origin, "int64")
-        for axis, (size, stride) in enumerate(zip(shape, identity.strides, strict=True)):
+        index = self.cast(placement.origin, "int64")
+        for axis, (size, stride) in enumerate(zip(shape, placement.strides, strict=True)):
             if axis < len(rows):
                 along, later = rows[axis], rank - 1
             else:

@@ -10,12 +10,12 @@ from stepwell.graph.nodes import FIRST_SLOT, Node
 from stepwell.jobs.arrays import Device, Framework, computing
 from stepwell.jobs.batch import Batch
 from stepwell.jobs.job import Job
-from stepwell.jobs.sums import Share
+from stepwell.jobs.sums import SumEntry
 from stepwell.plan.program import Program
 from stepwell.plan.totals import shared_slots
 
 
-def totals_of(program: Program, share: Share, number: int, device: Device) -> dict[int, Any]:
+def totals_of(program: Program, share: SumEntry, number: int, device: Device) -> dict[int, Any]:
     """Return by node the totals that a pass has summed."""
     found = (i for i in program.totals if i in program.passes[number].sums)
     sums, start = share.sums, share.start
@@ -26,10 +26,10 @@ class _Writer:
     """Works out some slots by one job's program. It keeps none of that job's large arrays."""
 
     def __init__(self, framework: Framework, job: Job) -> None:
-        self._framework, self._setting, self._share = framework, job.setting, job.share
+        self._framework, self._setting, self._share = framework, job.setting, job.sum_entry
         self._compute, self.operands = job.compute, list[int]()
         slots = enumerate(job.setting.plan.slots.values(), FIRST_SLOT)
-        self._slots = {k: job.arrays[k] for k, slot in slots if slot.per == "optimizer"}
+        self._slots = {k: job.live.arrays[k] for k, slot in slots if slot.per == "optimizer"}
         self._like = next(iter(self._slots.values()))
         self._buffer = framework.describe(self._like)
 
@@ -62,7 +62,7 @@ class SharedSlots(Batch):
             for k, name in enumerate(job.setting.plan.slots, FIRST_SLOT):
                 if name not in keys:
                     continue
-                array = job.arrays[job.outputs[k]]
+                array = job.live.arrays[job.outputs[k]]
                 self._arrays.setdefault(keys[name], {})[id(array)] = (
                     array,
                     job.buffers[job.outputs[k]],

@@ -19,7 +19,7 @@ from stepwell.plan.settings import look_up
 def computing_on(
     framework: Framework, job: Job, *, grad: bool = False
 ) -> AbstractContextManager[None]:
-    return computing(framework, job.arrays[PARAM], job.buffers[PARAM], differentiable=grad)
+    return computing(framework, job.live.arrays[PARAM], job.buffers[PARAM], differentiable=grad)
 
 
 def is_small(buffer: Buffer) -> bool:
@@ -40,7 +40,9 @@ class HostViews:
         usable = (
             plain
             and not job.setting.plan.calls
-            and all(b.dtype != "bfloat16" and (job.sparse or is_small(b)) for b in small.values())
+            and all(
+                b.dtype != "bfloat16" and (job.live.sparse or is_small(b)) for b in small.values()
+            )
         )
         self._framework, self._job, self._buffers = framework, job, small if usable else {}
         self._views: dict[int, np.ndarray] = {}
@@ -49,7 +51,7 @@ class HostViews:
         """Return them by position, wherever the job's arrays have moved to."""
         if not self._buffers:
             return {}
-        arrays, host = self._job.arrays, self._framework.device(self._job.arrays[PARAM])
+        arrays, host = self._job.live.arrays, self._framework.device(self._job.live.arrays[PARAM])
         for k, buffer in self._buffers.items():
             if (address := host.address(arrays[k])) != buffer.address or k not in self._views:
                 self._buffers[k] = moved = buffer._replace(address=address)
@@ -80,14 +82,16 @@ class View:
         if in_numpy:
             self.like = np.ndarray(shape, np.uint8, b"0", strides=[0] * len(shape))
         else:
-            self.like = param = framework.real(job.arrays[PARAM])
+            self.like = param = framework.real(job.live.arrays[PARAM])
             if rows:
                 self.like = namespace.broadcast(namespace.convert(0, job.compute, param), shape)
 
     def _find(self, k: int) -> tuple[Any, Any]:
         """Return an array, with all of the parameter's axes, and the index of its visited part."""
         spec = self.job.specs[k]
-        array = self._in_numpy[k] if self._in_numpy else self._framework.real(self.job.arrays[k])
+        array = (
+            self._in_numpy[k] if self._in_numpy else self._framework.real(self.job.live.arrays[k])
+        )
         missing = len(self.job.buffers[PARAM].shape) - array.ndim
         if spec.follows_shards and missing and not spec.block:
             array = array[(..., *[None] * missing)]
@@ -101,13 +105,15 @@ class View:
         array, index = self._find(k)
         value = namespace.convert(value, self.job.buffers[k].dtype, array)
         if self.job.outputs[PARAM] == k:  # The array that was found may be a copy.
-            self._framework.assign(self.job.arrays[k], index, value)
+            self._framework.assign(self.job.live.arrays[k], index, value)
         else:
             array[index] = value
 
     def step(self) -> Any:
         job = self.job
-        return job.step if job.count is None else self._framework.scalar(job.count) + 1
+        return (
+            job.live.step if job.live.count is None else self._framework.scalar(job.live.count) + 1
+        )
 
     def evaluation(
         self, nodes: Sequence[Node], scale: float, load: Callable[[int], Any]
@@ -121,12 +127,12 @@ class View:
             if node.op == "property":
                 return float(job.properties[node.index])
             if node.op == "new":
-                return bool(job.new >> node.index & 1)
+                return bool(job.live.new >> node.index & 1)
             if node.op == "load":
                 return (
                     load(node.index)
                     if node.level.axes
-                    else framework.scalar(job.arrays[node.index])
+                    else framework.scalar(job.live.arrays[node.index])
                 )
             if job.setting.differentiable:
                 given = look_up(job.setting.given, job.setting.plan.sources[node.index])
@@ -136,5 +142,5 @@ class View:
             return job.setting.numbers[node.index] if on_device is None else float(on_device.item())
 
         evaluation = Evaluation(nodes, read, self.like, job.compute)
-        evaluation.whole = job.identity.shape
+        evaluation.whole = job.placement.shape
         return evaluation

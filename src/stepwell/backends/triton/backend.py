@@ -29,7 +29,7 @@ class Triton(Backend):
             return reason
         if self._failed and (reason := self._failed.get(_kind_of(job))):
             return reason
-        return self_test.failure(framework, framework.device(job.arrays[PARAM]))
+        return self_test.failure(framework, framework.device(job.live.arrays[PARAM]))
 
     def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
         try:
@@ -57,7 +57,7 @@ class GpuBatch(Queued):
             by_device.setdefault(job.buffers[PARAM].device, []).append(job)
         self._feedback, self._devices, skippable = feedback, [], may_skip(jobs)
         for share in by_device.values():
-            with framework.device(share[0].arrays[PARAM]).current():
+            with framework.device(share[0].live.arrays[PARAM]).current():
                 batch = DeviceBatch(framework, feedback, share, spans, skippable=skippable)
             self._devices.append(batch)
         self._batch_of = {index: batch for batch in self._devices for index in batch.indices}

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.triton import checks
 from stepwell.backends.triton.counts import HostCounts
 from stepwell.backends.triton.feedback import Feedback
 from stepwell.backends.triton.group import Group
@@ -44,7 +43,7 @@ class DeviceBatch:
         *,
         skippable: bool,
     ) -> None:
-        self.device = device = framework.device(jobs[0].arrays[PARAM])
+        self.device = device = framework.device(jobs[0].live.arrays[PARAM])
         self._feedback, self._launcher = feedback, Launcher(device)
         self._stream = None if self._launcher.capturing else self._launcher.stream
         self._mailbox = feedback.mailbox(self._launcher)
@@ -52,7 +51,7 @@ class DeviceBatch:
         for job in jobs:
             there = job.count_buffer is not None and (job.count_buffer.device != "cpu" or skippable)
             kind, fields = classify(job, count_on_device=there)
-            common = (job.program, kind, job.norm_weight, job.share.sums)
+            common = (job.program, kind, job.norm_weight, job.sum_entry.sums)
             key = job if spans is None or kind.sparse else common
             by_kind.setdefault(key, []).append((job, kind, fields))
         for alike in by_kind.values():
@@ -61,7 +60,7 @@ class DeviceBatch:
         jobs = [job for job, _, _ in members]
         self.indices = [job.index for job in jobs]
         self._counts = HostCounts(
-            jobs, [job.count is not None and not kind.counter for job, kind, _ in members]
+            jobs, [job.live.count is not None and not kind.counter for job, kind, _ in members]
         )
         self._stepped = np.array([not kind.counter for _, kind, _ in members])
         self._make_live_table(members)
@@ -80,7 +79,7 @@ class DeviceBatch:
                     job.program,
                     kind,
                     [fields for _, _, fields in alike],
-                    [job.share for job, _, _ in alike],
+                    [job.sum_entry for job, _, _ in alike],
                     job.early_passes,
                     job.norm_weight,
                     gradients=self._live.address + 8 * first,
@@ -92,9 +91,13 @@ class DeviceBatch:
                 self._with_scratch[self._groups[-1]] = [job for job, _, _ in alike]
             first += len(alike)
         firsts = (alike[0][0] for alike in by_kind.values())
-        self._tables = {j.index: g for j, g in zip(firsts, self._groups, strict=True) if j.sparse}
-        self._rows = {job.index: job.sparse for job in jobs if job.sparse and job.active}
-        self._needs_ops = any(j.sparse or j.program.cuts or j.program.totals for j in jobs)
+        self._tables = {
+            j.index: g for j, g in zip(firsts, self._groups, strict=True) if j.live.sparse
+        }
+        self._rows = {
+            job.index: job.live.sparse for job in jobs if job.live.sparse and job.live.active
+        }
+        self._needs_ops = any(j.live.sparse or j.program.cuts or j.program.totals for j in jobs)
         self._installed = self._captured = False
         self._tick = 0
 
@@ -102,7 +105,9 @@ class DeviceBatch:
         """Get some jobs' kernels ready, since nothing may fail after a step's first write."""
         launcher, jobs, kind = self._launcher, [job for job, _, _ in alike], alike[0][1]
         tasks = sum(
-            count_tasks(kind, of["height",], of["width",], job.sparse.entries if job.sparse else 0)
+            count_tasks(
+                kind, of["height",], of["width",], job.live.sparse.entries if job.live.sparse else 0
+            )
             for job, _, of in alike
         )
         if not launcher.can_run(tasks, kind.warps):
@@ -121,10 +126,10 @@ class DeviceBatch:
         starts = [0, *itertools.accumulate(map(len, self._numbers_now))]
         offsets = dict(zip(self._settings, starts, strict=False))
         self._on_device = [(s, i, offsets[s] + i) for s in self._settings for i in s.on_device]
-        records = [checks.of_number(self._feedback, s, i) for s, i, _ in self._on_device]
+        records = [self._feedback.number_check(s, i) for s, i, _ in self._on_device]
         for job, kind, fields in members:
             if kind.sparse:  # Once sorted, only the first and the last can be the worst.
-                records += [checks.of_rows(self._feedback, job.name(GRAD), fields["height",])] * 2
+                records += [self._feedback.row_check(job.name(GRAD), fields["height",])] * 2
         ends = list(itertools.accumulate([len(jobs), len(jobs), starts[-1]]))
         self._live = DeviceTable(self.device, [*[0] * ends[-1], *itertools.chain(*records)])
         self._gradients, self._steps, self._numbers, words = np.split(self._live.words, ends)
@@ -139,7 +144,7 @@ class DeviceBatch:
         for job, _, fields in members:
             for k in (node.index for node in job.program.nodes if node.op == "new"):
                 fields["new", k] = 0  # No address means that the slot is not new.
-                if job.new >> k & 1:
+                if job.live.new >> k & 1:
                     new.append((fields, k))
         self._new = DeviceTable(self.device, [1] * len(new))
         for position, (fields, k) in enumerate(new):
@@ -287,8 +292,8 @@ class DeviceBatch:
     def run_pass(self, number: int) -> None:
         for group, jobs in self._with_scratch.items() if number == 0 else ():
             for position, job in enumerate(jobs):
-                held = job.scratch if job.active else ()
-                group.place(position, {k: self._launcher.hold(job.arrays[k]) for k in held})
+                held = job.scratch if job.live.active else ()
+                group.place(position, {k: self._launcher.hold(job.live.arrays[k]) for k in held})
             group.resend(self._launcher, everything=self._captured)
         for group in self._groups:
             group.reduce(self._launcher, self._tick, number)

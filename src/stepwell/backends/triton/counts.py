@@ -16,7 +16,7 @@ class HostCounts:
     """The steps of some jobs. ``kept`` says which of them have a count that is ours to advance."""
 
     def __init__(self, jobs: Sequence[Job], kept: Sequence[bool]) -> None:
-        self.steps = np.array([job.step for job in jobs], np.int64)
+        self.steps = np.array([job.live.step for job in jobs], np.int64)
         self.kept = np.array(kept)
         self._idle = np.array([job.counts_idle for job in jobs])
         cells: dict[str, list[tuple[int, int, int]]] = {}

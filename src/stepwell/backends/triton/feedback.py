@@ -5,10 +5,15 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from stepwell.backends.triton.launcher import Launcher
-from stepwell.backends.triton.table import Mail
+from stepwell.backends.triton.table import CHECKED, Mail
 from stepwell.jobs.arrays import Device
+from stepwell.jobs.job import check_row, prefix_errors
 from stepwell.jobs.ranks import DIFFERENT_GRADIENTS, FailedElsewhere
 from stepwell.jobs.skips import MOST_IN_A_ROW, Skips
+from stepwell.jobs.words import bits
+from stepwell.plan.device_numbers import dtype_name
+from stepwell.plan.settings import Setting, describe_number
+from stepwell.rules.hyperparams import number
 
 # A kernel may still be on its way to a mailbox when its optimizer is dropped, so none is freed.
 _mailboxes: list[np.ndarray] = []
@@ -38,8 +43,21 @@ class Feedback:
             _mailboxes.append(mailbox)
         return int(self._mailboxes[device].ctypes.data)
 
-    def code(self, key: Hashable, complain: Callable[[np.int64], object]) -> int:
-        """Number a check. ``complain`` raises its error, given the value as a NumPy int64."""
+    def row_check(self, name: str, height: int) -> list[int]:
+        """Make the ``Check`` record with which the device validates one row number."""
+        code = self._code(
+            (name, height), lambda row: prefix_errors(name, check_row, int(row), height)
+        )
+        return [0, CHECKED.index("int64"), bits(0), bits(height - 1), code]
+
+    def number_check(self, setting: Setting, index: int) -> list[int]:
+        """Make the ``Check`` record with which the device validates a hyperparameter it holds."""
+        name, limits = describe_number(setting, index)
+        code = self._code((name, limits), lambda value: number(name, value.view("float64"), limits))
+        return [0, CHECKED.index(dtype_name(setting.on_device[index])), *map(bits, limits), code]
+
+    def _code(self, key: Hashable, complain: Callable[[np.int64], object]) -> int:
+        """Give a check a number. ``complain`` raises its error, given the bits of the bad value."""
         code = self._codes.setdefault(key, len(self._codes) + 1)
         self._complaints[code] = complain
         return code

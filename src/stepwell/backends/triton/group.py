@@ -9,7 +9,7 @@ from stepwell.backends.triton.keys import count_tasks
 from stepwell.backends.triton.launcher import CONTROL, DeviceTable, Launcher, Memory
 from stepwell.backends.triton.table import Arguments, Field, KernelKey, scratch_words
 from stepwell.jobs.job import keys_fit
-from stepwell.jobs.sums import Share
+from stepwell.jobs.sums import SumEntry
 from stepwell.jobs.words import bits
 from stepwell.plan.program import Program
 
@@ -28,7 +28,7 @@ class Group:
         program: Program,
         kind: KernelKey,
         jobs: Sequence[Mapping[Field, int]],
-        shares: Sequence[Share],
+        shares: Sequence[SumEntry],
         early: int,
         norm_weight: float,
         **shared: int,

@@ -8,7 +8,7 @@ from stepwell.formats.format import block_of
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Buffer, Framework
-from stepwell.jobs.job import Job, describe
+from stepwell.jobs.job import Job, describe, why_no_kernels
 from stepwell.jobs.words import bits
 from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.settings import describe_number
@@ -16,15 +16,15 @@ from stepwell.plan.settings import describe_number
 
 def fallback_reason(framework: Framework, job: Job) -> str | None:
     """Say why the CUDA kernels cannot take a checked job, if they cannot."""
-    if job.fallback_reason:
-        return job.fallback_reason
+    if reason := why_no_kernels(job):
+        return reason
     for index, value in job.setting.on_device.items():
         name, _ = describe_number(job.setting, index)
         if found := describe(framework, value, name).fallback_reason:
             return found
     if not all(_aligned(b, ITEM_BYTES[b.dtype]) for b in job.buffers):
         return "an array's elements are not aligned to their size"
-    return why_no_loops(job) or missing(framework.device(job.arrays[PARAM]))
+    return why_no_loops(job) or missing(framework.device(job.live.arrays[PARAM]))
 
 
 def _aligned(buffer: Buffer, size: int) -> bool:
@@ -37,7 +37,7 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
     arrangement = arrange(job)
     assert arrangement is not None
     layout, words, height, width = arrangement
-    rank, sparse = layout.rank, job.sparse is not None
+    rank, sparse = layout.rank, job.live.sparse is not None
     walk = "sweep" if layout.walk == "tiles" else layout.walk
     fields: dict[Field, int] = {("height",): height, ("width",): width}
     fields |= {("size", axis): size for axis, size in enumerate(words[:rank])}
@@ -54,7 +54,7 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
         return strides[0]
 
     if job.noisy:
-        note(len(job.buffers), job.identity.origin, 1)
+        note(len(job.buffers), job.placement.origin, 1)
         fields["key",] = job.key
     for k, (buffer, operand) in enumerate(zip(job.buffers, layout.operands, strict=True)):
         item, address = ITEM_BYTES[buffer.dtype], buffer.address or 0

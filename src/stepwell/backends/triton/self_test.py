@@ -19,9 +19,10 @@ from stepwell.backends.triton.table import DENSE_TILE
 from stepwell.formats.format import Format
 from stepwell.graph.nodes import GRAD, Node
 from stepwell.jobs import namespace
-from stepwell.jobs.arrays import Device, Framework, Identity
+from stepwell.jobs.arrays import Device, Framework
 from stepwell.jobs.batch import Refused
-from stepwell.jobs.job import Job, describe_arrays, operand_specs
+from stepwell.jobs.job import Job, StepArrays, describe_arrays, operand_specs
+from stepwell.jobs.placement import Placement
 from stepwell.jobs.skips import Skips
 from stepwell.plan.options import NORM_EPS
 from stepwell.plan.settings import Setting, SettingReader
@@ -66,17 +67,17 @@ def _step_twice(
 ) -> int:
     """Take a step, and then one with an infinite gradient. Returns how many were skipped."""
     count, shape = len(arrays), (_SIZE,)
+    specs, names = operand_specs(setting, shape), ["the self-test"] * count
     job = Job(
         setting,
-        list(arrays),
-        operand_specs(setting, shape),
-        ["the self-test"] * count,
+        StepArrays(list(arrays), step=_STEP),
+        describe_arrays(framework, setting.plan.program, arrays, specs, names),
+        specs,
+        names,
         tuple(range(count)),
         (Format(),) * count,
-        Identity(0, shape),
-        step=_STEP,
+        Placement(0, shape),
     )
-    describe_arrays(framework, job)
     feedback = Feedback(Skips())
     batch = DeviceBatch(framework, feedback, [job], [], skippable=True)
     for _ in range(2):

@@ -17,8 +17,8 @@ from stepwell.engine.state import StateBuilder, check_complete, decode_average, 
 from stepwell.formats.dtypes import FLOAT32_STEPS
 from stepwell.formats.noise import SALT
 from stepwell.formats.registry import encoding_of
-from stepwell.jobs.arrays import Identity
 from stepwell.jobs.job import describe
+from stepwell.jobs.placement import Placement
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, SCALAR, spec_of, specs_of
@@ -43,11 +43,11 @@ def vet(
     saved: Mapping[str, Any],
     saved_group: Mapping[str, Any],
     counted: bool,
-    identity: Identity | None = None,
+    placement: Placement | None = None,
 ) -> dict[str, Any]:
     """Return a checked copy of one parameter's state, in the formats of the setting.
 
-    An ``identity`` says what the parameter is a shard of.
+    An ``placement`` says what the parameter is a shard of.
     """
     check_complete(setting, name, saved, counted and _reads_count(setting))
     saved = {"step": torch.zeros((), device="cpu"), **saved} if saved and counted else saved
@@ -62,7 +62,7 @@ def vet(
         check_stranger(f"the saved {key!r} of {name}", saved[key], param)
     if not keys:
         return state
-    builder = StateBuilder(TORCH, name, param, describe(TORCH, param, name), identity)
+    builder = StateBuilder(TORCH, name, param, describe(TORCH, param, name), placement)
     for key in keys:
         what, value = f"the saved {key!r} of {name}", saved[key]
         if isinstance(value, Tensor) and value.layout is not torch.strided:
@@ -111,8 +111,8 @@ def vet_shard(
             parts[slot] = Codec(codes).decode(encoding, codes, scales)
     for key in [k for k, x in parts.items() if isinstance(x, Tensor) and k in ("step", *specs)]:
         parts[key] = shards.take_part(param, parts[key], specs.get(key, SCALAR))
-    identity = Identity(0, _real_shape(param), split=split)
-    state = vet(setting, name, shards.local(param), parts, saved_group, counted, identity)
+    placement = Placement(0, _real_shape(param), split=split)
+    state = vet(setting, name, shards.local(param), parts, saved_group, counted, placement)
     for key, value in state.items():
         if isinstance(value, Vetted) and key in specs:
             value.tensor = shards.wrap(param, value.tensor, specs[key])

@@ -16,7 +16,7 @@ from torch import Tensor
 from stepwell.graph.levels import Level
 from stepwell.jobs import namespace
 from stepwell.jobs.ranks import DIFFERENT_GRADIENTS, FailedElsewhere, Report
-from stepwell.jobs.sums import NORMS, Share, Sums
+from stepwell.jobs.sums import NORMS, SumEntry, Sums
 from stepwell.plan.storage import ArraySpec
 from stepwell.plan.trace import Plan
 from stepwell.torch import compat
@@ -45,7 +45,9 @@ class ShardSums(Sums):
         self._added: defaultdict[int, dict[dist.ProcessGroup, list[int]]] = defaultdict(dict)
         self._indices: dict[tuple[object, ...], Tensor] = {}
 
-    def enter_shard(self, plan: Plan, weight: float, groups: Sequence[dist.ProcessGroup]) -> Share:
+    def enter_shard(
+        self, plan: Plan, weight: float, groups: Sequence[dist.ProcessGroup]
+    ) -> SumEntry:
         """Make room for a parameter that is cut over some groups."""
         share, program = self.enter(plan, weight), plan.program
         rounds = [*enumerate(one.sums for one in program.passes[:-1]), (NORMS, program.norms)]
@@ -142,11 +144,11 @@ class TorchRanks:
         shares = []
         for param, plan, held_by in zip(params, plans, holders, strict=True):
             groups = _cutting(param)
-            share = Share(held_by.count_pieces() / copies)
+            share = SumEntry(held_by.count_pieces() / copies)
             if plan.totals or plan.program.norms or (groups and len(plan.program.passes) > 1):
                 share = sums.enter_shard(plan, share.weight, groups)
             shares.append(share)
-        self.shares: Sequence[Share] = shares
+        self.sum_entries: Sequence[SumEntry] = shares
         self._params = list(params)
 
     def complete(self, parts: Mapping[int, Any], axes: Set[int], op: str) -> list[Any]:

@@ -11,8 +11,8 @@ from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.formats.registry import every_key
 from stepwell.graph.levels import Level
-from stepwell.jobs.arrays import Identity
 from stepwell.jobs.job import prefix_errors, setting_for
+from stepwell.jobs.placement import Placement
 from stepwell.plan.options import guards_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, ArraySpec, specs_of
@@ -97,13 +97,13 @@ class ShardOwner:
         self.label, self.capturable, self.new_count = owner.label, owner.capturable, owner.new_count
         self.weight_hash = owner.weight_hash
 
-    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
-        identity, param = self._owner.identity(index, shape), self._params[index]
+    def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
+        placement, param = self._owner.placement(index, shape), self._params[index]
         if not shards.is_dtensor(param):
-            return identity
+            return placement
         whole, offsets = shards.locate(param)
         whole += shape[len(whole) :]  # A complex number's two parts.
-        return Identity(identity.position, whole, offsets, shards.splits_rows(param))
+        return Placement(placement.position, whole, offsets, shards.splits_rows(param))
 
     def keep(self, index: int, made: dict[str, Any]) -> None:
         param = self._params[index]

@@ -23,10 +23,10 @@ class Foreach(Backend):
             return NEEDS_AUTOGRAD
         if job.program.catch_up:
             return "foreach ops cannot catch up a deferred table"
-        if job.sparse:
+        if job.live.sparse:
             return "foreach ops cannot take the rows of a sparse gradient"
         shape = job.buffers[PARAM].shape
-        if job.noisy and (shape[1:] != job.identity.shape[1:] or math.prod(shape) > MOST_ELEMENTS):
+        if job.noisy and (shape[1:] != job.placement.shape[1:] or math.prod(shape) > MOST_ELEMENTS):
             return "foreach ops cannot number its elements for stochastic rounding"
         return None
 

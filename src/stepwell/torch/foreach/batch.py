@@ -34,19 +34,23 @@ class ForeachBatch(Batch):
         alike: dict[tuple[Form, Hashable], list[Job]] = {}
         for job in jobs:
             count = job.count_buffer and (job.count_buffer.dtype, job.count_buffer.device)
-            types = (getattr(array, "dtype", None) for array in job.arrays)  # Complex ones too.
+            types = (
+                getattr(array, "dtype", None) for array in job.live.arrays
+            )  # Complex ones too.
             key = job.setting, count, *types, *(buffer.device for buffer in job.buffers)
             alike.setdefault((form_of(job), key), []).append(job)
         self._groups = [(form, members) for (form, _), members in alike.items()]
         self.cuts = max(form.early_passes for form, _ in self._groups)
         self._own_sums = Sums()
         self._shares = {
-            job: job.share if job.share.sums else self._own_sums.enter(job.setting.plan)
+            job: job.sum_entry if job.sum_entry.sums else self._own_sums.enter(job.setting.plan)
             for job in jobs
         }
         for sums in filter(None, {share.sums for share in self._shares.values()}):
             sums.on_host()  # So that the totals arrive here, even if every job is idle.
-        self._gpus = {framework.device(j.arrays[PARAM]) for j in jobs if j.buffers[PARAM].on_gpu}
+        self._gpus = {
+            framework.device(j.live.arrays[PARAM]) for j in jobs if j.buffers[PARAM].on_gpu
+        }
         self._aliased, self._checked = any(form.aliased for form, _ in self._groups), True
         self._watch = None if spans is None else Watch(framework, jobs, spans)
         self.watched = [job.index for job in jobs] if self._watch else []
@@ -79,8 +83,8 @@ class ForeachBatch(Batch):
 
     @torch.inference_mode()
     def measure(self) -> float:
-        jobs = [job for job in self._jobs if job.active and job.program.measure]
-        found = sums_of_squares([self._real(job.arrays[GRAD]) for job in jobs])
+        jobs = [job for job in self._jobs if job.live.active and job.program.measure]
+        found = sums_of_squares([self._real(job.live.arrays[GRAD]) for job in jobs])
         for job, squares in zip(jobs, found, strict=True):
             self._note(job, job.program.sums[0], squares)
         return sum(squares * job.norm_weight for job, squares in zip(jobs, found, strict=True))
@@ -102,7 +106,7 @@ class ForeachBatch(Batch):
         for form, _, columns in stages:
             self._write_scalars(form, columns, form.program.commit.stores, counts=True)
         for form, jobs in self._groups:
-            if idle := [job for job in jobs if not job.active]:
+            if idle := [job for job in jobs if not job.live.active]:
                 stores, counts = form.program.idle.stores, idle[0].counts_idle
                 self._write_scalars(form, self._columns(idle), stores, counts=counts)
 
@@ -122,7 +126,7 @@ class ForeachBatch(Batch):
 
     def _active(self) -> Iterator[tuple[Form, list[Job]]]:
         for form, jobs in self._groups:
-            if active := [job for job in jobs if job.active]:
+            if active := [job for job in jobs if job.live.active]:
                 yield form, active
 
     def _columns(self, jobs: Sequence[Job]) -> Columns:
@@ -144,11 +148,11 @@ class ForeachBatch(Batch):
         jobs = columns.jobs
         values = columns.values(form.nodes, [i for _, i in stores]) if stores else []
         for (k, _), column in zip(stores, values, strict=True):
-            slots = [job.arrays[form.outputs[k]] for job in jobs]
+            slots = [job.live.arrays[form.outputs[k]] for job in jobs]
             self._scalar_writes += scalars.writes(slots, column)
-        if counts and jobs[0].count is not None:
+        if counts and jobs[0].live.count is not None:
             steps = columns.leaf("fact", "step")
-            self._scalar_writes += scalars.writes([job.count for job in jobs], steps)
+            self._scalar_writes += scalars.writes([job.live.count for job in jobs], steps)
 
     def _place_of(self, job: Job, node: int) -> tuple[Sums, int]:
         _, sums, start = self._shares[job]

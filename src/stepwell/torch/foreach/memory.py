@@ -41,7 +41,7 @@ class Arena:
 
 
 def device_of(part: Part) -> torch.device:
-    device: torch.device = part.columns.jobs[0].arrays[PARAM].device
+    device: torch.device = part.columns.jobs[0].live.arrays[PARAM].device
     return device
 
 
@@ -82,7 +82,7 @@ class Memory:
         return list(map(self.flat(place).as_strided, *self.layout(place)[1:]))
 
     def _arrays(self, place: Place) -> list[Tensor]:
-        arrays = [job.arrays[place.number] for job in self.part.columns.jobs]
+        arrays = [job.live.arrays[place.number] for job in self.part.columns.jobs]
         arrays = list(map(torch.view_as_real, arrays)) if arrays[0].is_complex() else arrays
         if place.level is Level.ELEMENT:
             return arrays

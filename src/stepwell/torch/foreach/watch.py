@@ -41,14 +41,16 @@ class Watch:
         self._counted = [job for job, _ in counts]
         self._on_host = [count.device == "cpu" for _, count in counts]
         self._limits = [MAX_COUNT if x.dtype == "float64" else FLOAT32_STEPS for _, x in counts]
-        self._held = _traits([job.arrays[k] for job, k in self._places], Tensor.data_ptr)
+        self._held = _traits([job.live.arrays[k] for job, k in self._places], Tensor.data_ptr)
         of_counts: tuple[Trait, ...] = (type, _DTYPE, Tensor.data_ptr)  # Reading shows their size.
-        self._counts = [(x, [x(job.count) for job in self._counted]) for x in of_counts]
+        self._counts = [(x, [x(job.live.count) for job in self._counted]) for x in of_counts]
         # An idle job's parameter stands in for its gradient, which will be a plain tensor.
-        grads = [job.arrays[GRAD] if job.active else job.arrays[GRAD].data for job in jobs]
+        grads = [
+            job.live.arrays[GRAD] if job.live.active else job.live.arrays[GRAD].data for job in jobs
+        ]
         self._grads = _traits(grads, _DEVICE)
         self._reaches = [job.buffers[GRAD].extent[1] for job in jobs]
-        self._complex = any(job.arrays[PARAM].is_complex() for job in jobs)
+        self._complex = any(job.live.arrays[PARAM].is_complex() for job in jobs)
 
     def fits(self) -> bool:
         try:
@@ -57,9 +59,12 @@ class Watch:
             return False
 
     def _fits(self) -> bool:
-        active, counts = [job.active for job in self._jobs], [job.count for job in self._counted]
-        held = [job.arrays[k] for job, k in self._places]
-        grads = [job.arrays[GRAD] for job in compress(self._jobs, active)]
+        active, counts = (
+            [job.live.active for job in self._jobs],
+            [job.live.count for job in self._counted],
+        )
+        held = [job.live.arrays[k] for job, k in self._places]
+        grads = [job.live.arrays[GRAD] for job in compress(self._jobs, active)]
         expected = [(trait, compress(was, active)) for trait, was in self._grads]
         same = _have(held, self._held) and _have(counts, self._counts) and _have(grads, expected)
         if not same or (self._complex and any(map(Tensor.is_conj, grads + held))):

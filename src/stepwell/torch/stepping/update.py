@@ -12,7 +12,7 @@ from stepwell.engine.phases import Step
 from stepwell.engine.state import apply
 from stepwell.formats.dtypes import FLOAT32_STEPS
 from stepwell.formats.noise import SALT
-from stepwell.jobs.arrays import Identity
+from stepwell.jobs.placement import Placement
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, encoded
@@ -73,8 +73,8 @@ class Update:
     def label(self, index: int) -> str:
         return label(*self._find(index))
 
-    def identity(self, index: int, shape: tuple[int, ...]) -> Identity:
-        return Identity(self.first + index, shape)
+    def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
+        return Placement(self.first + index, shape)
 
     def capturable(self, index: int) -> bool:
         group = self._find(index)[1]

@@ -138,9 +138,10 @@ def choose_scale(b: Bits[V], maxima: Sequence[V], random: V) -> tuple[V, Encoder
     top = (top + up) & (wide ^ -1)
     base = _base_level(b, top, signed, wide)
     least = base + wide + 1
-    # A small second moment rounds up, never down to zero, or a step could blow up.
+    # Below the least level, signed values round to it or to zero at random. Unsigned ones always
+    # round up: they may be second moments, and dividing by zero would make a step blow up.
     threshold = b.where(signed > 0, _random_fraction(b, least, random), 0)
-    # Where the range ends at the subnormals, a decaying value must be able to reach zero.
+    # But if the codes reach down to the subnormals, a decaying value must be able to become zero.
     threshold = b.where(base > _LAST_SUBNORMAL, threshold, least)
     scale = b.floats((top << 20) | (signed << 31) | wide)
     return scale, Encoder(least, up - base, (wide * -1) + 2, threshold)

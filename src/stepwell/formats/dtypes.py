@@ -7,7 +7,7 @@ ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int16": 
 TINY = {"float32": 2.0**-126, "float64": 2.0**-1022}
 # The gap between 1 and the next larger value of each type.
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-# Beyond these, adding 1 to a float32 or a float64 step count does nothing.
+# The limits of a float32 and of a float64 step count. From there on, adding 1 does nothing.
 FLOAT32_STEPS, MAX_COUNT = 2.0**24, 2.0**53
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 

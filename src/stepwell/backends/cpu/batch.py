@@ -190,9 +190,9 @@ class CpuBatch(Compiled):
         record[JobWord.COUNTS_IDLE], record[JobWord.STEP] = job.counts_idle, bits(job.live.step)
         self._referred_to += [kernel, properties := array("d", job.properties)]
         record[JobWord.PROPERTIES] = properties.buffer_info()[0]
-        record[JobWord.VETTED] = job.gradient_address
+        record[JobWord.CHECKED_ADDRESS] = job.gradient_address
         record[JobWord.LOW], record[JobWord.HIGH] = job.buffers[GRAD].extent
-        record[JobWord.WEIGHT] = bits(job.norm_weight)
+        record[JobWord.NORM_WEIGHT] = bits(job.norm_weight)
         record[JobWord.HEIGHT], record[JobWord.WIDTH] = height, width
         return [*record, *(buffer.address or 0 for buffer in job.buffers), *words]
 
@@ -221,7 +221,7 @@ class CpuBatch(Compiled):
         self._jobs[jobs, np.where(operands < 0, JobWord.COUNT, JobWord.ADDRESSES + operands)] = (
             addresses
         )
-        self._jobs[:, JobWord.VETTED] = ABSENT
+        self._jobs[:, JobWord.CHECKED_ADDRESS] = ABSENT
         self._protect(spans)
         return True
 
@@ -256,7 +256,7 @@ class CpuBatch(Compiled):
         for word, given in ((_SOURCES, gradient.sources), (_WEIGHTS, gradient.weights)):
             record[word] = 0 if given is None else self._framework.device(given).address(given)
         if record[_HIGH] != reach:  # What was vetted had another extent.
-            record[_HIGH], record[JobWord.VETTED] = reach, ABSENT
+            record[_HIGH], record[JobWord.CHECKED_ADDRESS] = reach, ABSENT
         if count == table.count:
             return True
         if not keys_fit(table.height, count):

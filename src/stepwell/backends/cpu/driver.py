@@ -1,4 +1,8 @@
-"""The native function that takes a whole table of jobs through a step."""
+"""The driver: the native function that takes a whole table of jobs through a step.
+
+It cuts each phase into tasks, runs them on a team of threads, and adds up their sums. It does not
+depend on the rule: each job's record holds the address of its kernel.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +13,20 @@ from stepwell.formats.dtypes import FLOAT32_STEPS, MAX_COUNT
 from stepwell.graph.nodes import GRAD
 from stepwell.jobs.words import ABSENT
 
-MERGE = -4  # The phase before any kernel's.
-_EARLY = -1  # In place of a wave, while early passes run.
+MERGE = -4  # The phase that sorts sparse gradients' row numbers, before any kernel runs.
+_EARLY = -1  # The launch's WAVE while REDUCE runs an early pass.
 MEASURE_CHUNK = 1024  # Entries per task when a sparse gradient is measured.
-_MERGE_PART = 8192  # The entries that one thread sorts before a second pays.
-_MOST_MERGE_PARTS = 8  # Each part reads the whole list.
+_MERGE_PART = 8192  # Entries for each sorting thread. With fewer, another thread is no faster.
+_MOST_MERGE_PARTS = 8  # More would not help, since each part reads the whole list.
 _ENVIRONMENT_WORDS = 16  # Room for any platform's fenv_t.
 
 
 def write_driver(optimized: bool = True) -> Module:
-    """Write ``run(launch, mode)``. Tasks are claimed from a counter, so any team will do."""
+    """Write ``run(launch, mode)``, which takes the address of a ``Launch`` and a ``Mode``.
+
+    Threads claim tasks from a shared counter, so it works with any number of them. It restores the
+    floating-point environment, including the exception flags, before it returns.
+    """
     module = Module(optimized=optimized)
     phase = _write_phase(module, _write_worker(module))
     f = module.function("run", 2)
@@ -40,7 +48,9 @@ def write_driver(optimized: bool = True) -> Module:
         f.call("i64", phase, launch, f.word(MEASURE))
         total = Variable(f.constant("double", 0))
         with _each_job(launch) as job, f.when(_has_gradient(job)):
-            total.value += job[JobWord.SUMS].load("double") * job.at(JobWord.WEIGHT).load("double")
+            total.value += job[JobWord.SUMS].load("double") * job.at(JobWord.NORM_WEIGHT).load(
+                "double"
+            )
         launch[Launch.TOTAL] = total.value
 
     with f.when(mode.eq(Mode.REDUCE)):
@@ -64,6 +74,7 @@ def write_driver(optimized: bool = True) -> Module:
 
 @contextmanager
 def _each_job(launch: Val) -> Iterator[Val]:
+    """Write a loop over the launch's jobs, and yield the address of each one's record."""
     first, end, step = launch[Launch.JOBS], launch[Launch.JOBS_END], launch[Launch.JOB_BYTES]
     with launch.function.loop(first, end, step) as job:
         yield job
@@ -74,6 +85,7 @@ def _has_gradient(job: Val) -> Val:
 
 
 def _load_count(job: Val) -> Val:
+    """Load a job's step count, which is a float32 or a float64, as a float64."""
     f, address = job.function, job[JobWord.COUNT]
     count = Variable(address.load("float").cast("fpext", "double"))
     with f.when(job[JobWord.COUNT_BYTES].eq(8)):
@@ -82,17 +94,22 @@ def _load_count(job: Val) -> Val:
 
 
 def _set_facts(launch: Val, job: Val) -> None:
+    """Put the clipping factor and this step's number in a job's record, for its prologue."""
     job[JobWord.SCALE] = launch[Launch.SCALE]
     with job.function.when(job[JobWord.COUNT].ne(0)):
         job[JobWord.STEP] = _load_count(job) + 1
 
 
 def _check(launch: Val, job: Val) -> None:
-    """Fetch the gradient's address, and return 1 unless it and the count are safe to use."""
+    """Fetch the gradient's address, and make the driver return 1 if the job is not safe to run.
+
+    It is unsafe if the gradient is null or overlaps memory that the step writes, or if the step
+    count is not a whole number in range.
+    """
     f = job.function
     job[JobWord.ADDRESSES + GRAD] = address = job[JobWord.SOURCE].load()
     low, high = address + job[JobWord.LOW], address + job[JobWord.HIGH]
-    with f.when(address.ne(ABSENT) & address.ne(job[JobWord.VETTED]) & (low < high)):
+    with f.when(address.ne(ABSENT) & address.ne(job[JobWord.CHECKED_ADDRESS]) & (low < high)):
         spans, count = launch[Launch.SPANS], launch[Launch.SPAN_COUNT]
         after = f.bisect(count, lambda span: spans[span * 2 + 1] <= low)
         with f.when(address.eq(0)):
@@ -107,6 +124,7 @@ def _check(launch: Val, job: Val) -> None:
 
 
 def _commit(job: Val) -> None:
+    """Store a job's scalar slots and advance its step count, after all of its passes."""
     f = job.function
     with f.when(_has_gradient(job)):
         with f.when(job[JobWord.COMMITS].ne(0)):
@@ -123,7 +141,7 @@ def _commit(job: Val) -> None:
 
 
 def _extent(job: Val, phase: Val) -> tuple[Val, Val]:
-    """Return a job's units in this phase, and how many make a task."""
+    """Return how many units a job has in this phase, and how many of them make one task."""
     entries = phase.eq(MEASURE) & job[JobWord.KEYS].ne(0)
     return (
         entries.select(job[JobWord.ENTRIES], job[JobWord.UNITS]),
@@ -132,9 +150,10 @@ def _extent(job: Val, phase: Val) -> tuple[Val, Val]:
 
 
 def _write_worker(module: Module) -> Function:
+    """Write ``work(launch)``, which each thread runs: it claims tasks until none are left."""
     f = module.function("work", 1)
     launch = f.args[0]
-    # Every thread rounds and flushes as the caller does, or results would depend on the team.
+    # Use the caller's floating-point environment, or results would depend on which thread ran.
     own = f.buffer(_ENVIRONMENT_WORDS)
     f.call("i32", "fegetenv", own)
     f.call("i32", "fesetenv", launch[Launch.ENVIRONMENT])
@@ -189,7 +208,7 @@ def _write_phase(module: Module, worker: Function) -> Function:
     with f.when(~team & (tasks.value > 0)):
         f.call("i64", worker, launch)
     with f.when(team & openmp.ne(0)):
-        # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+        # Always ask for every thread, since libgomp ends those that a smaller team leaves out.
         size, flags = threads.cast("trunc", "i32"), f.constant("i32", 0)
         f.call("void", openmp, f.address_of(worker), launch, size, flags)
     with f.when(team & openmp.eq(0)):
@@ -204,7 +223,7 @@ def _write_phase(module: Module, worker: Function) -> Function:
 
 
 def _add_partials(launch: Val) -> None:
-    """Add each task's sums to its job's, in the order of the tasks."""
+    """Add each task's sums to its job's, in task order, so that threads do not affect the bits."""
     f = launch.function
     first_task = Variable(f.word(0))
     with _each_job(launch) as job:

@@ -125,7 +125,7 @@ class Int8Coder(BlockCoder):
         codes = codes.cast("trunc", "i16")
         decoder = Decoder(*(part.shuffle([*range(codes.lanes)]) for part in self._decoder))
         halves = blocks.decode_bits(self.bits, codes, decoder)
-        words = storage.unweave(halves) if woven else halves.cast("zext", "i32") << 16
+        words = storage.widen_woven(halves) if woven else halves.cast("zext", "i32") << 16
         return self.bits.floats(words)
 
     def begin_encoding(self, size: int, *, full: bool) -> None:

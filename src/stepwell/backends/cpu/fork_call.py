@@ -1,4 +1,4 @@
-"""``GOMP_parallel`` for Intel's and LLVM's OpenMP runtimes, which lack it on Windows."""
+"""A replacement for ``GOMP_parallel``, which Intel's and LLVM's OpenMP lack on Windows."""
 
 from stepwell.backends.llvm.ir import Module
 
@@ -7,10 +7,10 @@ _FROM_C = 2  # KMP_IDENT_KMPC
 
 
 def write_parallel(thread_number: int, push_threads: int, fork_call: int) -> Module:
-    """Write ``parallel(function, argument, threads, flags)``, given three addresses.
+    """Write ``parallel(function, argument, threads, flags)``, which acts as ``GOMP_parallel``.
 
-    They are those of ``__kmpc_global_thread_num``, ``__kmpc_push_num_threads`` and
-    ``__kmpc_fork_call``.
+    The arguments are the addresses of the runtime's ``__kmpc_global_thread_num``,
+    ``__kmpc_push_num_threads`` and ``__kmpc_fork_call``.
     """
     module = Module()
     member = module.function("member", 4)

@@ -88,7 +88,7 @@ class _PassWriter:
         start, end, sums, scratch = function.args[2:]
         for k, _, _ in self.one.partials:
             if 0 not in self.program.scratch[k - self.program.first_scratch].level.axes:
-                arrays.take_copy(k, start // self.job[JobWord.CHUNK])
+                arrays.use_task_copy(k, start // self.job[JobWord.CHUNK])
         if walk == "flat":
             self._write_sweeps(arrays.addresses, (start, end))
         elif walk == "rows":
@@ -116,8 +116,10 @@ class _PassWriter:
 
     def _streams(self) -> list[int]:
         """List the arrays with a value for each element, which are worth prefetching."""
-        gradient = [GRAD] if GRAD in self.program.loads(self.one) else []
-        return gradient + [k for k, level in self._touched() if level is Level.ELEMENT]
+        streams = [k for k, level in self._touched() if level is Level.ELEMENT]
+        if GRAD in self.program.loads(self.one):
+            streams.insert(0, GRAD)
+        return streams
 
     def _write_row(self, bases: list[Val]) -> None:
         """Write the pass for the row that starts at ``bases``, catching it up if deferred."""
@@ -193,12 +195,13 @@ class _PassWriter:
         uses.update(arg for i in (*sweep.elements, *sums) for arg in nodes[i].args)
         spread = {i: known[i].splat(full) for i in sorted(uses.difference(sweep.elements))}
         # The first sweep prefetches for the later ones too, so that all arrays load in parallel.
-        streams = self._streams() if sweep is self.one.sweeps[0] else []
+        prefetches = sweep is self.one.sweeps[0]
 
         def body(addresses: list[Val], lanes: int) -> None:
             values = {i: v if lanes == full else known[i].splat(lanes) for i, v in spread.items()}
-            for operand in streams:
-                self.arrays.read_ahead(operand, addresses[operand], lanes)
+            if prefetches:
+                for operand in self._streams():
+                    self.arrays.read_ahead(operand, addresses[operand], lanes)
             vectors = VectorStorage(self.elements, addresses, lanes)
             loaded = self._load_elements(sweep, vectors, lanes, stale)
             evaluate(self.generator, nodes, sweep.elements, values, lambda node: loaded[node.index])

@@ -1,4 +1,4 @@
-"""Loops over the elements of a job's arrays, whatever their strides."""
+"""Writes the CPU loops over the elements of a job's arrays, for any strides."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,14 +12,23 @@ from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
 
 CACHE_LINE = 64
-_AHEAD = 2048  # Bytes. A CPU's own prefetcher stops at the end of each page.
+_AHEAD = 2048  # Bytes to prefetch ahead. The CPU's own prefetcher stops at the end of each page.
 
 
 class Arrays:
-    """The sizes and strides of a job, read once, and the loops that follow them.
+    """Reads a job's addresses, sizes and strides once, and writes the loops that follow them.
 
-    With a sparse gradient, the gradient operand is the scratch row that holds its summed values.
-    If there is noise to draw, each list of addresses ends with the element's index.
+    Loops pass around a list with an address for each array. With a sparse gradient, the gradient's
+    address is that of the scratch row that holds its summed values. If stores need noise, the list
+    ends with the element's index.
+
+    Attributes:
+        compute: The LLVM type of the arithmetic on elements.
+        lanes: The number of elements in a full vector.
+        width: The number of elements in a row.
+        addresses: Where each array starts.
+        lane_strides: For each array, the bytes between a vector's lanes, or ``None`` if the
+            array is contiguous.
     """
 
     def __init__(self, function: Function, job: Val, layout: Layout, vector_bytes: int) -> None:
@@ -28,7 +37,7 @@ class Arrays:
         self.compute, self.compute_bytes = storage.TYPES[layout.compute], ITEM_BYTES[layout.compute]
         self.lanes = vector_bytes // self.compute_bytes
         if layout.noisy or layout.operands[PARAM].dtype == "bfloat16":
-            self.lanes *= 2  # So that 16-bit values fill a vector.
+            self.lanes *= 2  # So that 16-bit values fill a whole register.
         if layout.width and layout.walk != "tiles":
             self.lanes = min(self.lanes, 1 << (layout.width - 1).bit_length())
         self.width = function.word(layout.width) if layout.width else job[JobWord.WIDTH]
@@ -43,11 +52,11 @@ class Arrays:
         self.row_strides = [job[stride_word(layout, k, -1)] for k in operands]
         self._sizes = [job[size_word(layout, axis)] for axis in axes]
         self._strides = [[job[stride_word(layout, k, axis)] for axis in axes] for k in operands]
-        self.gaps: list[Val | None] = []
+        self.lane_strides: list[Val | None] = []
         for k, operand in enumerate(layout.operands):
             if operand.contiguous:
                 self._strides[k][-1] = function.word(ITEM_BYTES[self.dtypes[k]])
-            self.gaps.append(None if operand.contiguous else self._strides[k][-1])
+            self.lane_strides.append(None if operand.contiguous else self._strides[k][-1])
 
     def row(self, row: Val) -> list[Val]:
         """Return where a row starts in each array."""
@@ -55,33 +64,43 @@ class Arrays:
             a + row * stride for a, stride in zip(self.addresses, self.row_strides, strict=True)
         ]
 
-    def take_copy(self, operand: int, task: Val) -> None:
-        """Use a task's own copy of an operand. Its stride from row to row leads to the next one."""
+    def use_task_copy(self, operand: int, task: Val) -> None:
+        """Switch an operand to a task's private copy, which all of the task's rows share.
+
+        In the job's record, such an operand's row stride is the distance between copies.
+        """
         self.addresses[operand] += task * self.row_strides[operand]
         self.row_strides[operand] = self.function.word(0)
 
     def load(self, operand: int, address: Val, lanes: int) -> Val:
-        if self.layout.operands[operand].repeats[-1] and self.gaps[operand] is not None:
+        """Load a vector of an array's raw values, as the compute type or as ``i32``."""
+        if self.layout.operands[operand].repeats[-1] and self.lane_strides[operand] is not None:
             return storage.load(address, self.dtypes[operand], self.compute, 1).lane(0).splat(lanes)
-        return storage.load(address, self.dtypes[operand], self.compute, lanes, self.gaps[operand])
+        return storage.load(
+            address, self.dtypes[operand], self.compute, lanes, self.lane_strides[operand]
+        )
 
     def read_ahead(self, operand: int, address: Val, lanes: int) -> None:
-        """Prefetch a dense walk's later elements. A prefetch past an array's end cannot fault."""
+        """Prefetch later elements of a contiguous array. Going past its end cannot fault."""
         dense = self.layout.walk in ("flat", "rows") and self.layout.operands[operand].contiguous
         if dense and lanes == self.lanes:
             for line in range(0, lanes * ITEM_BYTES[self.dtypes[operand]], CACHE_LINE):
                 (address + (_AHEAD + line)).prefetch()
 
     def store(self, operand: int, address: Val, value: Val, *, exact: bool = False) -> None:
-        storage.store(address, self.dtypes[operand], value, self.gaps[operand], exact=exact)
+        """Store a vector of raw values. ``exact`` promises that they need no rounding."""
+        storage.store(address, self.dtypes[operand], value, self.lane_strides[operand], exact=exact)
 
     def lane_indices(self) -> Val:
-        """Return the low 32 bits of each lane's index, less the first lane's."""
+        """Return each lane's element index relative to the first lane's, wrapped to 32 bits."""
         stride = self._strides[-1][-1].cast("trunc", "i32")
         return self.function.counting(self.lanes) * stride.splat(self.lanes)
 
     def each_vector(self, count: Val | None, body: Callable[[Val, int], None]) -> None:
-        """Call ``body(index, lanes)`` over ``count`` elements, or over a row if that is None."""
+        """Write a loop of ``body(index, lanes)`` over ``count`` elements, or else over a row.
+
+        ``body`` is called to write the code for full vectors, and again for the remainder.
+        """
         if count is None and self.layout.width:
             rest = self.layout.width % self.lanes
             whole = self.layout.width - rest
@@ -100,18 +119,22 @@ class Arrays:
     def each_element(
         self, bases: list[Val], span: tuple[Val, Val] | None, body: Callable[[list[Val], int], None]
     ) -> None:
-        """Call ``body(addresses, lanes)`` over a span of elements, or over a row."""
+        """Write a loop of ``body(addresses, lanes)`` over a span of elements, or else a row."""
         with self._each_line(bases, span) as (starts, count):
             self.each_vector(count, lambda i, lanes: body(self._moved(starts, -1, i), lanes))
 
     def _moved(self, addresses: list[Val], axis: int, index: Val) -> list[Val]:
+        """Advance each array's address by ``index`` elements along an axis."""
         return [a + index * s[axis] for a, s in zip(addresses, self._strides, strict=True)]
 
     @contextmanager
     def _each_line(
         self, bases: list[Val], span: tuple[Val, Val] | None
     ) -> Iterator[tuple[list[Val], Val | None]]:
-        """Cut a span at the ends of the innermost axis."""
+        """Write a loop over the runs of a span that lie along the innermost axis.
+
+        Yields each run's addresses, and its length, which is ``None`` for a whole row.
+        """
         if self.layout.rank == 1:
             yield (self._moved(bases, -1, span[0]), span[1] - span[0]) if span else (bases, None)
             return

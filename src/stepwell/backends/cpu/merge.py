@@ -1,21 +1,26 @@
-"""Checking and sorting a sparse gradient's row numbers, so that duplicates lie together.
+"""Checks and sorts a sparse gradient's row numbers, so that duplicates lie together.
 
-A key is a row number above its place in the list, so keys are distinct and have one sorted order.
-Threads share a long list by key range: each picks out its own keys and sorts them where they
-belong, without waiting for the others. The ranges come from a sample, which evens out any skew.
+Each entry gets a *key*, with its row number in the high bits and its position in the list in the
+low bits. Keys are distinct, so there is only one sorted order. Threads divide a long list by ranges
+of keys. Each thread picks out the keys in its range and radix-sorts them into their final place,
+without waiting for the others. The ranges come from a sample of the keys, so that they are about
+equally full even if the rows are skewed.
 """
 
 from stepwell.backends.cpu.generator import fold_lanes
 from stepwell.backends.cpu.table import JobWord
 from stepwell.backends.llvm.ir import Function, Module, Val, Variable, vector
 
-_MOST_BITS = 11  # Per digit: the counters and the lines being filled fit in the cache.
+_MOST_BITS = 11  # Bits per radix digit. With more, the buckets would not fit in the cache.
 _SAMPLES = 128
 _LANES = 8
 
 
 def write_merge() -> Module:
-    """Write ``merge(job, part, parts)``. It returns 1 for a row out of range."""
+    """Write ``merge(job, part, parts)``, which sorts one range of keys.
+
+    It returns 1 if a row number is out of range, and otherwise 0.
+    """
     module = Module()
     f = module.function("merge", 3)
     job, part, parts = f.args
@@ -52,13 +57,13 @@ def write_merge() -> Module:
     widest = _bit_length(size).at_least(4).at_most(_MOST_BITS)
     row_bits = _bit_length(height - 1).at_least(1)
     rounds = (row_bits + widest - 1) // widest
-    # Each round moves the keys to the other half, and the last must end in the first.
+    # Each round moves the keys to the other half of the KEYS buffer. They must end in the first.
     first, second = job[JobWord.KEYS].at(start), job[JobWord.KEYS].at(count + start)
     odd = (rounds & 1).ne(0)
     source, target = Variable(odd.select(second, first)), Variable(odd.select(first, second))
     taken = Variable(f.word(0))
     with f.loop(0, count) as entry, f.when(taken.value < size):
-        # Every key is stored and only ours are kept, since a branch here could not be predicted.
+        # Store every key, but advance only past those in our range. A branch would mispredict.
         source.value[taken.value] = key = (ids[entry] << shift) | entry
         taken.value += (key - low).below(high - low).cast("zext", "i64")
     with f.when(taken.value.ne(size)):  # Another thread is changing the ids.
@@ -77,7 +82,7 @@ def _bit_length(value: Val) -> Val:
 
 
 def _write_boundary(module: Module) -> Function:
-    """Write ``boundary(job, part, parts)``, which returns the lowest key of a part."""
+    """Write ``boundary(job, part, parts)``, which returns where a part's range of keys starts."""
     f = module.function("boundary", 3)
     job, part, parts = f.args
     with f.when(part.eq(0)):
@@ -98,7 +103,10 @@ def _write_boundary(module: Module) -> Function:
 
 
 def _distribute(keys: Val, moved: Val, size: Val, low_bit: Val, bits: Val, starts: Val) -> None:
-    """Write one stable round of a radix sort."""
+    """Write one stable round of a radix sort, from ``keys`` to ``moved``.
+
+    The digit is ``bits`` bits from ``low_bit`` up. ``starts`` has room for a word per bucket.
+    """
     f = keys.function
     buckets = f.word(1) << bits
     with f.loop(0, buckets) as digit:

@@ -1,7 +1,7 @@
-"""Plain worker threads, for a process that has no OpenMP runtime to share.
+"""A pool of plain worker threads, for a process that has no OpenMP runtime to share.
 
-They are built on CPython's portable threads and locks, and never hold the GIL. A pool is an array
-of words: how many workers have started, then a record for each.
+The workers are built on CPython's portable threads and locks, and never hold the GIL. A pool is an
+array of words: the number of workers that have started, and then a record for each worker.
 """
 
 import ctypes
@@ -13,8 +13,10 @@ MOST_WORKERS = 1023
 
 
 class _Worker(IntEnum):
-    GO = 0  # Two locks, used as signals.
-    DONE = 1
+    """The words of a worker's record."""
+
+    GO = 0  # A lock that the caller releases to start the worker.
+    DONE = 1  # A lock that the worker releases when it has finished.
     FUNCTION = 2
     ARGUMENT = 3
 
@@ -32,6 +34,7 @@ def _signal(lock: Val) -> None:
 
 
 def _write_serve(module: Module) -> Function:
+    """Write ``serve(worker)``, a worker's endless loop: wait, run the function, and signal."""
     f = module.function("serve", 1)
     worker = f.args[0]
     with f.repeat():
@@ -42,9 +45,11 @@ def _write_serve(module: Module) -> Function:
 
 
 def write_pool() -> Module:
-    """Write ``in_pool(pool, function, argument, threads)``, where the caller is one thread.
+    """Write ``in_pool(pool, function, argument, threads)``.
 
-    If the system refuses a thread, the others do its share.
+    It calls ``function(argument)`` on that many threads, including the caller's, and waits for them
+    all. Workers are started when first needed. If the system refuses to start one, the other
+    threads do its share.
     """
     module = Module()
     serve = _write_serve(module)

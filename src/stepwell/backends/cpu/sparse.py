@@ -1,4 +1,4 @@
-"""Loops over a table whose gradient is sparse. Duplicate rows are summed in the order listed."""
+"""Writes the CPU loops for a sparse gradient. Duplicate rows are summed in the order listed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,17 +11,21 @@ from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD
 
-TILE = 2048  # Elements that a sweep takes at a time; their gradient stays in the L1 cache.
-_PREFETCH_BYTES = 512  # Of each row. The hardware follows a longer one by itself.
-# Entries between a prefetch and its use: about half a page of gradient, within these bounds.
+TILE = 2048  # Elements at a time when sweeping a table. Their gradient fits in the L1 cache.
+_PREFETCH_BYTES = 512  # The most to prefetch of each row. The hardware continues by itself.
+# How far ahead to prefetch: this many bytes of gradient, within these bounds on the entries.
 _AHEAD_BYTES, _LEAST_AHEAD, _MOST_AHEAD = 2048, 8, 64
 
 
 class Entries:
-    """A job's sorted keys and the gradient rows that they point to."""
+    """Writes loops over a sparse gradient's entries, in the order of the keys from ``merge.py``.
+
+    Args:
+        scratch: The address of this thread's room for summed gradient rows.
+        read: False if the pass needs only the row numbers, and not the gradient's values.
+    """
 
     def __init__(self, arrays: Arrays, scratch: Val, *, read: bool = True) -> None:
-        """Unless the gradient is ``read``, only its row numbers are used."""
         self._read = read
         self._arrays, self._function, self._scratch = arrays, arrays.function, scratch
         job = arrays.job
@@ -41,6 +45,7 @@ class Entries:
         return self._keys[entry] >> self._shift
 
     def _values(self, entry: Val) -> Val:
+        """Return the address of an entry's gradient row."""
         row_bytes = self._arrays.width * self._bytes
         source = Variable(self._keys[entry] & self._mask)
         with self._function.when(self._sources.ne(0)):
@@ -48,11 +53,13 @@ class Entries:
         return self._arrays.addresses[GRAD] + source.value * row_bytes
 
     def _bases(self, row: Val) -> list[Val]:
+        """Return where a row starts in each array, with the scratch row as the gradient."""
         bases = self._arrays.row(row)
         bases[GRAD] = self._scratch
         return bases
 
     def _gather(self, entry: Val, target: Val, *, add: bool) -> None:
+        """Copy or add an entry's gradient row, times its weight, to the ``target`` address."""
         if not self._read:
             return
         arrays, source = self._arrays, self._values(entry)
@@ -70,6 +77,7 @@ class Entries:
         arrays.each_vector(None, body)
 
     def _prefetch(self, address: Val, item_bytes: int) -> None:
+        """Prefetch the first part of the row at an address."""
         if width := self._arrays.layout.width:
             size = min(width * item_bytes, _PREFETCH_BYTES)
             # A row need not start on a cache line, so its last byte may be on one more.
@@ -81,6 +89,7 @@ class Entries:
                 (address + line).prefetch()
 
     def _prefetch_entry(self, entry: Val, touched: Sequence[tuple[int, Level]]) -> None:
+        """Prefetch the gradient of a later entry, and its row in each ``touched`` array."""
         ahead = (entry + self._ahead).at_most(self._count - 1)
         if self._read:
             self._prefetch(self._values(ahead), self._bytes)
@@ -95,7 +104,11 @@ class Entries:
     def each_listed_row(
         self, start: Val, end: Val, touched: Sequence[tuple[int, Level]]
     ) -> Iterator[list[Val]]:
-        """Loop over the rows whose first entry lies in a range, and yield where each starts."""
+        """Loop over the rows whose first entry lies in a range, and yield their addresses.
+
+        Each row's entries are summed into scratch first, even those past the end of the range. So
+        only one task updates each row.
+        """
         function = self._function
         entry = Variable(start)
         with function.when(start > 0), function.repeat() as only_while:
@@ -140,4 +153,5 @@ class Entries:
             yield self._bases(top), count
 
     def _first_entry(self, row: Val) -> Val:
+        """Return the first entry whose row number is at least ``row``."""
         return self._function.bisect(self._count, lambda entry: self._row(entry) < row)

@@ -1,4 +1,4 @@
-"""Storage formats: loading an array's values into the compute type, and rounding them back."""
+"""Raw vector loads and stores for CPU kernels, with the conversions for each dtype."""
 
 from stepwell.backends.llvm.ir import Val, vector
 from stepwell.formats.dtypes import ITEM_BYTES
@@ -12,20 +12,20 @@ TYPES = {
     "bfloat16": "i16",
     **{dtype: f"i{8 * ITEM_BYTES[dtype]}" for dtype in _INTEGERS},
 }
-WOVEN = ("bfloat16", *_INTEGERS)
+WOVEN = ("bfloat16", *_INTEGERS)  # The dtypes that can be loaded in woven_order.
 
 
 def convert(value: Val, element: str) -> Val:
-    """Convert between ``float`` and ``double``. A truth value stays what it is."""
+    """Convert between ``float`` and ``double``. A boolean is returned unchanged."""
     if value.element == "i1":
         return value
     return value.cast("fpext" if element == "double" else "fptrunc", element)
 
 
 def load(address: Val, dtype: str, compute: str, lanes: int, stride: Val | None = None) -> Val:
-    """Load a vector whose lanes lie ``stride`` bytes apart, or next to each other.
+    """Load a vector whose lanes lie ``stride`` bytes apart, or next to each other by default.
 
-    Integers become ``i32``.
+    Floats are converted to the LLVM type ``compute``, and integers to ``i32``.
     """
     stored = vector(TYPES[dtype], lanes)
     if stride is None:
@@ -44,16 +44,17 @@ def load(address: Val, dtype: str, compute: str, lanes: int, stride: Val | None 
 
 
 def _high_half(value: Val, exact: bool) -> Val:
-    """Return words whose high 16 bits are the nearest bfloat16."""
+    """Return ``i32`` values whose high 16 bits are the nearest bfloat16, with ties to even."""
     value = convert(value, "float")
     bits = value.cast("bitcast", "i32")
     if exact:
         return bits
-    # The carry could turn a NaN into an infinity or a zero.
+    # A NaN is handled apart, since rounding could carry and turn it into an infinity or a zero.
     return value.ne(value).select(0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
 
 
 def _narrow(value: Val, dtype: str, exact: bool) -> Val:
+    """Convert a vector to the type that a dtype has in memory."""
     if dtype.startswith("int"):
         return value.cast("trunc", TYPES[dtype])
     if dtype == "bfloat16":
@@ -65,7 +66,7 @@ def _narrow(value: Val, dtype: str, exact: bool) -> Val:
 def store(
     address: Val, dtype: str, value: Val, stride: Val | None = None, *, exact: bool = False
 ) -> None:
-    """Store a vector, rounded to nearest with ties to even unless it is known to be ``exact``."""
+    """Store a vector, rounding to nearest with ties to even. ``exact`` skips the rounding."""
     value = _narrow(value, dtype, exact)
     if stride is None:
         address.store(value)
@@ -75,26 +76,29 @@ def store(
 
 
 def woven_order(lanes: int) -> list[int]:
-    """List the elements that a woven vector's lanes hold: the even ones, then the odd ones.
+    """List the elements that a *woven* vector's lanes hold: the even ones, then the odd ones.
 
-    Two 16-bit neighbours are then the halves of one word, and no value has to cross lanes.
+    Two neighbouring 16-bit elements are the halves of one 32-bit word. In this order, widening them
+    takes only a shift and a mask, with no shuffle across lanes. A loop may use it if all of its
+    arrays do.
     """
     return [*range(0, lanes, 2), *range(1, lanes, 2)]
 
 
-def unweave(halves: Val) -> Val:
-    """Return words, in woven order, whose high halves are these."""
+def widen_woven(halves: Val) -> Val:
+    """Widen 16-bit lanes to ``i32`` lanes in woven order, each in the high half of its word."""
     words = halves.reinterpret(vector("i32", halves.lanes // 2))
     return (words << 16).followed_by(words & -0x10000)
 
 
 def load_woven(address: Val, dtype: str, lanes: int) -> Val:
-    high = unweave(address.load(vector(TYPES[dtype], lanes)).cast("sext", "i16"))
+    """Load a contiguous vector in woven order, as ``float`` or ``i32``."""
+    high = widen_woven(address.load(vector(TYPES[dtype], lanes)).cast("sext", "i16"))
     return high.cast("bitcast", "float") if dtype == "bfloat16" else high.shift_signed(16)
 
 
 def pack_woven(value: Val, dtype: str, *, exact: bool = False) -> Val:
-    """Return bfloat16 or int16 values as they lie in memory."""
+    """Narrow a woven vector to bfloat16 or int16, with its lanes back in memory order."""
     high = _high_half(value, exact) if dtype == "bfloat16" else value << 16
     even, odd = high.halves()
     return ((even >> 16) | (odd & -0x10000)).reinterpret(vector("i16", value.lanes))

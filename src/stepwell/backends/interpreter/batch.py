@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwell.backends.interpreter.catch_up import Gaps, record
-from stepwell.backends.interpreter.storage import Stored
+from stepwell.backends.interpreter.storage import ViewStorage
 from stepwell.backends.library.evaluation import Evaluation
 from stepwell.backends.library.views import View, computing_on
 from stepwell.graph.nodes import GRAD, PARAM, Node
@@ -103,7 +103,9 @@ class InterpretedBatch(Batch):
     def _caught_up(self, job: Job, view: View) -> dict[int, Any]:
         program, plan = job.program, job.program.catch_up
         assert plan is not None
-        values = {k: Stored(view).load(k) for k in program.loads(program.passes[-1]) if k != GRAD}
+        values = {
+            k: ViewStorage(view).load(k) for k in program.loads(program.passes[-1]) if k != GRAD
+        }
         end = int(job.live.arrays[program.nodes[plan.end].index])
         return Gaps(plan, job.live.arrays[-1], end, view.like, job.compute).closed(values)
 
@@ -121,7 +123,7 @@ class InterpretedBatch(Batch):
         def load(operand: int) -> Any:
             if operand in current:
                 return current[operand]
-            value = gradient if operand == GRAD else Stored(view).load(operand)
+            value = gradient if operand == GRAD else ViewStorage(view).load(operand)
             # Autograd may need the value that is about to be overwritten.
             return value * 1 if job.setting.differentiable else value
 
@@ -146,4 +148,4 @@ def _note(job: Job, sums: Sequence[int], values: Sequence[Any]) -> None:
 
 def _store(view: View, evaluation: Evaluation, stores: Stores) -> None:
     values = evaluation.values([node for _, node in stores])
-    Stored(view).store(dict(zip(dict(stores), values, strict=True)))
+    ViewStorage(view).store(dict(zip(dict(stores), values, strict=True)))

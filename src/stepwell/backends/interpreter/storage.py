@@ -12,7 +12,7 @@ from stepwell.jobs import namespace
 from stepwell.types import Array
 
 
-class Stored(OperandStorage[Array]):
+class ViewStorage(OperandStorage[Array]):
     """Loads and stores all the elements that a step visits, as whole arrays."""
 
     def __init__(self, view: View) -> None:

@@ -1,1 +1,1 @@
-"""What the two kernel generators, for LLVM and for Triton, have in common."""
+"""The code that the LLVM and Triton kernel generators share. See ``generator.py``."""

@@ -1,1 +1,1 @@
-"""Writing and compiling LLVM IR, for the CPU kernels and for the check that a step can repeat."""
+"""Writes and compiles LLVM IR: for the CPU kernels, and for the probe that checks arrays."""

@@ -12,21 +12,24 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-WORD = 8
+WORD = 8  # The bytes in an i64.
 
 
 def vector(element: str, lanes: int) -> str:
+    """Return the name of a vector type."""
     return f"<{lanes} x {element}>"
 
 
 @functools.cache
 def split_type(type_: str) -> tuple[str, int]:
-    """Return a type's element type and its lanes, which are 0 for a scalar."""
+    """Return a type's element type and its number of lanes, which is 0 for a scalar."""
     match = re.fullmatch(r"<(\d+) x (\w+)>", type_)
     return (match[2], int(match[1])) if match else (type_, 0)
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Val, Val | float], Val]:
+    """Make a binary method of :class:`Val`, given its instruction for integers and for floats."""
+
     def method(self: Val, other: Val | float) -> Val:
         op = on_integers if self.element.startswith("i") else on_floats
         result = self.retyped("i1") if "cmp" in op else self.type
@@ -36,7 +39,11 @@ def _operator(on_integers: str, on_floats: str = "") -> Callable[[Val, Val | flo
 
 
 class Val:
-    """An SSA value. Integer comparisons are signed; shifts and division are unsigned."""
+    """An SSA value. Each operation on it appends an instruction to its function.
+
+    Integer comparisons are signed, except ``below``. Division and ``>>`` are unsigned. An ``i64``
+    also serves as an address: ``x[i]`` reads or writes the i-th 64-bit word there.
+    """
 
     def __init__(self, function: Function, type_: str, name: str) -> None:
         self.function, self.type, self.name = function, type_, name
@@ -46,10 +53,11 @@ class Val:
         return f"{self.type} {self.name}"
 
     def retyped(self, element: str) -> str:
-        """Return the type with as many lanes of another element."""
+        """Return the type that has this value's number of lanes, and another element type."""
         return vector(element, self.lanes) if self.lanes else element
 
     def like(self, value: Val | float) -> Val:
+        """Return a plain number as a constant of this value's type. A ``Val`` is unchanged."""
         return value if isinstance(value, Val) else self.function.constant(self.type, value)
 
     __add__ = _operator("add", "fadd")
@@ -76,22 +84,26 @@ class Val:
         return self ^ -1
 
     def cast(self, op: str, element: str) -> Val:
+        """Convert each lane with an LLVM cast such as ``trunc``, unless it has that type."""
         if element == self.element:
             return self
         return self.function.emit(self.retyped(element), f"{op} {self} to {self.retyped(element)}")
 
     def reinterpret(self, type_: str) -> Val:
+        """Return the same bits as another type, which may have a different number of lanes."""
         return self.function.emit(type_, f"bitcast {self} to {type_}")
 
     def select(self, a: Val | float, b: Val | float) -> Val:
-        """Choose by this condition. Two plain numbers are taken as ``i64``."""
+        """Return ``a`` where this condition holds, else ``b``. Two numbers give an ``i64``."""
         model = next((x for x in (a, b) if isinstance(x, Val)), self.function.word(0))
         return self.function.emit(model.type, f"select {self}, {model.like(a)}, {model.like(b)}")
 
     def at_most(self, other: Val | float) -> Val:
+        """Return the minimum of the two values."""
         return (self < other).select(self, other)
 
     def at_least(self, other: Val | float) -> Val:
+        """Return the maximum of the two values."""
         return (self > other).select(self, other)
 
     def intrinsic(self, name: str, *others: Val) -> Val:
@@ -106,11 +118,11 @@ class Val:
         return self.function.call(self.element, name, self)
 
     def any(self) -> Val:
-        """Tell whether a vector of conditions has one that holds."""
+        """Return true if any lane of this vector of conditions is true."""
         return self.function.call("i1", f"llvm.vector.reduce.or.v{self.lanes}i1", self)
 
     def halves(self) -> list[Val]:
-        """Split a vector in two, if its lanes are even."""
+        """Split a vector in two. A vector with an odd number of lanes is returned whole."""
         half = self.lanes if self.lanes % 2 else self.lanes // 2
         return [self.shuffle([*range(i, i + half)]) for i in range(0, self.lanes, half)]
 
@@ -121,6 +133,7 @@ class Val:
         return self.function.emit(vector(self.element, len(lanes)), text)
 
     def followed_by(self, other: Val) -> Val:
+        """Concatenate two vectors of the same type."""
         lanes = 2 * self.lanes
         text = f"shufflevector {self}, {other}, {self.function.counting(lanes)}"
         return self.function.emit(vector(self.element, lanes), text)
@@ -129,9 +142,11 @@ class Val:
         return self.function.emit(self.element, f"extractelement {self}, i32 {index}")
 
     def with_lane(self, index: int, value: Val) -> Val:
+        """Return this vector with one lane replaced."""
         return self.function.emit(self.type, f"insertelement {self}, {value}, i32 {index}")
 
     def splat(self, lanes: int) -> Val:
+        """Return a vector with this scalar in every lane."""
         single = self.function.constant(vector(self.type, 1), 0).with_lane(0, self)
         return single.shuffle([0] * lanes)
 
@@ -144,6 +159,7 @@ class Val:
         return self.function.emit(type_, f"load {type_}, {self.pointer}, align 1")
 
     def store(self, value: Val | int) -> None:
+        """Write to this address, which need not be aligned. A plain number is an ``i64``."""
         self.function.line(f"store {self.like(value)}, {self.pointer}, align 1")
 
     def at(self, index: Val | int) -> Val:
@@ -161,12 +177,13 @@ class Val:
         return self.function.emit("i64", f"atomicrmw add {self.pointer}, i64 1 monotonic")
 
     def prefetch(self) -> None:
+        """Ask the CPU to fetch the cache line at this address. This never faults."""
         hints = [self.function.constant("i32", hint) for hint in (0, 3, 1)]  # read, keep, data
         self.function.call("void", "llvm.prefetch.p0", self.pointer, *hints)
 
 
 class Variable:
-    """A mutable local. LLVM turns it into SSA values."""
+    """A mutable local variable. It is written as a stack slot, which LLVM turns into SSA values."""
 
     def __init__(self, initial: Val) -> None:
         self._function, self._type = initial.function, initial.type
@@ -183,7 +200,7 @@ class Variable:
 
 
 class Function:
-    """One function, whose arguments and result are ``i64``."""
+    """A function that is being written. Its arguments and its result are all ``i64``."""
 
     def __init__(self, module: Module, name: str, arguments: int) -> None:
         self.module, self.name = module, name
@@ -196,16 +213,19 @@ class Function:
         self._lines.append(text)
 
     def emit(self, type_: str, text: str) -> Val:
+        """Append an instruction, and return its result, which has this type."""
         name = f"%v{next(self._numbers)}"
         self.line(text if type_ == "void" else f"{name} = {text}")
         return Val(self, type_, name)
 
     def constant(self, type_: str, value: float) -> Val:
+        """Return a constant. For a vector type, every lane has the value."""
         element, lanes = split_type(type_)
         text = str(int(value)) if element[0] == "i" else "0x" + struct.pack(">d", value).hex()
         return Val(self, type_, f"splat ({element} {text})" if lanes else text)
 
     def word(self, value: int) -> Val:
+        """Return an ``i64`` constant."""
         return self.constant("i64", value)
 
     def counting(self, lanes: int) -> Val:
@@ -213,28 +233,30 @@ class Function:
         return Val(self, vector("i32", lanes), f"<{', '.join(f'i32 {i}' for i in range(lanes))}>")
 
     def allocate(self, type_: str) -> Val:
+        """Reserve stack memory for a type, once for each call, and return a pointer to it."""
         name = f"%v{next(self._numbers)}"
         self._locals.append(f"{name} = alloca {type_}, align 64")
         return Val(self, "ptr", name)
 
     def buffer(self, words: int) -> Val:
-        """Return the address of some words on the stack."""
+        """Reserve some 64-bit words on the stack, and return their address."""
         return self.allocate(f"[{words} x i64]").cast("ptrtoint", "i64")
 
     def address_of(self, function: Function) -> Val:
         return Val(self, "ptr", f"@{function.name}").cast("ptrtoint", "i64")
 
     def static(self, name: str, value: str) -> Val:
-        """Return a pointer to a typed value that lasts as long as the module's code."""
+        """Define a global, given its type and value as IR, and return a pointer to it."""
         self.module.declarations[name] = f"@{name} = private global {value}"
         return Val(self, "ptr", f"@{name}")
 
     def call(
         self, result: str, target: str | Val | Function, *args: Val, variadic: Sequence[Val] = ()
     ) -> Val:
-        """Call a function of this module, an outside one by name, or an address.
+        """Call a function of this module, an external function by name, or an address.
 
-        ``variadic`` holds the arguments for a C function's ``...``, which some ABIs pass apart.
+        ``variadic`` holds the arguments for a C function's ``...``. They must be marked as such,
+        since some ABIs pass them differently.
         """
         types = ", ".join(arg.type for arg in args) + (", ..." if variadic else "")
         if isinstance(target, str):
@@ -260,6 +282,7 @@ class Function:
 
     @contextmanager
     def when(self, condition: Val) -> Iterator[None]:
+        """Write an ``if``: the code emitted inside the block runs only if the condition holds."""
         body, after = self._labels(2)
         self._branch(condition, body, after)
         yield
@@ -267,7 +290,7 @@ class Function:
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Val], None]]:
-        """Loop for ever. Yields a function that leaves the loop unless its condition holds."""
+        """Write an endless loop. Yields a function that breaks unless its condition holds."""
         top, after = self._labels(2)
         self._jump(top, top)
         yield lambda condition: self._branch(condition, self._labels(1)[0], after)
@@ -275,6 +298,7 @@ class Function:
 
     @contextmanager
     def loop(self, start: Val | int, end: Val | int, step: Val | int = 1) -> Iterator[Val]:
+        """Write a loop over ``range(start, end, step)``, and yield its index."""
         counter = Variable(self.word(0).like(start))
         with self.repeat() as only_while:
             index = counter.value
@@ -283,7 +307,10 @@ class Function:
             counter.value = index + step
 
     def bisect(self, count: Val, is_before: Callable[[Val], Val]) -> Val:
-        """Return the first index below ``count`` where the test fails, or ``count``."""
+        """Write a binary search for the first index in ``range(count)`` that fails a test.
+
+        The result is ``count`` if every index passes.
+        """
         low, high = Variable(self.word(0)), Variable(count)
         with self.repeat() as only_while:
             only_while(low.value < high.value)
@@ -299,7 +326,11 @@ class Function:
 
 
 class Module:
-    """One that is not ``optimized`` compiles several times as fast, to slower code."""
+    """Functions that are compiled together.
+
+    Args:
+        optimized: If false, the module compiles several times as fast, to slower code.
+    """
 
     def __init__(self, *, optimized: bool = True) -> None:
         self.optimized = optimized

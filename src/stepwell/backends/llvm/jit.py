@@ -1,8 +1,8 @@
-"""Compiling IR for a CPU, in memory and with no outside tool."""
+"""Compiles LLVM IR to native code, in memory, with no C compiler or linker."""
 
 import ctypes
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -25,20 +25,23 @@ class Target(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        # Narrower machines split 32 bytes in two, which hides latency as unrolling would.
+        """The size of the vectors that kernels are written with."""
+        # With 16-byte registers, LLVM splits each vector in two. That hides latency like unrolling.
         return 64 if self.has("avx512f") else 32
 
     @property
     def converts_float16(self) -> bool:
-        """Whether float16 needs no helper from a C compiler's runtime library."""
+        """True if the CPU has float16 conversions. Otherwise LLVM calls a C runtime's helper."""
         return self.has("f16c") or self.is_arm
 
 
 def _trusted(reported: Target) -> Target:
-    """Leave out what the CPU's name promises, but a hypervisor or the system may have turned off.
+    """Keep only the features that are known to work, whatever the CPU's model name implies.
 
-    On x86 LLVM lists what is off. On ARM it lists a few things that are on, and one of them, SVE2,
-    implies SVE even where there is none. The kernels need only NEON, which is always there.
+    A hypervisor or the operating system may have turned some off. On x86, LLVM's feature list says
+    so, and the name is dropped only if there is no list. On ARM, the list has just a few features,
+    and one of them, SVE2, implies SVE even on CPUs without it. The kernels need only NEON, which
+    every 64-bit ARM CPU has.
     """
     if reported.is_arm:
         return Target(reported.triple, "generic", "+neon,+lse" if reported.has("lse") else "+neon")
@@ -47,23 +50,26 @@ def _trusted(reported: Target) -> Target:
 
 @functools.cache
 def host() -> Target:
+    """Return the target for the CPU that this process runs on."""
     try:
         features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot list them on every system.
+    except RuntimeError:  # LLVM cannot list a CPU's features on every system.
         features = ""
     return _trusted(Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features))
 
 
-def _optimize(module: Module, target: Target) -> tuple[Any, Any]:
+def _optimize(module: Module, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    """Parse, verify and optimize a module. Returns it with the machine that can compile it."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    level = 2 if module.optimized else 0
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2 * module.optimized, jit=True
+        cpu=target.cpu, features=target.features, opt=level, jit=True
     )
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
     parsed.verify()
-    # The IR is already vectorised and hoisted, so a few clean-up passes do all there is to do.
+    # The IR is already vectorised and hoisted, so a few clean-up passes are enough.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     if module.optimized:
@@ -75,12 +81,13 @@ def _optimize(module: Module, target: Target) -> tuple[Any, Any]:
 
 
 def assembly(module: Module, target: Target) -> str:
+    """Return a module's assembly code for any target, for inspection."""
     parsed, machine = _optimize(module, target)
     return str(machine.emit_assembly(parsed))
 
 
 class Address(int):
-    """Where a function starts. Its code lasts as long as this object does."""
+    """The address of a compiled function. It keeps the function's code alive."""
 
     engine: object
 

@@ -1,4 +1,7 @@
-"""Whether this process may run code that it has written. Finding out by trying would kill it."""
+"""Checks whether the operating system lets this process run code that it compiles.
+
+The check must come first, because on macOS running such code without permission kills the process.
+"""
 
 import ctypes
 import functools
@@ -18,20 +21,24 @@ _EXEMPTION = re.compile(
 
 
 def _signature(request: int, size: int) -> bytes:
-    """Ask macOS about this program's code signature. Zeros if it has none."""
+    """Ask macOS about this program's code signature. Returns zeros if it is not signed."""
     answer = ctypes.create_string_buffer(size)
     ctypes.CDLL(None).csops(os.getpid(), request, answer, ctypes.c_size_t(size))
     return answer.raw
 
 
 def _runs_only_signed_code() -> bool:
-    """macOS's hardened runtime grants executable memory, and kills the process that runs it."""
+    """Return True under macOS's hardened runtime, unless the program is exempt.
+
+    That runtime grants executable memory, but kills the process that runs code in it.
+    """
     hardened = int.from_bytes(_signature(_STATUS, 4), sys.byteorder) & _HARDENED
     return bool(hardened) and not _EXEMPTION.search(_signature(_ENTITLEMENTS, 1 << 16))
 
 
 @functools.cache
 def why_no_jit() -> str | None:
+    """Return the reason why compiled kernels cannot run in this process, or ``None``."""
     if sys.platform == "darwin" and _runs_only_signed_code():
         return (
             "macOS forbids this program to run compiled kernels, since it lacks the entitlement "

@@ -1,16 +1,18 @@
-"""Checking the address and layout of many arrays in one native call.
+"""The probe: a native function that checks the address and layout of many arrays in one call.
 
-A step must notice any array that has moved or changed its shape, strides or type. Asking through
-Python costs more than a small tensor's whole update. The probe asks through C interfaces that are
-meant for this: DLPack's exchange API, and the buffer protocol.
+Before a step reuses the previous step's plan, it must notice any array that has moved or changed
+its shape, strides or dtype. Asking through Python costs more than a small tensor's whole update.
+The probe asks through C interfaces that are meant for this: DLPack's exchange API, and the buffer
+protocol.
 
-``probe(watch, grads, params, states, dense, written)`` takes a :class:`Watch` and five lists, with
-the GIL held. It finds each :class:`ArrayRecord`'s array in the first three, notes each gradient's
-address, and appends to the last two the gradients found and the arrays that their step will
-write. It returns the bits of a :class:`Finding`.
+``probe(watch, grads, params, states, dense, written)`` takes the address of a :class:`Watch` and
+five lists, and runs with the GIL held. It looks up each :class:`ArrayRecord`'s array in the first
+three lists, and compares it with the record. It also writes down each gradient's address, appends
+the gradients to ``dense``, and appends the arrays that the step will write to ``written``. It
+returns the bits of a :class:`Finding`.
 
-A framework may also say where an array's metadata lies. An array whose words there are as they were
-need not be asked again.
+As a shortcut, a framework may say where an array object keeps its metadata. If a digest of that
+memory is unchanged, the probe skips the C interface for that array.
 """
 
 import ctypes
@@ -25,53 +27,59 @@ from stepwell.backends.llvm import cache
 from stepwell.backends.llvm.ir import Module, Val, Variable
 from stepwell.jobs.words import ABSENT, METADATA_WORDS, MOST_INLINE_AXES, STORAGE_WORDS, Words
 
-AHEAD = 10  # Records between a prefetch and its use. As many empty ones follow the last.
-HINT_WORDS = 8
+AHEAD = 10  # How many records ahead to prefetch. The table must end with this many empty ones.
+HINT_WORDS = 8  # The addresses to prefetch for each record.
 _STRIDED_BUFFER = 0x18  # PyBUF_STRIDES
 _EQ = 2  # Py_EQ
-_LOW_ADDRESS = 1 << 40
+_LOW_ADDRESS = 1 << 40  # See Finding.LOW_ADDRESS.
 
 
 class Watch(Words):
-    RECORDS = auto()
+    """The words of the probe's first argument, which describe its table of records."""
+
+    RECORDS = auto()  # Address of the first ArrayRecord.
     RECORDS_END = auto()
     RECORD_BYTES = auto()
-    READER = auto()
-    ADDRESSES = auto()  # Address of a word per parameter, for its gradient's address.
-    METADATA = auto()  # The offset in an array of its metadata's address, or 0 if that is unknown.
-    LEARN = auto()  # Whether to fill the records in, and not to compare with them.
+    READER = auto()  # What _read_dlpack or _read_buffer takes as its ``reader``.
+    ADDRESSES = auto()  # Address of a word per parameter, which receives its gradient's address.
+    METADATA = auto()  # Where in an array object its metadata's address is, or 0 if unknown.
+    LEARN = auto()  # Nonzero to fill the records in, instead of comparing with them.
 
 
 class ArrayRecord(Words):
-    """One array. A parameter's gradient comes before its other arrays."""
+    """The words that record one array. A parameter's gradient comes before its other arrays."""
 
-    ROLE = auto()
-    INDEX = auto()  # Of the parameter.
-    NAME = auto()  # The key in the parameter's state.
-    TYPE = auto()  # That the object must have, unless it is a gradient and None.
-    HINTS = 4  # Addresses that reading it is likely to touch. Only ever prefetched.
+    ROLE = auto()  # A Role.
+    INDEX = auto()  # The parameter's position in the lists.
+    NAME = auto()  # For a state array, the address of its key in the parameter's state.
+    TYPE = auto()  # The address of the Python type that the array must have.
+    HINTS = 4  # Addresses that checking the array is likely to read. They are only prefetched.
     ADDRESS = HINTS + HINT_WORDS
-    KIND = ADDRESS + 1  # Two words for the dtype, the rank and such.
+    KIND = ADDRESS + 1  # This word and the next hold the dtype, the rank and the like.
     MORE_KIND = KIND + 1
-    DIGEST = MORE_KIND + 1  # Of its metadata when it was last asked, or 0.
-    AXES = DIGEST + 1  # A size and a stride for each.
+    DIGEST = MORE_KIND + 1  # The digest of the array's metadata when it was last read, or 0.
+    AXES = DIGEST + 1  # A size and a stride for each axis.
 
 
 class Role(IntEnum):
+    """Which of the probe's lists holds a record's array."""
+
     GRADIENT = 0
     PARAMETER = 1
     STATE = 2
 
 
 class Finding(IntEnum):
-    """Bits."""
+    """The bits of the probe's result. A result of 0 means that nothing has changed."""
 
-    CHANGED = 1
-    LOW_ADDRESS = 2  # A gradient's address could be an offset from null.
-    MOVED = 4  # Another array has a new address, which its record now holds.
+    CHANGED = 1  # An array is missing or unreadable, or has another type, dtype or layout.
+    LOW_ADDRESS = 2  # A gradient's address is so low that it could be an offset from null.
+    MOVED = 4  # A parameter or a state array has a new address, which its record now holds.
 
 
 class _View(NamedTuple):
+    """What a C interface reports about an array. ``shape`` and ``strides`` are addresses."""
+
     address: Val
     kind: tuple[Val, Val]
     rank: Val
@@ -80,6 +88,7 @@ class _View(NamedTuple):
 
 
 def _fail_if(condition: Val) -> None:
+    """If the condition holds, clear any Python error and return ``CHANGED`` from the probe."""
     f = condition.function
     with f.when(condition):
         f.call("void", "PyErr_Clear")
@@ -87,7 +96,10 @@ def _fail_if(condition: Val) -> None:
 
 
 def _read_dlpack(item: Val, reader: Val, record: Val, use: Callable[[_View], None]) -> None:
-    """``reader`` is the exchange API's ``dltensor_from_py_object_no_sync``."""
+    """Read an array through DLPack, and pass the result to ``use``.
+
+    ``reader`` is the address of the exchange API's ``dltensor_from_py_object_no_sync``.
+    """
     f = item.function
     tensor = f.buffer(6)  # DLTensor: data, device, ndim and dtype, shape, strides, byte_offset
     _fail_if(f.call("i32", reader, item, tensor).ne(0))
@@ -97,12 +109,16 @@ def _read_dlpack(item: Val, reader: Val, record: Val, use: Callable[[_View], Non
 
 
 def _read_buffer(item: Val, reader: Val, record: Val, use: Callable[[_View], None]) -> None:
-    """``reader`` is the string ``dtype``. The record keeps that attribute's address."""
+    """Read an array through the buffer protocol, and pass the result to ``use``.
+
+    ``reader`` is the Python string ``"dtype"``. The record keeps the address of the array's dtype
+    object, to compare with later.
+    """
     f = item.function
     dtype = f.call("i64", "PyObject_GetAttr", item, reader)
     _fail_if(dtype.eq(0))
     f.call("void", "Py_DecRef", dtype)
-    # An equal one will do: every unpickled array has a dtype object of its own.
+    # Compare by equality, not identity: every unpickled array has a dtype object of its own.
     known = record[ArrayRecord.KIND].eq(0).select(dtype, record[ArrayRecord.KIND])
     _fail_if(f.call("i32", "PyObject_RichCompareBool", dtype, known, f.constant("i32", _EQ)).ne(1))
     view = f.buffer(10)  # Py_buffer: buf, obj, len, itemsize, readonly and ndim, format, shape, ...
@@ -113,7 +129,7 @@ def _read_buffer(item: Val, reader: Val, record: Val, use: Callable[[_View], Non
 
 
 def _digest(item: Val, offset: Val) -> Val:
-    """Condense the words that describe an array and its storage. 0 if they cannot be found."""
+    """Hash the words that describe an array and its storage. Gives 0 if they cannot be found."""
     f, factors = item.function, random.Random(0)
     digest = Variable(f.word(0))
     with f.when(offset.ne(0)):
@@ -129,13 +145,14 @@ def _digest(item: Val, offset: Val) -> Val:
 
 
 def load_probe(protocol: str, optimized: bool) -> Callable[..., int]:
-    """Return the probe, which runs with the GIL."""
+    """Compile the probe if need be, and return it as a function that keeps the GIL."""
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.py_object] * 5)
     key = (protocol, optimized)
     return signature(cache.address("probe", key, lambda: write_probe(*key)))
 
 
 def write_probe(protocol: str, optimized: bool = True) -> Module:
+    """Write the probe for arrays that support a protocol: ``dlpack`` or ``buffer``."""
     read = {"dlpack": _read_dlpack, "buffer": _read_buffer}[protocol]
     module = Module(optimized=optimized)
     f = module.function("probe", 6)
@@ -150,7 +167,7 @@ def write_probe(protocol: str, optimized: bool = True) -> Module:
         differences.value |= address.load() ^ value
 
     with f.loop(watch[Watch.RECORDS], watch[Watch.RECORDS_END], size) as record:
-        for hint in range(HINT_WORDS):  # Most of the time would go on cache misses.
+        for hint in range(HINT_WORDS):  # Without prefetching, cache misses take most of the time.
             (record + size * AHEAD)[ArrayRecord.HINTS + hint].prefetch()
         role, index = record[ArrayRecord.ROLE], record[ArrayRecord.INDEX]
         is_gradient, is_state = role.eq(Role.GRADIENT), role.eq(Role.STATE)

@@ -1,4 +1,8 @@
-"""The small kernels that take the host's place in a step, whatever the rule."""
+"""Small Triton kernels that do a step's bookkeeping on the GPU, so that the host need not wait.
+
+They upload tables, check ranges, add up norms, and decide whether to step. None depends on the
+rule.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,11 +13,13 @@ from stepwell.backends.triton.source import Function, Source, constant, from_bit
 from stepwell.backends.triton.table import CHECKED, Check, Decision, Mail
 from stepwell.jobs.ranks import Report
 
-FEW_WORDS, MANY_WORDS = 16, 128
+FEW_WORDS, MANY_WORDS = 16, 128  # The words that ``put_few`` and ``put_many`` upload.
 _LANES = 128
 
 
 class Control(NamedTuple):
+    """The source of each control kernel. The function that writes each one describes it."""
+
     put_few: Source
     put_many: Source
     own: Source
@@ -29,9 +35,10 @@ def write_control() -> Control:
 
 
 def _put(count: int) -> Source:
-    """Store the arguments.
+    """Write the kernel that uploads ``count`` words, by storing its own arguments at ``target``.
 
-    As a way to upload, this needs no pinned memory, never waits, and is captured by value.
+    Unlike a copy, this needs no pinned memory and never waits, and a CUDA graph captures the words
+    by value.
     """
     words = [f"w{i}" for i in range(count)]
     f = Function("put", ["target", *words])
@@ -42,7 +49,10 @@ def _put(count: int) -> Source:
 
 
 def _own() -> Source:
-    """Note each task's job. ``ends`` holds, from a 0 on, where each job's tasks end."""
+    """Write the kernel that fills ``owners`` with the job that each task belongs to.
+
+    ``ends`` holds a 0, and then the number of the task after each job's last one.
+    """
     f = Function("own", ["ends", "owners"], 4)
     job = f.let("tl.program_id(0).to(tl.int64)")
     first = f.let(f"tl.load({pointer('ends')} + {job})")
@@ -54,7 +64,10 @@ def _own() -> Source:
 
 
 def _check() -> Source:
-    """Count the values that are out of range, and mail one of them to the host."""
+    """Write the kernel that tests each ``Check`` record's value against its range.
+
+    It puts the number of failures in the report, and one failing value in the host's mailbox.
+    """
     f = Function("check", ["checks", "count", "report", "mailbox"])
     faults = f.let(integer(0))
     with f.loop("count", 32) as start:
@@ -83,7 +96,10 @@ def _check() -> Source:
 
 
 def _total() -> Source:
-    """Add a launch's shares of the gradients' squares to the report, or start it with them."""
+    """Write the kernel that sums the tasks' parts of the squared gradient norm into the report.
+
+    The sum is multiplied by ``weight``. It replaces the report's total, unless ``adding`` is set.
+    """
     f = Function("total", ["partials", "count", "report", "adding", "weight"], 8)
     place = f.let(f"{pointer('report', 'float64')} + {Report.TOTAL}")
     before = f.let(f"tl.load({place}, adding != 0, 0)")
@@ -93,7 +109,11 @@ def _total() -> Source:
 
 
 def _collect() -> Source:
-    """Add up each job's shares of one reduction, and store that among the sums to be completed."""
+    """Write the kernel that adds up the tasks' parts of one sum over a tensor, for each job.
+
+    ``places`` holds each job's position in ``sums``, where the sum waits to be combined with those
+    of other tensors or ranks.
+    """
     f = Function("collect", ["ends", "partials", "places", "sums"], 4)
     job = f.let("tl.program_id(0).to(tl.int64)")
     first = f.let(f"tl.load({pointer('ends')} + {job})")
@@ -105,10 +125,12 @@ def _collect() -> Source:
 
 
 def _decide() -> Source:
-    """Add a report to the decision, or start it with one.
+    """Write the kernel that decides whether to step, and computes the clipping factor.
 
-    ``clip`` and ``eps`` are floats' bits. ``found_inf`` is 0, or the address of a float32 flag.
-    ``mailbox`` is 0 in all but the one launch of a step that tells the host.
+    It adds one report to the ``Decision``, or starts a new decision unless ``adding`` is set.
+    ``clip`` and ``eps`` are the bits of float64 values. ``skips`` is nonzero if a step with an inf
+    or a NaN is to be skipped. ``found_inf`` is the address of a gradient scaler's float32 flag, or
+    0. ``mailbox`` is 0, except in the one launch of each step that reports to the host.
     """
     options = ["clip", "eps", "skips", "found_inf", "mailbox"]
     f = Function("decide", ["report", "decision", "adding", *options])

@@ -1,4 +1,4 @@
-"""Turning source into something to launch: on a GPU, or on the host by Triton's interpreter."""
+"""Turns Triton source into a kernel to launch, on a GPU or in Triton's interpreter on the host."""
 
 import atexit
 import functools
@@ -11,7 +11,6 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import triton
@@ -24,14 +23,15 @@ from stepwell.backends.triton.generator import LIBRARY
 from stepwell.backends.triton.source import Kernel, Source
 from stepwell.graph.floats import ON_FLOATS
 
-# Triton's own functions are made for one mode or the other as it is imported.
+# Triton chooses between compiling and interpreting when it is imported. Its functions show which.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
-_interpreter_lock = threading.Lock()  # It keeps the current task in a global.
+_interpreter_lock = threading.Lock()  # The interpreter keeps the current task in a global.
 
 
-def _function(source: Source, library: object) -> Any:
+def _function(source: Source, library: object) -> triton.KernelInterface:
+    """Turn source into a Triton function, in which the name ``libdevice`` means ``library``."""
     # Triton reads a function's source with inspect, which asks linecache. So no file is needed.
     name = f"<stepwell {hashlib.sha256(source.text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(source.text), None, source.text.splitlines(keepends=True), name)
@@ -42,7 +42,7 @@ def _function(source: Source, library: object) -> Any:
 
 @functools.cache
 def _find_cache() -> None:
-    """Give Triton a private cache if it cannot write to its own, as under a read-only home."""
+    """Give Triton a temporary cache folder if its own is not writable, as in a read-only home."""
     try:
         Path(triton.knobs.cache.dir).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
@@ -52,18 +52,21 @@ def _find_cache() -> None:
 
 
 def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child leaves it to its parent.
+    if os.getpid() == owner:  # A forked child leaves the folder to its parent.
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def current_target() -> GPUTarget:
-    """Ask Triton's driver what the current device is. It builds its helpers when first asked."""
+    """Return the current GPU's architecture. The first call makes Triton compile its C helpers."""
     _find_cache()
     return triton.runtime.driver.active.get_current_target()
 
 
-def build(source: Source, target: GPUTarget) -> Any:
-    """Compile for any GPU, which need not be there. Triton passes over another vendor's options."""
+def build(source: Source, target: GPUTarget) -> triton.compiler.CompiledKernel:
+    """Compile a kernel for any GPU architecture. No GPU is needed.
+
+    The options are the same for all vendors, since Triton ignores those that do not apply.
+    """
     _find_cache()
     signature = dict.fromkeys(source.arguments, "i64")
     return triton.compile(
@@ -78,18 +81,20 @@ def load(source: Source) -> Kernel:
     if INTERPRETED:
         return _interpret(source)
     compiled = build(source, current_target())
-    compiled[1, 1, 1]  # Asking for a launcher loads it, which a capture would not allow later.
+    # Asking for a launcher loads the kernel now. Loading is not allowed during graph capture.
+    compiled[1, 1, 1]
     return lambda tasks, args, stream: compiled[tasks, 1, 1](*args, stream=stream)
 
 
 def has_c_compiler() -> bool:
-    """Tell whether Triton will find something to build its launcher with."""
+    """Return True if Triton will find the C compiler that it needs to build its launcher."""
     named = os.environ.get("CC")
     compilers = [named] if named else ["gcc", "clang"]
     return triton.knobs.build.impl is not None or any(map(shutil.which, compilers))
 
 
 def _interpret(source: Source) -> Kernel:
+    """Return a kernel that runs in Triton's interpreter, on host memory."""
     function = _function(source, _HOST_LIBRARY)
 
     def launch(tasks: int, args: Sequence[int], stream: int) -> None:
@@ -101,7 +106,8 @@ def _interpret(source: Source) -> Kernel:
     return launch
 
 
-def _on_host(op: str, *args: Any) -> Any:
+def _on_host(op: str, *args: tl.tensor) -> tl.tensor:
+    """Compute a libdevice function inside Triton's interpreter, with Python's floats."""
     like = tl.broadcast(args[0], args[-1])[0]
     wide = np.vectorize(ON_FLOATS[op], [float])(*(arg.handle.data.astype(float) for arg in args))
     handle = like.handle.clone()

@@ -1,4 +1,7 @@
-"""The loops of a reduction along axes. A tile has some results down it, and their terms across."""
+"""Writes the Triton loops of a reduction along axes.
+
+Each row of a tile belongs to one result, and its columns hold that result's terms.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,15 +10,19 @@ from stepwell.backends.kernels.generator import empty_total
 from stepwell.backends.triton.generator import TritonGenerator, Value
 from stepwell.backends.triton.source import Function, constant, integer
 
-_TERMS = 64
-_DENSE_RESULTS, _SPARSE_RESULTS = (
-    32,
-    1,
-)  # With more, barriers would part a sparse tile's look-ahead.
+_TERMS = 64  # A tile's columns.
+# A tile's rows. With more in a sparse tile, Triton would put barriers between its look-ahead loads.
+_DENSE_RESULTS, _SPARSE_RESULTS = 32, 1
 
 
 class Reduction:
-    """``sizes`` has the rows' axis first, and then those inside a row."""
+    """Writes one reduction: :meth:`each_tile` goes inside :meth:`each_result`.
+
+    Args:
+        op: The graph's reduction op. A ``mean`` is left as a sum.
+        sizes: The number of rows, and then the size of each axis inside a row.
+        reduced: For each of those axes, whether the reduction runs along it.
+    """
 
     def __init__(
         self, f: Function, op: str, sizes: Sequence[str], reduced: Sequence[bool], *, sparse: bool
@@ -25,10 +32,11 @@ class Reduction:
         self._start = constant(empty_total(op))
 
     def _count(self, *, reduced: bool) -> str:
+        """Return the number of terms in each result if ``reduced``, or else of results."""
         return self._f.let(" * ".join([integer(1), *(n for n, r in self._axes if r == reduced)]))
 
     def _locate(self, result: str, term: str) -> tuple[str, str]:
-        """Return the row, and the position in it, of a result's term."""
+        """Return the tensor's row, and the index in that row, of a term of a result."""
         f, rest = self._f, {False: result, True: term}
         index, span = f.let(f"{result} * 0 + {term} * 0"), "1"
         row = index
@@ -39,6 +47,7 @@ class Reduction:
 
     @contextmanager
     def each_result(self, task: str, tasks: str) -> Iterator[None]:
+        """Write the loop over one task's results, a tile's height at a time."""
         f, count, height = self._f, self._count(reduced=False), self.shape[0]
         with f.loop(f"{count} - {task} * {height}", f"{tasks} * {height}") as first:
             self._result = f.let(f"{first} + {task} * {height} + tl.arange(0, {height})[:, None]")
@@ -48,7 +57,7 @@ class Reduction:
 
     @contextmanager
     def each_tile(self) -> Iterator[tuple[str, str, str]]:
-        """Yield each element's row and its position there, and whether it exists."""
+        """Write the loop over the terms. Yields their rows, indices in the row, and mask."""
         f, count = self._f, self._count(reduced=True)
         with f.loop(count, _TERMS) as first:
             term = f.let(f"{first} + tl.arange(0, {_TERMS})[None, :]")
@@ -62,13 +71,14 @@ class Reduction:
         self._f.line(f"{totals} = {generator.accumulate(self._op, totals, term)}")
 
     def results(self) -> tuple[str, str, str]:
-        """Return for each result what :meth:`each_tile` does for its first term."""
+        """Return the row and index of each result's first term, and which results exist."""
         return *self._locate(self._result, "0"), self._exists
 
     def total(self) -> str:
+        """Return a column with the finished results."""
         totals = self._totals
         if self._op != "max":
             return f"tl.sum({totals}, 1, keep_dims=True)"
-        # Triton's maximum passes over a NaN, and a sum does not.
+        # tl.max ignores NaNs, so they are brought back by adding their sum.
         nans = f"tl.sum(tl.where({totals} != {totals}, {totals}, 0), 1, keep_dims=True)"
         return f"tl.max({totals}, 1, keep_dims=True) + {nans}"

@@ -1,4 +1,4 @@
-"""Writing one Triton function. Every name in it is made here, so none comes from a user."""
+"""Writes the source of a Triton function. No name in it comes from a user."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from stepwell.jobs.words import bits
 
-# Takes the number of tasks, the kernel's arguments and a stream.
+# A loaded kernel. It is called with the number of tasks, the kernel's arguments and a stream.
 Kernel = Callable[[int, Sequence[int], int], None]
 
 
 class Source(NamedTuple):
-    """A kernel. Its arguments are all 64-bit integers: addresses, counts and floats' bits."""
+    """A kernel's source. Its arguments are all int64: addresses, counts and the bits of floats."""
 
     name: str
     arguments: tuple[str, ...]
@@ -21,27 +21,33 @@ class Source(NamedTuple):
 
 
 def integer(value: int) -> str:
+    """Return the expression for an int64 scalar."""
     return f"tl.full((), {value:d}, tl.int64)"
 
 
 def from_bits(word: str) -> str:
+    """Return the expression that reinterprets an int64 as a float64."""
     return f"{word}.to(tl.float64, bitcast=True)"
 
 
 def constant(value: float, dtype: str = "float64") -> str:
-    """Spell a float exactly. Triton would round a literal to float32, and lose a zero's sign."""
+    """Return the expression for a float scalar, written as its bits.
+
+    Triton would round a literal to float32, and lose the sign of a zero.
+    """
     return f"{from_bits(integer(bits(value)))}.to(tl.{dtype})"
 
 
 def pointer(address: str, element: str = "int64") -> str:
+    """Return the expression that turns an int64 address into a pointer."""
     return f"({address}).to(tl.pointer_type(tl.{element}))"
 
 
 class Function:
-    """The lines of a kernel.
+    """A Triton kernel that is being written, line by line.
 
-    Loops are ``while`` loops: Triton 3.6's interpreter cannot take a ``range`` of a loaded value
-    under NumPy 2.4.
+    All loops are ``while`` loops, because under NumPy 2.4, Triton 3.6's interpreter cannot take a
+    ``range`` of a loaded value.
     """
 
     def __init__(self, name: str, arguments: Sequence[str], warps: int = 1) -> None:
@@ -54,17 +60,21 @@ class Function:
         self._lines.append("    " * self._depth + text)
 
     def let(self, expression: str) -> str:
-        """Give a value a name of its own. Triton joins equal names across branches."""
+        """Assign an expression to a new variable, and return its name.
+
+        Names are never reused, since Triton merges variables of the same name across branches.
+        """
         name = f"v{next(self._numbers)}"
         self.line(f"{name} = {expression}")
         return name
 
     def barrier(self) -> None:
-        """Let no thread of the task go on until all have made their earlier loads and stores."""
+        """Make the task's threads wait until all have done their earlier loads and stores."""
         self.line("tl.debug_barrier()")
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
+        """Write an ``if``, ``else`` or ``while`` header, and indent the lines written inside."""
         self.line(f"{header}:")
         self._depth += 1
         length = len(self._lines)
@@ -75,14 +85,14 @@ class Function:
 
     @contextmanager
     def loop(self, end: str, step: int | str) -> Iterator[str]:
-        """Count from 0 up to ``end``."""
+        """Write a loop over ``range(0, end, step)``, and yield the name of its index."""
         index = self.let(integer(0))
         with self.block(f"while {index} < {end}"):
             yield index
             self.line(f"{index} += {step}")
 
     def add_up(self, first: str, count: str, lanes: int) -> str:
-        """Sum the float64 values that follow a pointer, in an order that only ``count`` decides."""
+        """Sum ``count`` float64 values from a pointer, ``lanes`` at a time, in a fixed order."""
         total = self.let(f"tl.full(({lanes},), 0, tl.float64)")
         with self.loop(count, lanes) as start:
             index = self.let(f"{start} + tl.arange(0, {lanes})")

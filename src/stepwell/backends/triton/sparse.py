@@ -1,4 +1,7 @@
-"""Finding a tile's rows in a sorted sparse gradient. Duplicates are summed in the order listed."""
+"""Writes the Triton code that finds a tile's rows in a sparse gradient with sorted ids.
+
+Duplicate rows are summed in the order listed, as on the CPU.
+"""
 
 from typing import NamedTuple
 
@@ -7,21 +10,30 @@ from stepwell.backends.triton.source import Function, pointer
 from stepwell.backends.triton.table import KernelKey
 from stepwell.graph.nodes import GRAD
 
-_AHEAD = 16  # Duplicates whose loads are in flight together. They are still added one by one.
+_AHEAD = 16  # How many duplicates are loaded together. They are still added one by one.
 _IDS, _ORDER, _WEIGHTS = pointer("ids"), pointer("order"), pointer("weights", "float64")
 
 
 class Runs(NamedTuple):
-    """A column of rows, each with its run of equal ids."""
+    """A tile's rows, each with its *run*: the neighbouring entries that have its id.
+
+    Each attribute is a column, with one value for each row of the tile.
+
+    Attributes:
+        row: The row's number in the table.
+        updated: True if this task updates the row.
+        first: The run's first entry.
+        listed: True if the row has a run, that is, if the gradient lists it.
+    """
 
     row: str
-    updated: str  # Whether this task updates the row.
-    first: str  # The run's first entry.
-    listed: str  # Whether there is one.
+    updated: str
+    first: str
+    listed: str
 
 
 def listed_runs(f: Function, entry: str) -> Runs:
-    """Take the rows whose first entry is among these."""
+    """Return the runs at some entries. A row is updated only from the first entry of its run."""
     inside = f.let(f"{entry} < entries")
     row = f.let(f"tl.load({_IDS} + {entry}, {inside}, 0)")
     before = f.let(f"tl.load({_IDS} + {entry} - 1, {inside} & ({entry} > 0), -1)")
@@ -30,7 +42,7 @@ def listed_runs(f: Function, entry: str) -> Runs:
 
 
 def swept_runs(f: Function, row: str, inside: str) -> Runs:
-    """Find the entries of these rows, by bisection."""
+    """Return the runs of some rows of the table, found by binary search among the ids."""
     first, span = f.let(f"{row} * 0"), f.let("entries + 0")
     with f.block(f"while {span} > 0"):
         half = f.let(f"({span} + 1) >> 1")
@@ -42,12 +54,17 @@ def swept_runs(f: Function, row: str, inside: str) -> Runs:
 
 
 def _continues(f: Function, row: str, entry: str, mask: str) -> str:
+    """Return true where an entry exists and belongs to the row."""
     inside = f.let(f"{mask} & ({entry} < entries)")
     return f.let(f"{inside} & (tl.load({_IDS} + {entry}, {inside}, 0) == {row})")
 
 
 def gather(f: Function, kind: KernelKey, runs: Runs, values: str, width: str, inside: str) -> str:
-    """Sum each run. ``values`` points at some columns of the first row that was listed."""
+    """Return each row's gradient: the weighted sum of its run, or zeros if it has none.
+
+    ``values`` points at the tile's columns in the first row of the gradient's values, and
+    ``inside`` says which of those columns exist.
+    """
 
     def position(entry: str, mask: str) -> str:
         return f.let(f"tl.load({_ORDER} + {entry}, {mask} & ({entry} < entries), 0)")

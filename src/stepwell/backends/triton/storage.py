@@ -1,17 +1,18 @@
-"""Storage formats: loading an array's values into the compute type, and rounding them back."""
+"""Raw loads and stores for Triton kernels, with the conversions for each dtype."""
 
 from stepwell.backends.triton.source import Function, pointer
 
-# Triton's interpreter does not round to bfloat16 as a GPU does.
+# bfloat16 is converted with integer ops, since Triton's interpreter rounds it unlike a GPU.
 _IN_MEMORY = {"bfloat16": "uint16"}
 
 
 def array(address: str, dtype: str) -> str:
+    """Return the expression that turns an address into a pointer for ``load`` and ``store``."""
     return pointer(address, _IN_MEMORY.get(dtype, dtype))
 
 
 def load(f: Function, place: str, dtype: str, compute: str, mask: str | None = None) -> str:
-    """Load values, and zeros where the mask is false. Integers become int32."""
+    """Load floats as ``compute`` and integers as int32. Gives zeros where the mask is false."""
     value = f"tl.load({place}, {mask}, 0)" if mask else f"tl.load({place})"
     compute = "int32" if dtype.startswith("int") else compute
     if dtype == "bfloat16":
@@ -20,13 +21,13 @@ def load(f: Function, place: str, dtype: str, compute: str, mask: str | None = N
 
 
 def store(f: Function, place: str, dtype: str, value: str, mask: str | None = None) -> None:
-    """Round to nearest, ties to even, and store."""
+    """Store values where the mask is true, rounding to nearest with ties to even."""
     if dtype.startswith("int"):
         value = f"{value}.to(tl.{dtype})"
     elif dtype != "float64":
         value = f.let(f"{value}.to(tl.float32)")
     if dtype == "bfloat16":
-        # The carry could turn a NaN into an infinity or a zero.
+        # A NaN is handled apart, since rounding could carry and turn it into an infinity or a zero.
         raw = f"{value}.to(tl.uint32, bitcast=True)"
         bits = f.let(f"tl.where({value} != {value}, 0x7FC00000, {raw})")
         value = f"(({bits} + 0x7FFF + (({bits} >> 16) & 1)) >> 16).to(tl.uint16)"

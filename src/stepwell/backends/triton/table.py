@@ -1,4 +1,4 @@
-"""What Python and the kernels share: a kernel's key, its arguments and the records it reads."""
+"""What Python and the Triton kernels agree on: cache keys, arguments and record layouts."""
 
 from enum import auto
 from typing import NamedTuple
@@ -10,21 +10,22 @@ from stepwell.jobs.words import Words
 from stepwell.plan.program import Pass, Program
 
 VECTOR_BYTES = 16
-# The elements and the warps of one task. A sparse task is small, as it lasts as long as its most
-# repeated row. With a second warp, Triton 3.7 puts barriers between its look-ahead loads.
+# The elements and the warps of one task. A sparse task is small, because all of its rows wait for
+# the one with the most duplicates. With a second warp, Triton 3.7 would put barriers between the
+# loads of those duplicates.
 DENSE_TILE, DENSE_WARPS = 2048, 8
 SPARSE_TILE, SPARSE_WARPS = 128, 1
 
 
 class KernelKey(NamedTuple):
-    """All that jobs must have in common, beside their program, to share a launch.
+    """A kind of job. Jobs with the same program and the same key share kernels and launches.
 
     Attributes:
         walk: ``flat`` over all elements, ``rows`` over whole rows, ``listed`` over the rows of a
             sparse gradient, or ``sweep`` over every row of a table that has one.
         rank: How many axes are left, inside a row if there are rows, after merging.
         columns: How many elements of a row a task takes at a time.
-        wide: Whether a row may have more than that.
+        wide: Whether a row may have more elements than ``columns``.
         aligned: Whether every row of every array is made of whole, aligned 16-byte vectors.
         compute: The type of the arithmetic.
         operands: The arrays: the program's operands, then any separate outputs or companions.
@@ -63,67 +64,68 @@ class KernelKey(NamedTuple):
         """How many rows, or entries of a sparse gradient, one task takes."""
         if not self.sparse:
             return DENSE_TILE // self.columns
-        # Without vectors, a thread's four elements would lie in four rows, and Triton would hand
-        # it their ids through shared memory, behind barriers. Two it can shuffle.
+        # An unaligned tile is half the size. Otherwise a thread's four elements would lie in four
+        # rows, and Triton would pass it their ids through shared memory, with barriers. With two
+        # elements, it uses warp shuffles.
         return max((SPARSE_TILE if self.aligned else SPARSE_TILE // 2) // self.columns, 1)
 
 
 class Arguments(NamedTuple):
-    """What each kernel of a kind is called with. Addresses are of 64-bit words."""
+    """The arguments of every prologue and pass kernel. Addresses point at 64-bit words."""
 
-    records: int  # A record for each job.
-    record_words: int
-    gradients: int  # For each job, its gradient's address or ABSENT.
-    steps: int  # For each job without a count on the device, its step less ``tick``.
-    tick: int
-    owners: int  # For each task, its job.
-    scratch: int  # For each job, what the prologue leaves for the pass.
-    partials: int  # For each tensor reduction, each task's share.
-    tasks: int
-    decision: int
-    ids: int  # A sparse gradient's row numbers, sorted.
-    order: int  # Where each of those has its values.
-    weights: int  # A factor for each, or 0.
-    entries: int
+    records: int  # Address of a JobRecord for each job.
+    record_words: int  # The size of each record.
+    gradients: int  # Address of each job's gradient address, or ABSENT.
+    steps: int  # Address of each job's step minus ``tick``, if its count is not on the device.
+    tick: int  # Added to ``steps``, so that the table need not be uploaded in every step.
+    owners: int  # Address of each task's job number.
+    scratch: int  # Address of each job's scratch, which the prologue fills for the pass.
+    partials: int  # Address of each task's part of each sum over a tensor.
+    tasks: int  # The number of tasks in the pass.
+    decision: int  # Address of the Decision.
+    ids: int  # Address of a sparse gradient's row numbers, sorted.
+    order: int  # Address of each sorted entry's row among the gradient's values.
+    weights: int  # Address of each sorted entry's float64 factor, or 0 if there are none.
+    entries: int  # The number of entries.
 
 
 class Decision(Words):
-    """The reports of all devices added up, and what follows from them."""
+    """The words that say whether and how to step, from the sum of all devices' reports."""
 
-    TOTAL = auto()
-    FAULTS = auto()
-    GO = auto()
+    TOTAL = auto()  # The sum of the gradients' squares, as float64.
+    FAULTS = auto()  # The number of failed checks.
+    GO = auto()  # 1 to take the step, or 0 to skip it.
     SCALE = auto()  # The clipping factor, as float64.
 
 
 class Check(Words):
-    """A value on the device that must lie in a range."""
+    """The words that describe one range check of a value on the device."""
 
-    ADDRESS = auto()  # Or 0, if there is none in this step.
-    FORMAT = auto()  # A position in CHECKED.
-    LOW = auto()  # Both bounds are float64, and closed.
+    ADDRESS = auto()  # The value's address, or 0 to skip the check in this step.
+    FORMAT = auto()  # The position of the value's dtype in CHECKED.
+    LOW = auto()  # Both bounds are float64, and inclusive.
     HIGH = auto()
-    CODE = auto()  # What to leave in the mailbox if it does not.
+    CODE = auto()  # The number that identifies this check in the mailbox, if it fails.
 
 
 CHECKED = ("float64", "float32", "float16", "bfloat16", "int64")
 
 
 class Mail(Words):
-    """Host memory in which the device leaves word of a failed check, and of skipped steps."""
+    """The words of the mailbox: host memory where the device reports failures and skipped steps."""
 
-    CODE = auto()
-    VALUE = auto()  # The bits of an int64 or a float64.
-    SKIPS = auto()  # How many steps it has skipped for an inf or a NaN.
-    ELSEWHERE = auto()  # Whether a step was called off for an error on some rank.
-    IN_A_ROW = auto()  # How many of those came since the last finite one.
+    CODE = auto()  # The code of a failed check, or 0.
+    VALUE = auto()  # The value that failed, as the bits of an int64 or a float64.
+    SKIPS = auto()  # How many steps the device has skipped for an inf or a NaN.
+    ELSEWHERE = auto()  # 1 if a step was cancelled because of an error on some rank.
+    IN_A_ROW = auto()  # How many steps it has skipped since the last finite one.
 
 
 Field = tuple[str | int, ...]
 
 
 class JobRecord:
-    """The words that describe a job. It has only those that a kernel of its kind reads.
+    """The layout of a job's record. A field gets a word when a kernel first reads it.
 
     A field is ``first_task``, ``tasks``, ``height``, ``width``, ``numbers``, ``count`` or
     ``key``; ``property`` with an index; ``address`` or ``new`` with an array; ``size`` with an
@@ -141,7 +143,7 @@ class JobRecord:
 
 
 def scalar_inputs(program: Program, one: Pass) -> list[int]:
-    """List the scalars that a pass gets from its prologue."""
+    """List the scalar nodes that a pass's kernel gets from its prologue, in scratch order."""
     nodes = program.nodes
     inside = [i for sweep in one.sweeps for i in (*sweep.rows, *sweep.elements, *sweep.sums)]
     used = {arg for i in inside for arg in nodes[i].args} | {
@@ -152,9 +154,10 @@ def scalar_inputs(program: Program, one: Pass) -> list[int]:
 
 
 def scratch_words(program: Program) -> int:
-    """Count a job's scratch: its gradient's address or ABSENT, the scalars, and the noise's key."""
+    """Count a job's scratch words: its gradient's address or ABSENT, scalars, and noise key."""
     return 2 + max(len(scalar_inputs(program, one)) for one in program.passes)
 
 
 def noise_key_place(program: Program, scratch: str) -> str:
+    """Return a pointer to the step's noise key, given the address of a job's scratch."""
     return pointer(f"{scratch} + {8 * (scratch_words(program) - 1)}", "int32")

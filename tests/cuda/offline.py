@@ -12,7 +12,7 @@ import numpy as np
 from triton.backends.compiler import GPUTarget
 
 import stepwell as sw
-from stepwell.backends.triton import jit, keys, launcher
+from stepwell.backends.triton import batch, jit, keys, launcher
 from tests.cuda import assembly
 from tests.cuda.test_kernels import aligned
 from tests.dialects.conformance import replay
@@ -99,6 +99,7 @@ def main(architecture, labels=None):
         found[label].append((source.name, known[source]))
 
     jit.load, keys.missing, launcher.Launcher.run = load, lambda device: None, run
+    batch.DeviceBatch.skipped = lambda self: False  # No kernel runs to write the decision.
     for label, recipe, param, options, sparse in cases():
         if labels and label not in labels:
             continue

@@ -10,6 +10,7 @@ from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD
 from stepwell.jobs.arrays import Buffer
 from stepwell.jobs.job import Job
+from stepwell.jobs.spans import Spans
 
 _FEW = 8  # So many regions are simply compared in pairs.
 _MOST_WORK = 100_000  # The exact test can take exponential time; past this, assume the worst.
@@ -113,7 +114,7 @@ def _fold(cluster: Sequence[_Span], period: int) -> list[_Span] | None:
     return sorted(folded, key=lambda span: span.low)
 
 
-def written_spans(sorted_regions: Sequence[Region]) -> list[list[int]]:
+def written_spans(sorted_regions: Sequence[Region]) -> Spans:
     """Merge the written regions into disjoint (start, end) pairs."""
     spans: list[list[int]] = []
     for region in sorted_regions:
@@ -121,7 +122,7 @@ def written_spans(sorted_regions: Sequence[Region]) -> list[list[int]]:
             spans[-1][1] = max(spans[-1][1], region.high)
         elif region.written:
             spans.append([region.low, region.high])
-    return spans
+    return Spans(spans)
 
 
 def same_view(a: Buffer, b: Buffer) -> bool:

@@ -1,6 +1,5 @@
 """Repeating a bound step for as long as nothing that it depends on has changed."""
 
-from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from stepwell.engine.phases import BoundSchedule
 from stepwell.engine.state import can_advance
 from stepwell.formats.noise import SALT
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
-from stepwell.jobs.arrays import Buffer, Framework, Sparse
+from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Compiled
 from stepwell.jobs.job import Job, check_row_range
 from stepwell.plan.settings import fetch_device_numbers
@@ -49,7 +48,7 @@ class Replay:
         compiled = {index for batch in batches for index in batch.indices}
         checked = compiled.union(*(batch.watched for batch in bound.batches))
         self._interpreted = [job for job in jobs if job.index not in checked]
-        self._spans = overlap.written_spans(overlap.regions(jobs)) if self._interpreted else []
+        self._spans = overlap.written_spans(overlap.regions(jobs if self._interpreted else ()))
         self._in_library = [j for j in jobs if j.index not in compiled or j.program.cuts]
         self._watcher, self.usable = None, bool(jobs) and all(b.repeatable for b in batches)
         if batches and self.usable:
@@ -129,12 +128,8 @@ class Replay:
             (b.dtype, b.shape[bool(job.live.sparse) :], b.device, b.fallback_reason)
             for b in (job.buffers[GRAD], grad)
         )
-        if old != new or self._is_written(grad):
+        low, high = ((grad.address or 0) + offset for offset in grad.extent)
+        if old != new or self._spans.overlap(low, high):
             return False
         check_row_range(job)
         return True
-
-    def _is_written(self, buffer: Buffer) -> bool:
-        low, high = ((buffer.address or 0) + offset for offset in buffer.extent)
-        after = bisect_right(self._spans, low, key=lambda span: span[1])
-        return any(start < high for start, _ in self._spans[after : after + 1])

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.backends.library.codec import Codec
-from stepwell.formats.dtypes import FLOAT32_STEPS, FLOAT_TYPES, ITEM_BYTES, MAX_COUNT, compute_type
+from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES, compute_type
 from stepwell.formats.registry import ENCODINGS, encoding_of, every_key, holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.jobs.arrays import Buffer, Framework, computing
+from stepwell.jobs.counts import is_valid_count
 from stepwell.jobs.job import describe
 from stepwell.jobs.placement import Placement
 from stepwell.plan import storage
@@ -57,7 +58,7 @@ def _started_at_zero(setting: Setting, state: Mapping[str, Any], name: str) -> b
 def read_count(label: str, value: Any) -> float:
     """Read a step count of any number type."""
     count = number(f"the step count of {label}", value, NON_NEGATIVE)
-    if count >= MAX_COUNT or count % 1:
+    if not is_valid_count(count, "float64"):
         raise ValueError(f"the step count of {label} must be a whole number below 2**53: {count}")
     return count
 
@@ -69,8 +70,7 @@ def can_advance(label: str, count: Any, buffer: Buffer) -> bool:
     """
     if buffer.address is None or buffer.device != "cpu":
         return buffer.address is None or not buffer.on_gpu or buffer.dtype == "float64"
-    value = read_count(label, count)
-    return buffer.dtype == "float64" or (buffer.dtype == "float32" and value < FLOAT32_STEPS)
+    return is_valid_count(read_count(label, count), buffer.dtype)
 
 
 def apply(state: dict[str, Any], changes: Changes) -> None:

@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.job import Job
 from stepwell.jobs.ranks import Ranks
+from stepwell.jobs.spans import Spans
 from stepwell.plan.settings import Setting
-
-Spans = list[list[int]]  # The memory that a step writes, as sorted (start, end) pairs.
+from stepwell.types import Array
 
 
 class Refused(Exception):
@@ -121,7 +121,11 @@ class Queued(Compiled):
         """Wait for those, and raise the error of a check that failed."""
 
     @abstractmethod
-    def decide(self, limit: float, skips: bool, found_inf: Any, ranks: Ranks | None) -> None:
+    def agree(self, ranks: Ranks) -> None:
+        """Queue the sum of all ranks' reports, which the next :meth:`decide` then uses."""
+
+    @abstractmethod
+    def decide(self, limit: float, skips: bool, found_inf: Array) -> None:
         """Have the GPUs find the clipping factor, and whether to skip the step."""
 
     @abstractmethod

@@ -1,25 +1,26 @@
-"""What a step asks of a front end whose parameters are spread over several processes.
+"""The interface through which a step communicates with other processes.
 
-Which norms are exchanged, and when, follows from the parameters and their settings alone. It never
-depends on what one process has bound, replayed or skipped, so no process can wait for another
-that has gone on. Processes that communicate must have gradients for the same parameters.
+Which collectives a step has follows from the parameters and their settings alone. It never depends
+on what one process has bound, replayed or skipped, so no process waits for one that has moved on.
+Processes that communicate must have gradients for the same parameters.
 """
 
 from collections.abc import Mapping, Sequence, Set
 from enum import auto
-from typing import Any, Protocol
+from typing import Protocol
 
 from stepwell.graph.levels import Level
 from stepwell.jobs.sums import SumEntry, Sums
 from stepwell.jobs.words import Words
+from stepwell.types import Array
 
 
 class Report(Words):
-    """What one device found out about a step."""
+    """The words in which one device reports on a step. Reports are added up over all ranks."""
 
     TOTAL = auto()  # The sum of the gradients' squares, as float64.
-    FAULTS = auto()  # Any of these calls the step off.
-    ERRORS = auto()  # Those of them that other ranks are to raise an error for.
+    FAULTS = auto()  # The number of failures. Any failure cancels the step.
+    ERRORS = auto()  # The number of those failures for which the other ranks must raise too.
 
 
 DIFFERENT_GRADIENTS = (
@@ -30,19 +31,24 @@ DIFFERENT_GRADIENTS = (
 
 
 class FailedElsewhere(RuntimeError):
+    """Raised on the ranks that did not fail themselves, when a step fails on another."""
+
     def __init__(self, note: str = "") -> None:
         super().__init__(note or "the step failed on another rank, so it was taken on none")
 
 
 class Ranks(Protocol):
-    """The processes that take a step together. Each calls ``total`` or ``combine``, or none does.
+    """The processes that take a step together.
+
+    In the ``Agree`` phase, each calls one of :meth:`total`, :meth:`combine` and
+    :meth:`report_failure`. All three take part in the same all-reduce.
 
     Attributes:
-        shares: One for each parameter.
-        sums: Those that the shares refer to.
-        agree: Whether their steps wait for each other, and so begin with one of those calls.
-        call: Whether a rule makes a call, which may fail on only some of them.
-        monitor: Whether they end a step by adding up their shards' norms.
+        sum_entries: For each parameter, its place and weight in ``sums``.
+        sums: The sums that are completed over the ranks.
+        agree: True if a step communicates at all. It then starts with the ``Agree`` phase.
+        call: True if a rule makes a call, which may fail on only some ranks.
+        monitor: True if a step ends by adding up the norms of shards.
     """
 
     sum_entries: Sequence[SumEntry]
@@ -52,22 +58,25 @@ class Ranks(Protocol):
     monitor: bool
 
     def total(self, squares: float) -> float | None:
-        """Add up the gradients' squares. ``None`` if the step is called off elsewhere."""
+        """Add up the gradients' squares over the ranks. ``None`` if any rank cancels the step."""
+
+    def combine(self, reports: Sequence[Array]) -> Array:
+        """Add this rank's GPUs' reports to those of all other ranks. The host does not wait."""
+
+    def report_failure(self, error: Exception) -> None:
+        """Tell the other ranks that the step has failed on this one."""
 
     def defer(self, error: Exception) -> None:
-        """Keep the error of a call until :meth:`conclude`, so that this rank keeps in step."""
+        """Keep a call's error for :meth:`conclude`, so that this rank still joins collectives."""
 
-    def conclude(self) -> None:
-        """After the last exchange, raise the error that any rank has had."""
+    def conclude(self) -> Exception | None:
+        """Return the error that this rank must raise, if the step has failed on any rank."""
 
-    def combine(self, reports: Sequence[Any]) -> Any:
-        """Add up the reports of all GPUs everywhere into one, without waiting."""
+    def complete(self, parts: Mapping[int, Array], axes: Set[int], op: str) -> list[Array]:
+        """Complete sums or maxima along ``axes`` over all shards. ``parts`` is by parameter."""
 
-    def complete(self, parts: Mapping[int, Any], axes: Set[int], op: str) -> list[Any]:
-        """Finish each of some parameters' sums or maxima along axes, over the other shards."""
+    def gather(self, index: int, part: Array, level: Level) -> Array:
+        """Assemble a whole value of one parameter from the part that each shard has."""
 
-    def gather(self, index: int, part: Any, level: Level) -> Any:
-        """Return the whole of a value, of which this process has the part over its shard."""
-
-    def cut_out(self, index: int, whole: Any, level: Level) -> Any:
-        """Undo :meth:`gather`."""
+    def cut_out(self, index: int, whole: Array, level: Level) -> Array:
+        """Return this rank's part of a whole value. This is the inverse of :meth:`gather`."""

@@ -1,7 +1,7 @@
-"""A step as a list of phases. This is the one place that knows their order.
+"""The phases of a step. This is the one place that decides their order.
 
-Before the commit, phases write only scratch. So any of them may fail, and the step is then undone
-simply by going no further.
+Before the commit, phases write only scratch. So any of them may fail, and stopping there leaves
+the weights and the optimizer state unchanged.
 """
 
 from dataclasses import dataclass
@@ -9,14 +9,22 @@ from dataclasses import dataclass
 from stepwell.plan.trace import Guards
 
 
+class Collective:
+    """Base class of the phases in which ranks communicate.
+
+    Every rank runs all of them, in the same order, even if it is skipping the step or has failed.
+    A rank that left one out would make the others wait for ever.
+    """
+
+
 @dataclass(frozen=True)
 class Check:
-    """Check addresses, counts and row numbers, and sort the rows. A GPU only queues its share."""
+    """Validate addresses, counts and row numbers, and sort the rows. A GPU only queues this."""
 
 
 @dataclass(frozen=True)
 class Wait:
-    """Wait for the GPUs' checks, and raise the error of any that has failed."""
+    """Wait for the checks that were queued on GPUs, and raise the error of any that failed."""
 
 
 @dataclass(frozen=True)
@@ -25,76 +33,91 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Reduce:
-    """Complete the sums of one early pass over tensors and ranks, or else add up ranks' reports.
+class Agree(Collective):
+    """Add up the gradients' squares over all ranks, and learn whether any rank has failed.
 
-    It runs even in a step that is being skipped, because a rank whose GPUs decide cannot know.
+    With ``on_device``, the result stays on the GPUs and the host does not wait for it.
     """
 
-    after_pass: int | None = None
+    on_device: bool
 
 
 @dataclass(frozen=True)
 class Decide:
-    """Find the clipping factor, and whether to skip the step. GPUs can keep both to themselves."""
+    """Find the clipping factor, and whether to skip the step.
+
+    With ``on_device``, the GPUs decide and the host does not learn the outcome.
+    """
 
     on_device: bool
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Run one early pass, of the jobs that need other ranks or the array library after it."""
+    """Run a pass that comes before the commit, because other work needs its results."""
 
     number: int
 
 
 @dataclass(frozen=True)
+class Reduce(Collective):
+    """Complete a pass's sums: over a tensor's shards, and for a total over all tensors."""
+
+    after_pass: int
+
+
+@dataclass(frozen=True)
 class Call:
-    """Do the array library's work after an early pass: calls, and values along some axes."""
+    """Do the array library's work after a pass: a rule's calls, and reductions along axes.
+
+    For sharded parameters this communicates too. It is not a :class:`Collective`, since the ranks
+    have agreed on the host by then, and either all run it or all leave it out.
+    """
 
     after_pass: int
 
 
 @dataclass(frozen=True)
 class Prepare:
-    """Make the commit's temporaries and find its scalars, for a back end that is not compiled."""
+    """Allocate the commit's temporaries and compute its scalars, on the foreach back end."""
 
 
 @dataclass(frozen=True)
-class Conclude:
-    """Raise an error on every rank, if the step has failed on any."""
+class Conclude(Collective):
+    """Learn whether a rule's call has failed on any rank. If so, no rank commits, and all raise."""
 
 
 @dataclass(frozen=True)
 class Commit:
-    """Run the remaining passes, store weights and state, and advance the counts."""
+    """Run the remaining passes, store weights and state, and advance the step counts."""
 
 
 @dataclass(frozen=True)
-class Monitor:
-    """Complete each parameter's norms over its shards. A skipped step has them too."""
+class Monitor(Collective):
+    """Add up each parameter's monitored norms over its shards."""
 
 
-Phase = (
-    Check | Wait | Measure | Reduce | Decide | Pass | Call | Prepare | Conclude | Commit | Monitor
-)
+Phase = Check | Wait | Measure | Decide | Pass | Call | Prepare | Commit | Collective
 
 
 @dataclass(frozen=True)
 class Needs:
-    """All that the phases of a step depend on.
+    """Everything that decides which phases a step has.
+
+    The collectives depend only on ``ranks``, ``exchanges`` and ``norms``. Those three are equal on
+    all ranks, while the rest may differ.
 
     Attributes:
-        guards: The options on the gradients.
-        found_inf: Whether a ``GradScaler`` may call the step off.
+        guards: The options that inspect the gradients, such as ``clip_norm``.
+        found_inf: True if a ``GradScaler`` may cancel the step.
         calls: How many passes are followed by work in the array library.
-        ranks: Whether it exchanges anything with other processes, and so begins by agreeing.
-        exchanges: How many passes are followed by a sum over them, or over all tensors.
-        norms: Whether it keeps norms to which other processes may add.
-        on_host: Whether the host runs any job.
-        on_gpu: Whether a GPU does.
-        gpu_checks: Whether a GPU checks any value that the host cannot see.
-        prepares: Whether any back end has to get its commit ready.
+        ranks: True if the step communicates with other processes.
+        exchanges: How many passes are followed by a sum over shards or over all tensors.
+        norms: True if the step monitors the norms of sharded parameters.
+        on_host: True if the host runs any job.
+        on_gpu: True if the Triton kernels run any job.
+        gpu_checks: True if a GPU validates a value that the host cannot see.
+        prepares: True if any back end needs the :class:`Prepare` phase.
     """
 
     guards: Guards
@@ -110,18 +133,44 @@ class Needs:
 
 
 def schedule(needs: Needs) -> tuple[Phase, ...]:
-    measures = needs.guards.measures
-    phases: list[Phase] = [Check()]
-    if needs.on_gpu and not (needs.on_host or needs.calls):  # The host need not know the outcome.
-        phases += [Decide(on_device=True)] * (
-            measures or needs.ranks or needs.gpu_checks or needs.found_inf
-        )
-    else:
-        phases += [Wait()] * (needs.on_gpu and (measures or needs.gpu_checks))
-        phases += [Measure()] * measures + [Reduce()] * needs.ranks
-        phases += [Decide(on_device=False)] * (measures or needs.found_inf)
+    """List a step's phases in the order in which they run."""
+    phases: list[Phase] = [Check(), *_deciding(needs)]
     for number in range(max(needs.exchanges, needs.calls)):
-        phases += [Pass(number)] + [Reduce(after_pass=number)] * (number < needs.exchanges)
-        phases += [Call(after_pass=number)] * (number < needs.calls)
-    phases += [Prepare()] * needs.prepares
-    return (*phases, *[Conclude()] * needs.ranks, Commit(), *[Monitor()] * needs.norms)
+        phases.append(Pass(number))
+        if number < needs.exchanges:
+            phases.append(Reduce(after_pass=number))
+        if number < needs.calls:
+            phases.append(Call(after_pass=number))
+    if needs.prepares:
+        phases.append(Prepare())
+    if needs.ranks:
+        phases.append(Conclude())
+    phases.append(Commit())
+    if needs.norms:
+        phases.append(Monitor())
+    return tuple(phases)
+
+
+def _deciding(needs: Needs) -> list[Phase]:
+    """List the phases that find the clipping factor, and whether to take the step at all."""
+    measures, phases = needs.guards.measures, list[Phase]()
+    if needs.on_gpu and not (needs.on_host or needs.calls):  # The host need not know the outcome.
+        if needs.ranks:
+            phases.append(Agree(on_device=True))
+        if measures or needs.ranks or needs.gpu_checks or needs.found_inf:
+            phases.append(Decide(on_device=True))
+        return phases
+    if needs.on_gpu and (measures or needs.gpu_checks):
+        phases.append(Wait())
+    if measures:
+        phases.append(Measure())
+    if needs.ranks:
+        phases.append(Agree(on_device=False))
+    if measures or needs.found_inf:
+        phases.append(Decide(on_device=False))
+    return phases
+
+
+def collectives(phases: tuple[Phase, ...]) -> list[Collective]:
+    """List the phases that a rank must still run after it has failed."""
+    return [phase for phase in phases if isinstance(phase, Collective)]

@@ -19,8 +19,9 @@ from stepwell.backends.llvm import cache, jit, permission
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
-from stepwell.jobs.batch import Backend, Batch, Compiled, Spans
+from stepwell.jobs.batch import Backend, Batch, Compiled
 from stepwell.jobs.job import Job, keys_fit, many_and_small, why_no_kernels
+from stepwell.jobs.spans import Spans
 from stepwell.jobs.words import ABSENT, bits
 from stepwell.plan.program import Partial, Pass, Program
 from stepwell.plan.settings import Setting
@@ -133,7 +134,7 @@ class CpuBatch(Compiled):
         launch[Launch.JOBS_END] = launch[Launch.JOBS] + self._jobs.nbytes
         launch[Launch.PARTIAL_COUNT] = most_sums
         launch[Launch.LAST_WAVE] = max(job.wave for job in jobs)
-        self._protect(spans or [])
+        self._protect(spans or Spans())
 
         self.tables: dict[int, _SparseJob] = {}
         self._with_scratch: list[tuple[Job, Layout, np.ndarray]] = []
@@ -199,12 +200,12 @@ class CpuBatch(Compiled):
     def read_gradients_from(self, address: int) -> None:
         self._jobs[:, JobWord.SOURCE] = address + 8 * np.array(self.indices)
 
-    def _protect(self, spans: Spans | np.ndarray) -> None:
+    def _protect(self, spans: Spans) -> None:
         """Set the memory that no gradient may overlap."""
-        self._spans = np.ascontiguousarray(spans, np.int64)
+        self._spans = spans.pairs
         self._launch[Launch.SPANS], self._launch[Launch.SPAN_COUNT] = (
             _address(self._spans),
-            len(spans),
+            len(self._spans),
         )
 
     def move(
@@ -222,7 +223,7 @@ class CpuBatch(Compiled):
             addresses
         )
         self._jobs[:, JobWord.CHECKED_ADDRESS] = ABSENT
-        self._protect(spans)
+        self._protect(Spans(spans))
         return True
 
     def reuse(self, job: Job) -> bool:

@@ -11,8 +11,9 @@ from stepwell.backends.library.views import View, computing_on
 from stepwell.graph.nodes import GRAD, PARAM, Node
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Framework
-from stepwell.jobs.batch import Backend, Batch, Spans
+from stepwell.jobs.batch import Backend, Batch
 from stepwell.jobs.job import Job
+from stepwell.jobs.spans import Spans
 from stepwell.plan.cuts import Stores
 
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from stepwell.backends.triton import keys, self_test
 from stepwell.backends.triton.batch import DeviceBatch
 from stepwell.backends.triton.feedback import Feedback
 from stepwell.graph.nodes import PARAM
 from stepwell.jobs.arrays import Framework, Sparse
-from stepwell.jobs.batch import Backend, Batch, Queued, Refused, Spans
+from stepwell.jobs.batch import Backend, Batch, Queued, Refused
 from stepwell.jobs.job import Job, may_skip
 from stepwell.jobs.ranks import Ranks
 from stepwell.jobs.skips import Skips
+from stepwell.jobs.spans import Spans
+from stepwell.types import Array
 
 T = TypeVar("T")
 
@@ -62,6 +64,8 @@ class GpuBatch(Queued):
             self._devices.append(batch)
         self._batch_of = {index: batch for batch in self._devices for index in batch.indices}
         self.indices = list(self._batch_of)
+        # What the devices decide from. On several ranks, agree() replaces these with their sum.
+        self._reports = [batch.report.array for batch in self._devices]
         self.repeatable = spans is not None
         self.has_checks = any(batch.checks for batch in self._devices)
 
@@ -107,10 +111,11 @@ class GpuBatch(Queued):
         with self._devices[0].device.current():
             return math.sqrt(self._devices[0].total(joint=True))
 
-    def decide(self, limit: float, skips: bool, found_inf: Any, ranks: Ranks | None) -> None:
-        reports, first = [batch.report.array for batch in self._devices], self._devices[0]
-        if ranks:
-            reports = [ranks.combine(reports)]
+    def agree(self, ranks: Ranks) -> None:
+        self._reports = [ranks.combine([batch.report.array for batch in self._devices])]
+
+    def decide(self, limit: float, skips: bool, found_inf: Array) -> None:
+        reports, first = self._reports, self._devices[0]
         self._on_each(lambda b: b.decide(reports, limit, skips, found_inf, counts=b is first))
 
     def set_scale(self, scale: float) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from stepwell.backends.triton.counts import HostCounts
 from stepwell.backends.triton.feedback import Feedback
 from stepwell.backends.triton.group import Group
 from stepwell.backends.triton.kernel import write_kernels
@@ -18,8 +17,10 @@ from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Refused
+from stepwell.jobs.counts import HostCounts
 from stepwell.jobs.job import Job
 from stepwell.jobs.ranks import Report
+from stepwell.jobs.spans import Spans
 from stepwell.jobs.words import ABSENT, bits
 from stepwell.plan.options import NORM_EPS
 
@@ -39,7 +40,7 @@ class DeviceBatch:
         framework: Framework,
         feedback: Feedback,
         jobs: Sequence[Job],
-        spans: list[list[int]] | None,
+        spans: Spans | None,
         *,
         skippable: bool,
     ) -> None:
@@ -150,7 +151,7 @@ class DeviceBatch:
         for position, (fields, k) in enumerate(new):
             fields["new", k] = self._new.address + 8 * position
 
-    def _watch_gradients(self, members: Sequence[_Member], spans: list[list[int]] | None) -> None:
+    def _watch_gradients(self, members: Sequence[_Member], spans: Spans | None) -> None:
         grads = [job.buffers[GRAD] for job, _, _ in members]
         given = [job.gradient_address for job, *_ in members]
         self._gradients[:] = self._vetted = np.array(given)
@@ -167,7 +168,7 @@ class DeviceBatch:
             for position, (job, kind, fields) in enumerate(members)
             if kind.sparse
         }
-        self._starts, self._ends = np.array([*(spans or ()), [2**63 - 1] * 2]).T
+        self._written = spans or Spans()
 
     def read_gradients_from(self, address: int) -> None:
         words = (ctypes.c_int64 * (max(self.indices) + 1)).from_address(address)
@@ -201,10 +202,9 @@ class DeviceBatch:
         self._gradients[:] = addresses = self._sources[self._positions]
         self._active = addresses != ABSENT
         if (moved := self._active & (addresses != self._vetted)).any():
-            low, high = addresses + self._low, addresses + self._high
-            overlaps = self._starts[self._ends.searchsorted(low, "right")] < high
-            unfit = overlaps | (addresses == 0) | (addresses % self._multiple != 0)
-            if (moved & (low < high) & unfit).any():
+            low, high = (addresses + self._low)[moved], (addresses + self._high)[moved]
+            unusable = ((addresses == 0) | (addresses % self._multiple != 0))[moved]
+            if (unusable & (low < high)).any() or self._written.overlap(low, high):
                 return False
             self._vetted[moved] = addresses[moved]
         return self._counts.read()

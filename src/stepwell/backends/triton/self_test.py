@@ -24,6 +24,7 @@ from stepwell.jobs.batch import Refused
 from stepwell.jobs.job import Job, StepArrays, describe_arrays, operand_specs
 from stepwell.jobs.placement import Placement
 from stepwell.jobs.skips import Skips
+from stepwell.jobs.spans import Spans
 from stepwell.plan.options import NORM_EPS
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.adam import adamw
@@ -79,7 +80,7 @@ def _step_twice(
         Placement(0, shape),
     )
     feedback = Feedback(Skips())
-    batch = DeviceBatch(framework, feedback, [job], [], skippable=True)
+    batch = DeviceBatch(framework, feedback, [job], Spans(), skippable=True)
     for _ in range(2):
         if batch.check():
             batch.start()

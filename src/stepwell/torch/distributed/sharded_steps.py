@@ -1,14 +1,16 @@
-"""A step of DTensors, or of one rank's share of a model, as a step of plain tensors."""
+"""Turns a step on DTensors, or on one rank's part of a model, into a step on plain tensors."""
 
-from collections.abc import Iterable, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from stepwell.engine.owner import Owner
-from stepwell.engine.phases import Step
+from stepwell.engine.phases import Step, call_off
 from stepwell.formats.registry import every_key
 from stepwell.graph.levels import Level
 from stepwell.jobs.job import prefix_errors, setting_for
@@ -20,29 +22,39 @@ from stepwell.plan.trace import Plan, per_plan
 from stepwell.torch import compat
 from stepwell.torch.distributed import shards
 from stepwell.torch.distributed.model_parallel import ModelParallel
+from stepwell.torch.distributed.placements import place
 from stepwell.torch.distributed.ranks import Partition, TorchRanks, any_part_calls
+from stepwell.types import State, StateView
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
 
 
 class Sharding:
-    """What the ranks exchange in a step. It is rebuilt when a placement or a plan changes."""
+    """Prepares the steps of parameters that are spread over ranks.
+
+    It keeps their ``TorchRanks``, and rebuilds that when a placement or a setting changes.
+    """
 
     def __init__(self, partition: Partition | None, parts: ModelParallel | None) -> None:
         self._partition, self._parts = partition, parts
-        self._known: tuple[Any, ...] | None = None
+        self._known: tuple[object, ...] | None = None
         self._ranks: TorchRanks | None = None
 
     def local_step(self, owner: Owner, step: Step) -> Step:
-        """Return the step of this rank's shards."""
+        """Return the same step with each DTensor replaced by its local shard."""
         specs = list(map(compat.spec_of, step.params))
         declared = self._parts and (self._parts.groups, self._parts.of_parameters)
         if (specs, step.settings, declared) != self._known or not specs:
-            self._ranks = self._known = None  # Every rank refuses the same parameters.
-            self._ranks = self._meet(owner, step)
+            # If validation fails, it does so on every rank, so there is no one to tell.
+            self._ranks = self._known = None
+            self._ranks = self._find_ranks(owner, step)
             self._known = specs, step.settings.copy(), declared
         if self._ranks:
             self._ranks.note_gradients(step.grads)
         parts, grads, states = step.params.copy(), step.grads.copy(), step.states.copy()
-        wrappers: list[Any] = []
+        wrappers: list[Tensor] = []
         for index in (index for index, spec in enumerate(specs) if spec is not None):
             param, grad, state = step.params[index], grads[index], states[index]
             parts[index], setting = shards.local(param), step.settings[index].for_ndim(param.ndim)
@@ -56,7 +68,7 @@ class Sharding:
             step, params=parts, grads=grads, states=states, ranks=self._ranks, wrappers=wrappers
         )
 
-    def _meet(self, owner: Owner, step: Step) -> TorchRanks | None:
+    def _find_ranks(self, owner: Owner, step: Step) -> TorchRanks | None:
         """Check that the shards can be stepped, and find the ranks that take part."""
         listed: set[int] = set()
         labels = map(owner.label, range(len(step.params)))
@@ -78,11 +90,24 @@ class Sharding:
         if not (self._partition or listed or parts):
             return None
         measures = guards_of(step.leading_options).measures
-        return TorchRanks(step.params, plans, self._partition, parts, measures=measures)
+        zero = self._partition.group if self._partition else None
+        groups = parts.of_parameters if parts else [None] * len(step.params)
+        placements = [
+            place(index, param, zero, group)
+            for index, (param, group) in enumerate(zip(step.params, groups, strict=True))
+        ]
+        return TorchRanks(step.params, placements, plans, self._partition, parts, measures=measures)
+
+    def owner_of_shards(self, owner: Owner, step: Step) -> Owner:
+        """Return the owner to give the engine along with the last :meth:`local_step`."""
+        return ShardOwner(owner, step, self._ranks.placements) if self._ranks else owner
 
     def fail(self, error: Exception) -> None:
+        """Tell the other ranks that this step has failed here, unless they have agreed on it."""
         if self._ranks:
-            self._ranks.fail(error)
+            if self._ranks.agree and not self._ranks.has_agreed:
+                call_off(self._ranks, error)
+            self._ranks.end_step()
 
     def end_step(self) -> None:
         if self._ranks:
@@ -90,22 +115,21 @@ class Sharding:
 
 
 class ShardOwner:
-    """Stands in for an owner, and gives it the state that was made for shards as DTensors."""
+    """Wraps an ``Owner``, so that state that the engine makes for shards is kept as DTensors."""
 
-    def __init__(self, owner: Owner, step: Step) -> None:
+    def __init__(self, owner: Owner, step: Step, placements: Sequence[Placement]) -> None:
+        self._placements = placements
         self._owner, self._params, self._settings = owner, step.params, step.settings
         self.label, self.capturable, self.new_count = owner.label, owner.capturable, owner.new_count
         self.weight_hash = owner.weight_hash
 
     def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
-        placement, param = self._owner.placement(index, shape), self._params[index]
-        if not shards.is_dtensor(param):
-            return placement
-        whole, offsets = shards.locate(param)
-        whole += shape[len(whole) :]  # A complex number's two parts.
-        return Placement(placement.position, whole, offsets, shards.splits_rows(param))
+        position, found = self._owner.placement(index, shape).position, self._placements[index]
+        if shards.is_dtensor(self._params[index]):
+            shape = found.shape + shape[len(found.shape) :]  # A complex tensor has one more axis.
+        return found._replace(position=position, shape=shape)
 
-    def keep(self, index: int, made: dict[str, Any]) -> None:
+    def keep(self, index: int, made: State) -> None:
         param = self._params[index]
         specs = specs_of(self._settings[index].plan, param.ndim + param.is_complex())
         arrays = {key: x for key, x in made.items() if key in specs and x is not None}
@@ -115,11 +139,12 @@ class ShardOwner:
 
 
 def sums_over_model(step: Step, settings: Iterable[Setting]) -> bool:
-    """Tell whether a step needs a sum over all parameters: the gradients' norm, or a total."""
+    """Return True if a step needs a sum over all parameters: the gradients' norm, or a total."""
     return guards_of(step.leading_options).measures or any(s.plan.totals for s in settings)
 
 
 def _check_in_parts(setting: Setting) -> None:
+    """Refuse a recipe that cannot work over the ranks of ``model_parallel``."""
     if setting.recipe.rule.policy.count == "shared":
         raise ValueError(
             f"{setting.recipe.name} counts the updates of all its parameters together, which it "
@@ -137,8 +162,8 @@ def check_partitioned(setting: Setting) -> None:
         )
 
 
-def _check(param: Any, setting: Setting, listed_before: bool) -> None:
-    """Refuse what cannot be done shard by shard, in the same way on every rank."""
+def _check(param: DTensor, setting: Setting, listed_before: bool) -> None:
+    """Refuse a DTensor that cannot be updated shard by shard. All ranks decide alike."""
     program, name, cut = setting.plan.program, setting.recipe.name, shards.cut_axes(param)
     if any(placement.is_partial() for placement in param.placements):
         raise ValueError(f"is placed {param.placements}, and a partial sum cannot be updated")
@@ -157,11 +182,13 @@ def _is_sharded(value: object) -> bool:
     return compat.spec_of(value) is not None
 
 
-def _is_placed(spec: Any, mesh: Any, placements: Any) -> bool:
+def _is_placed(spec: Any, mesh: DeviceMesh, placements: object) -> bool:
+    """Return True if a DTensor's spec has this mesh and these placements."""
     return bool(spec.placements == placements and (spec.mesh is mesh or spec.mesh == mesh))
 
 
-def _local_gradient(owner: Owner, index: int, param: Any, grad: Any) -> Any:
+def _local_gradient(owner: Owner, index: int, param: DTensor, grad: DTensor) -> Any:
+    """Return the local shard of a gradient, first sharding it as its parameter is if need be."""
     spec, given = compat.spec_of(param), compat.spec_of(grad)
     if given is not spec and not (given and _is_placed(given, spec.mesh, spec.placements)):
         if given is None or given.mesh != spec.mesh:
@@ -176,14 +203,15 @@ def _local_gradient(owner: Owner, index: int, param: Any, grad: Any) -> Any:
 
 @per_plan
 def _specs_read(plan: Plan, ndim: int) -> dict[str, ArraySpec]:
-    """List the keys of a state under which a step may find one of its arrays."""
+    """Return the spec for each key of the state that a step with this plan may read."""
     keys = {RESIDUAL, *(key for name in plan.slots for key in every_key(name))}
     return {key: spec for key, spec in specs_of(plan, ndim).items() if key in keys}
 
 
 def _local_state(
-    owner: Owner, index: int, param: Any, state: Mapping[str, Any], setting: Setting
-) -> dict[str, Any]:
+    owner: Owner, index: int, param: DTensor, state: StateView, setting: Setting
+) -> State:
+    """Return the local shards of a DTensor's state. Refuses a slot that is sharded differently."""
     spec, parts = compat.spec_of(param), {key: shards.local(x) for key, x in state.items()}
     for name, wanted in _specs_read(setting.plan, param.ndim).items():
         if not isinstance(value := state.get(name), Tensor):

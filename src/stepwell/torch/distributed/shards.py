@@ -1,12 +1,14 @@
-"""A DTensor's local shard, and state that is sharded as its parameter is.
+"""Helpers for DTensors: local shards, and state that is sharded in the same way as its parameter.
 
-Nothing here imports torch.distributed until it has met a DTensor.
+torch.distributed.tensor is slow to import, so it is used only once the program has imported it.
 """
+
+from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,12 +16,18 @@ from torch import Tensor
 from stepwell.plan.storage import ELEMENTS, ArraySpec
 from stepwell.torch import compat
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import Placement as AxisPlacement
+
 
 def _api() -> Any:
+    """Return the module torch.distributed.tensor, or ``None`` if it has not been imported."""
     return sys.modules.get("torch.distributed.tensor")
 
 
-def is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> TypeGuard[DTensor]:
     return any_dtensor((value,))
 
 
@@ -29,61 +37,77 @@ def any_dtensor(values: Iterable[object]) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """Return the very tensor that holds a DTensor's shard. Anything else is returned as it is."""
+    """Return the tensor that holds a DTensor's shard, not a copy. Anything else is unchanged."""
     if type(tensor) is Tensor:
         return tensor
     part = compat.shard_of(tensor)
-    # A collective's result may still be on its way.
+    # The result of a collective may not have arrived yet.
     return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
 
 
-def discard_gathered(params: Sequence[Any]) -> None:
-    """Have FSDP2 drop the whole copies of these parameters that a forward pass has left.
+def discard_gathered(params: Sequence[Tensor]) -> None:
+    """Make FSDP2 drop the unsharded copies of these parameters that a forward pass has left.
 
-    It would use them in place of the shards until after the next backward pass.
+    Otherwise it would go on using those stale copies until after the next backward pass.
     """
+    if not any_dtensor(params):
+        return
     ours = set(map(id, params))
-    for module, sharded in compat.fsdp_modules() if any_dtensor(params) else ():
+    for module, sharded in compat.fsdp_modules():
         if not ours.isdisjoint(map(id, sharded)):
             module.reshard()
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """Gather a DTensor. Any other tensor is returned as it is."""
     gathered: Tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
     return gathered
 
 
-def locate(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def locate(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return a tensor's global shape, and the global index of its local shard's first element."""
     offset = compat.shard_offset(tensor) if is_dtensor(tensor) else ()
     return tuple(tensor.shape), tuple(offset) or (0,) * tensor.ndim
 
 
 def axis_of(placement: object) -> int | None:
-    """Return the axis that a placement cuts. FSDP2's strided shard is not a ``Shard``."""
+    """Return the axis that a DTensor placement shards, also for FSDP2's strided shards."""
     return getattr(placement, "dim", None)
 
 
-def cut_axes(param: Any) -> set[int]:
+def cut_axes(param: DTensor) -> set[int]:
     """Return the axes along which a DTensor is in several parts."""
     pairs = zip(map(axis_of, param.placements), param.device_mesh.shape, strict=True)
     return {axis % param.ndim for axis, size in pairs if axis is not None and size > 1}
 
 
-def splits_rows(param: Any) -> bool:
-    """Tell whether a DTensor's shards have only parts of its rows. A vector is one row."""
-    cut = cut_axes(param)
+def cutting_groups(param: DTensor) -> list[tuple[int, ProcessGroup]]:
+    """List each axis along which a DTensor is sharded, with the group of ranks that shards it.
+
+    The list is empty on a rank that is not in the DTensor's mesh.
+    """
+    if (mesh := param.device_mesh).get_coordinate() is None:
+        return []
+    return [
+        (axis % param.ndim, mesh.get_group(mesh_axis))
+        for mesh_axis, axis in enumerate(map(axis_of, param.placements))
+        if axis is not None and mesh.size(mesh_axis) > 1
+    ]
+
+
+def splits_rows(param: Tensor) -> bool:
+    """Return True if a DTensor's shards hold only parts of its rows. A vector is one row."""
+    cut = cut_axes(param) if is_dtensor(param) else set()
     return bool(cut - {0} if param.ndim > 1 else cut)
 
 
-def _axes_of(param: Any, spec: ArraySpec) -> frozenset[int]:
-    """Return the parameter's axes that an array has too. A vector's scales have none."""
+def _axes_of(param: Tensor, spec: ArraySpec) -> frozenset[int]:
+    """Return the parameter's axes along which a slot varies. A vector's 8-bit scales have none."""
     return frozenset() if spec.block and param.ndim < 2 else spec.level.axes
 
 
-def placements_for(param: Any, spec: ArraySpec) -> tuple[Any, ...]:
-    """Place an array as its parameter is, but whole along the axes that it lacks."""
+def placements_for(param: DTensor, spec: ArraySpec) -> tuple[AxisPlacement, ...]:
+    """Return a slot's placements: its parameter's, but replicated along axes that it lacks."""
     axes = _axes_of(param, spec)
     return tuple(
         p if (axis := axis_of(p)) is None or axis % param.ndim in axes else _api().Replicate()
@@ -91,7 +115,7 @@ def placements_for(param: Any, spec: ArraySpec) -> tuple[Any, ...]:
     )
 
 
-def wrap(param: Any, part: Tensor, spec: ArraySpec = ELEMENTS) -> Tensor:
+def wrap(param: Tensor, part: Tensor, spec: ArraySpec = ELEMENTS) -> Tensor:
     """Make a DTensor of an array that was made for a local shard. A scalar stays plain."""
     if not (is_dtensor(param) and spec.follows_shards):
         return part
@@ -103,7 +127,7 @@ def wrap(param: Any, part: Tensor, spec: ArraySpec = ELEMENTS) -> Tensor:
 
 
 @torch.no_grad()
-def take_part(param: Any, given: Any, spec: ArraySpec) -> Any:
+def take_part(param: Tensor, given: Tensor, spec: ArraySpec) -> Any:
     """Return this rank's part of an array that is whole, or a DTensor on any mesh."""
     if not (is_dtensor(param) and spec.follows_shards):
         return whole(given)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from stepwell.backends.foreach.stages import runs_whole
 from stepwell.graph.nodes import PARAM, REDUCTIONS
 from stepwell.jobs.arrays import Framework
-from stepwell.jobs.batch import Backend, Batch, Spans
+from stepwell.jobs.batch import Backend, Batch
 from stepwell.jobs.job import NEEDS_AUTOGRAD, Job
+from stepwell.jobs.spans import Spans
 from stepwell.torch.foreach.batch import ForeachBatch
 from stepwell.torch.foreach.parts import MOST_ELEMENTS
 

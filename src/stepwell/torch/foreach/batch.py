@@ -10,8 +10,9 @@ from stepwell.backends.foreach.lowering import Code
 from stepwell.backends.foreach.stages import Form, form_of
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework
-from stepwell.jobs.batch import Batch, Spans
+from stepwell.jobs.batch import Batch
 from stepwell.jobs.job import Job
+from stepwell.jobs.spans import Spans
 from stepwell.jobs.sums import Sums
 from stepwell.plan.cuts import Stores
 from stepwell.plan.settings import fetch_device_numbers

@@ -1,18 +1,17 @@
 """Confirming cheaply that a later step's arrays are like those that were checked."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
-from operator import attrgetter, eq, ge
+from operator import add, attrgetter, eq, ge
 from typing import Any
 
 from torch import Tensor
 
-from stepwell.formats.dtypes import FLOAT32_STEPS, MAX_COUNT
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework
-from stepwell.jobs.batch import Spans
+from stepwell.jobs.counts import is_valid_count
 from stepwell.jobs.job import Job
+from stepwell.jobs.spans import Spans
 from stepwell.torch.tensors.addresses import address_of
 
 Trait = Callable[[Tensor], Any]
@@ -35,12 +34,12 @@ class Watch:
 
     def __init__(self, framework: Framework, jobs: Sequence[Job], spans: Spans) -> None:
         self._framework, self._jobs = framework, jobs
-        self._starts, self._ends = [start for start, _ in spans], [end for _, end in spans]
+        self._written = spans
         self._places = [(job, k) for job in jobs for k in (PARAM, *job.held)]
         counts = [(job, job.count_buffer) for job in jobs if job.count_buffer]
         self._counted = [job for job, _ in counts]
         self._on_host = [count.device == "cpu" for _, count in counts]
-        self._limits = [MAX_COUNT if x.dtype == "float64" else FLOAT32_STEPS for _, x in counts]
+        self._count_types = [count.dtype for _, count in counts]
         self._held = _traits([job.live.arrays[k] for job, k in self._places], Tensor.data_ptr)
         of_counts: tuple[Trait, ...] = (type, _DTYPE, Tensor.data_ptr)  # Reading shows their size.
         self._counts = [(x, [x(job.live.count) for job in self._counted]) for x in of_counts]
@@ -70,17 +69,14 @@ class Watch:
         if not same or (self._complex and any(map(Tensor.is_conj, grads + held))):
             return False
         reaches = list(compress(self._reaches, active))
-        return (
-            self._can_advance(counts)
-            and all(map(ge, map(self._framework.room, grads), reaches))
-            and all(map(self._is_unwritten, map(address_of, grads), reaches))
-        )
+        if not (
+            self._can_advance(counts) and all(map(ge, map(self._framework.room, grads), reaches))
+        ):
+            return False
+        starts = list(map(address_of, grads))
+        return not self._written.overlap(starts, list(map(add, starts, reaches)))
 
     def _can_advance(self, counts: Sequence[Tensor]) -> bool:
         values = map(Tensor.item, compress(counts, self._on_host))
-        pairs = set(zip(values, compress(self._limits, self._on_host), strict=True))
-        return all(0 <= count < limit and not count % 1 for count, limit in pairs)
-
-    def _is_unwritten(self, start: int, reach: int) -> bool:
-        after = bisect_right(self._ends, start)
-        return not reach or after == len(self._starts) or self._starts[after] >= start + reach
+        pairs = set(zip(values, compress(self._count_types, self._on_host), strict=True))
+        return all(is_valid_count(count, dtype) for count, dtype in pairs)

@@ -12,7 +12,7 @@ from stepwell.torch.distributed.flattened import Given, refuse_flattened
 from stepwell.torch.distributed.model_parallel import ModelParallel, has_other_ranks
 from stepwell.torch.distributed.ranks import Partition
 from stepwell.torch.distributed.shard_salts import ShardHashes
-from stepwell.torch.distributed.sharded_steps import Sharding, ShardOwner, sums_over_model
+from stepwell.torch.distributed.sharded_steps import Sharding, sums_over_model
 from stepwell.torch.tensors.framework import TORCH
 from stepwell.torch.transient import Transient
 
@@ -72,9 +72,10 @@ class Stepper(Transient):
         try:
             if not self._state_only:
                 self.shard_hashes.update(step)
-            local, go_between = self._sharding.local_step(owner, step), ShardOwner(owner, step)
-            if observed or not self.engine.repeat(go_between, local):
-                self._start(go_between, local)
+            local = self._sharding.local_step(owner, step)
+            shard_owner = self._sharding.owner_of_shards(owner, step)
+            if observed or not self.engine.repeat(shard_owner, local):
+                self._start(shard_owner, local)
         except Exception as error:
             self.fail(error)
             raise

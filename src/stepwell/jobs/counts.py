@@ -1,4 +1,4 @@
-"""Step counts that stay in host memory, as torch's do, read and advanced all at once."""
+"""Step counts: which values are valid, and reading and advancing many counts at once."""
 
 import ctypes
 from collections import Counter
@@ -9,11 +9,28 @@ import numpy as np
 from stepwell.formats.dtypes import FLOAT32_STEPS, MAX_COUNT
 from stepwell.jobs.job import Job
 
+# From these values on, adding 1 to a number of each type is no longer exact.
 _LIMITS = {"float32": FLOAT32_STEPS, "float64": MAX_COUNT}
 
 
+def is_valid_count(value: float, dtype: str) -> bool:
+    """Return True if a count is a whole number, at least 0, to which this type can add 1 exactly.
+
+    Only float32 and float64 counts can be valid. The CPU driver makes this test in native code.
+    """
+    return 0 <= value < _LIMITS.get(dtype, 0) and not value % 1
+
+
 class HostCounts:
-    """The steps of some jobs. ``kept`` says which of them have a count that is ours to advance."""
+    """The step numbers of jobs that a GPU runs, whose counts are in host memory, as torch's are.
+
+    Args:
+        kept: For each job, True if the host advances its count. Otherwise a kernel does, or the
+            job has none.
+
+    Attributes:
+        steps: The number of each job's next step, as of the last :meth:`read`.
+    """
 
     def __init__(self, jobs: Sequence[Job], kept: Sequence[bool]) -> None:
         self.steps = np.array([job.live.step for job in jobs], np.int64)
@@ -31,26 +48,30 @@ class HostCounts:
             positions, addresses, turns = np.array(found).T
             low = int(addresses.min())
             self._parts.append(
-                (_span(low, int(addresses.max()), dtype), addresses - low, positions, turns)
+                (dtype, _span(low, int(addresses.max()), dtype), addresses - low, positions, turns)
             )
 
     def read(self) -> bool:
-        """Bring ``steps`` up to date. False if a count cannot be advanced as it is."""
-        for memory, offsets, positions, turns in self._parts:
+        """Update ``steps`` from the counts. Returns False if any count is invalid."""
+        for dtype, memory, offsets, positions, turns in self._parts:
             counts = memory[offsets]
-            in_range = 0 <= counts.min() <= counts.max() < _LIMITS[memory.dtype.name]
-            if not in_range or (counts % 1).any():
+            distinct = counts[:1] if (counts == counts[0]).all() else counts
+            if not all(is_valid_count(count, dtype) for count in distinct.tolist()):
                 return False
             self.steps[positions] = counts + turns
         return True
 
     def advance(self, active: np.ndarray) -> None:
-        for memory, offsets, positions, _ in self._parts:
+        """Store the new counts of the active jobs, and of those that also count idle steps."""
+        for _, memory, offsets, positions, _ in self._parts:
             moving = (active | self._idle)[positions]
             memory[offsets[moving]] = self.steps[positions[moving]]
 
 
 def _span(low: int, high: int, dtype: str) -> np.ndarray:
-    """View memory as a number at every byte. Only those that are indexed are ever touched."""
+    """View a range of addresses as an array that has a number starting at every byte.
+
+    One indexing operation can then read many separate counts. No other memory is touched.
+    """
     raw = (ctypes.c_char * (high - low + np.dtype(dtype).itemsize)).from_address(low)
     return np.ndarray((high - low + 1,), dtype, memoryview(raw), strides=(1,))

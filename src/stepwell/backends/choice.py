@@ -1,4 +1,4 @@
-"""Choosing each job's back end: the one place that names them, and that loads a compiler."""
+"""Chooses each job's back end. Only this module names them, and it imports each on first use."""
 
 import functools
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ _FALLBACK: BackendName = "interpret"
 
 @functools.cache
 def _foreach(framework: Framework) -> Backend | None:
+    """Return the framework's foreach back end, if it has one. That keeps no state."""
     return framework.foreach() if isinstance(framework, SuppliesForeach) else None
 
 
@@ -24,8 +25,8 @@ class Backends:
     """One optimizer's back ends, each made when a job first needs it.
 
     Attributes:
-        forced: The one that the user insists on, if any.
-        skips: Where every decision to skip a step is counted.
+        forced: The back end that the user's ``backend=`` argument names, if any.
+        skips: Counts the skipped steps, and warns about them.
     """
 
     def __init__(self, forced: BackendName | None) -> None:
@@ -33,7 +34,7 @@ class Backends:
         self._made: dict[str, Backend] = {}
 
     def __iter__(self) -> Iterator[Backend]:
-        return iter(list(self._made.values()))  # Another thread's step may add one.
+        return iter(list(self._made.values()))  # A copy, since another thread may add one.
 
     def __getitem__(self, name: str) -> Backend:
         if name not in self._made:
@@ -68,6 +69,7 @@ class Backends:
         return replace(job, backend=backend, fallback_reason=reason, remark=remark, wave=wave)
 
     def _refusal(self, name: str, framework: Framework, job: Job) -> str | None:
+        """Return the reason why the named back end cannot run a job, or ``None``."""
         if name == "foreach":
             if (supplied := _foreach(framework)) is None:
                 return "only torch has foreach ops"

@@ -1,1 +1,1 @@
-"""Binding a schedule to arrays, running it, and repeating it for as long as nothing changes."""
+"""One step: binding it to arrays, running it, and replaying it while nothing changes."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from stepwell.backends.choice import Backends
 from stepwell.backends.library.batch import LibraryBatch
-from stepwell.backends.library.shared_slots import SharedSlots
+from stepwell.backends.library.optimizer_slots import OptimizerSlotBatch
 from stepwell.engine import overlap
 from stepwell.jobs.arrays import Framework
 from stepwell.jobs.batch import Batch, Refused
@@ -45,7 +45,7 @@ def make_batches(
             if any(job.backend == name and job.index in refused for job in routed):
                 raise
     if any(job.program.shared_stores for job in routed):
-        batches.append(SharedSlots(framework, routed))
+        batches.append(OptimizerSlotBatch(framework, routed))
     if helped := [job for job in routed if backends[job.backend].needs_library(job)]:
         batches.insert(0, LibraryBatch(framework, helped, ranks))
     return routed, batches

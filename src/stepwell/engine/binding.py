@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from stepwell.engine.optimizer_slots import OptimizerSlots
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.residuals import with_residual
 from stepwell.engine.salts import has_values, hash_weights, new_salt, read_salt
-from stepwell.engine.shared_state import SharedState
 from stepwell.engine.state import Changes, StateBuilder, can_advance, check_complete, read_count
 from stepwell.formats.noise import SALT
 from stepwell.formats.registry import holds, keys_of
@@ -81,8 +81,8 @@ class Binding:
         """
         self._ranks = step.ranks
         params, grads, settings = step.params, step.grads, step.settings
-        self._shared = SharedState(self._framework, self._owner, step)
-        keepers = self._shared.keepers(step) if step.ranks else ()
+        self._optimizer_slots = OptimizerSlots(self._framework, self._owner, step)
+        keepers = self._optimizer_slots.keepers(step) if step.ranks else ()
         population = Counter(setting.recipe.rule for setting in settings)
         position: Counter[Rule] = Counter()
         for index, (param, grad, setting) in enumerate(zip(params, grads, settings, strict=True)):
@@ -109,7 +109,7 @@ class Binding:
             else:
                 continue
             self.jobs.append(job)
-        for index, changes in self._shared.changes():
+        for index, changes in self._optimizer_slots.changes():
             made = self._made.setdefault(id(params[index]), (index, {}))[1]
             made |= changes
         if step.ranks:
@@ -174,7 +174,7 @@ class Binding:
         changes = {}  # A pass that only catches rows up uses the state as it finds it.
         if not catch_up or catch_up.records:
             changes = builder.fit(setting, {**state, **made}, blocks=not no_blocks)
-        changes |= self._shared.fit(setting, {**state, **made, **changes}, changes)
+        changes |= self._optimizer_slots.fit(setting, {**state, **made, **changes}, changes)
         self._check_unshared(label, state, changes)
         _check_same_shapes(setting, label, state)
         if changes and "step" in state:
@@ -294,8 +294,9 @@ def _check_same_shapes(setting: Setting, label: str, state: StateView) -> None:
 
     A rule fills in such a slot, as SOAP does its bases, only at its first step.
     """
-    has_stepped_slots = "step" in state and state.keys() - {"step", SALT}
-    for name, slot in setting.plan.declared if has_stepped_slots else ():
+    if not ("step" in state and state.keys() - {"step", SALT}):
+        return  # The parameter has taken no step yet.
+    for name, slot in setting.plan.declared:
         if slot.shape and (name in state) != (name in setting.plan.slots):
             raise ValueError(
                 f"an option of {setting.recipe.name} has changed whether {label} has the slot "

@@ -1,10 +1,9 @@
-"""The step that every optimizer front end runs."""
+"""The engine, through which every front end takes its steps."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from stepwell.backends.choice import Backends
 from stepwell.engine.batching import make_batches
@@ -24,26 +23,28 @@ from stepwell.jobs.ranks import Ranks
 from stepwell.plan.options import BackendName, check_agreement
 from stepwell.plan.settings import Setting
 from stepwell.plan.totals import check_alike
+from stepwell.types import Array, GroupView
 
 _MOST_ZEROS = 1 << 20
 
 
 class Engine:
-    """Binds a step to its arrays, runs it, and remembers enough to make the next one cheap.
+    """Validates and binds a step's arrays, runs the step, and replays it on later arrays.
 
-    It serves one step at a time.
+    It is not thread-safe: the caller takes one step at a time.
 
     Args:
-        framework: The arrays' library.
-        backend: The back end to insist on, if any.
-        counted: Whether parameters keep a step count.
-        allow_overlap: Whether parameters may overlap, and are then updated in turn as torch would.
+        framework: The adapter for the arrays' library.
+        backend: The back end that must run every job, or ``None`` to choose for each.
+        counted: True if parameters keep a step count.
+        allow_overlap: True if parameters may share memory. They are then updated one after another,
+            as in torch.
 
     Attributes:
-        ran: The back ends that ran the last step.
-        summaries: What the jobs of the last step were.
-        planned_steps: How many steps had to check and bind their arrays anew.
-        norms: Those of the last step, if it was monitored.
+        ran: The names of the back ends that ran the last step.
+        planned_steps: How many steps had to be bound anew, rather than replayed.
+        summaries: The jobs of the last step, as ``explain`` describes them.
+        norms: Reads the last step's norms, under ``monitor=True``.
     """
 
     def __init__(
@@ -62,19 +63,21 @@ class Engine:
         self.norms = NormReader()
         self._norm: float | Callable[[], float] | None = None
         self._replay: Replay | None = None
-        # A replay holds only while these four stay as they are.
+        # A replay is valid only while these four stay the same.
         self._settings: list[Setting] = []
         self._ranks: Ranks | None = None
-        self._options: Mapping[str, Any] | None = None
+        self._options: GroupView | None = None
         self._takes_found_inf = False
-        self._measured: list[Mapping[str, Any]] = []  # All options, if any needs the norm.
+        # Each group's options, if any group needs the gradients' norm. They must agree.
+        self._measured: list[GroupView] = []
         self._clips = False  # Whether any group is clipped by norm.
-        self._sharing: list[Setting] = []  # Those of the last jobs, if they have totals.
+        # The last jobs' settings that have totals. They must stay alike.
+        self._with_totals: list[Setting] = []
         self._expecting: list[int] = []  # Parameters for which a None gradient is not a skip.
         self._seen: dict[int, Sparse | None] = {}
         self._slow_paths, self._rule_drift = SlowPathWarnings(defers=True), RuleDriftCheck()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         fresh = functools.partial(Engine, counted=self._counted, allow_overlap=self._allow_overlap)
         return fresh, (self._framework, self._backends.forced)
 
@@ -85,7 +88,7 @@ class Engine:
 
     @property
     def skipped_steps(self) -> int:
-        """The steps that were skipped for an inf or a NaN. This waits for a GPU."""
+        """How many steps were skipped for an inf or a NaN. This waits for a GPU."""
         return self._backends.skips.count + sum(one.skipped_steps() for one in self._backends)
 
     def step(self, owner: Owner, step: Step) -> None:
@@ -94,13 +97,14 @@ class Engine:
             self.start(owner, step)
 
     def repeat(self, owner: Owner, step: Step) -> bool:
-        """Step on what the last step bound. False, with nothing done, if that does not fit."""
-        replay, self._replay = self._replay, None  # Ctrl-C can leave its tables half changed.
+        """Replay the last step on these arrays. If they do not fit, do nothing and return False."""
+        # Put back only on success, since Ctrl-C can leave a replay's tables half changed.
+        replay, self._replay = self._replay, None
         if self._adopt(owner, step) or replay is None:
             return False
-        if len(self._sharing) > 1:
-            check_alike(self._sharing)
-        grads = step.grads.copy()  # Holds converted gradients for as long as kernels read them.
+        if len(self._with_totals) > 1:
+            check_alike(self._with_totals)
+        grads = step.grads.copy()  # Keeps converted gradients alive while kernels read them.
         if (written := replay.load(step.params, grads, step.states)) is None:
             return False
         if not self._run(replay.bound, step, written):
@@ -110,7 +114,7 @@ class Engine:
         return True
 
     def start(self, owner: Owner, step: Step) -> None:
-        """Check and bind every array anew, and take a step."""
+        """Validate and bind every array anew, and take a step."""
         self._replay = None
         self.planned_steps += 1
         binding, converted = self._bind(owner, step)
@@ -127,8 +131,9 @@ class Engine:
             sums=sums,
             found_inf=self._takes_found_inf,
         )
-        for queued in bound.queued if binding.makes_state else ():
-            queued.refuse_capture("a step that makes state; take one before the capture")
+        if binding.makes_state:
+            for queued in bound.queued:
+                queued.refuse_capture("a step that makes state; take one before the capture")
         active = [job for job in jobs if job.live.active]
         for job in active:
             self._slow_paths.check(job)
@@ -149,7 +154,7 @@ class Engine:
             self._replay = replay if replay.usable else None
 
     def forget(self, index: int) -> None:
-        """Let go of what is known of the parameter at a position, since another takes its place."""
+        """Forget the parameter at a position, because another is replacing it."""
         self._replay = None
         self._seen.pop(index, None)
 
@@ -158,7 +163,7 @@ class Engine:
         self._replay = None
 
     def expect_replanning(self) -> None:
-        """Give no warning about the steps that have had to start afresh."""
+        """Do not count the steps so far towards the warning that steps are never replayed."""
         self._slow_paths.replanned = 0
 
     def make_state(self, owner: Owner, step: Step) -> None:
@@ -169,7 +174,7 @@ class Engine:
         self,
         bound: BoundSchedule,
         step: Step,
-        written: Sequence[Any],
+        written: Sequence[Array],
         binding: Binding | None = None,
     ) -> bool:
         if step.wrappers:
@@ -184,7 +189,10 @@ class Engine:
             self._norm = bound.norm
 
     def _adopt(self, owner: Owner, step: Step) -> bool:
-        """Take on a step's settings and fill in its gradients. True if a replay no longer holds."""
+        """Record a step's settings, and fill in missing gradients that a rule needs.
+
+        Returns True if something has changed that makes the replay invalid.
+        """
         changed = step.settings != self._settings or step.options is not self._options
         if changed:
             distinct = list(dict.fromkeys(step.settings))
@@ -205,14 +213,16 @@ class Engine:
                 step.grads[i] = self._stand_in(owner.label(i), step.params[i], step.settings[i])
         return changed
 
-    def _stand_in(self, label: str, param: Any, setting: Setting) -> Any:
+    def _stand_in(self, label: str, param: Array, setting: Setting) -> Array:
+        """Return zeros for a missing gradient, or raise an error if the rule demands a real one."""
         if setting.recipe.rule.policy.missing == "error":
             raise ValueError(f"{label} has no gradient, and {setting.recipe.name} needs one")
-        # Real zeros have a real gradient's layout, so the batch still fits. A large one is spared.
+        # A full array of zeros has a real gradient's layout, so a replay still fits. For a large
+        # parameter, one broadcast zero saves the memory instead.
         return self._framework.zeros(param, shared=math.prod(param.shape) > _MOST_ZEROS)
 
     def _bind(self, owner: Owner, step: Step) -> tuple[Binding, list[int]]:
-        """Return the jobs, and the parameters whose gradients had to be converted for them."""
+        """Make the step's jobs. Also returns the positions of gradients that were converted."""
         self._adopt(owner, step)
         grads = step.grads.copy()
         for index, grad in enumerate(step.grads):
@@ -231,17 +241,19 @@ class Engine:
         binding.bind(replace(step, grads=grads), self._seen)
         for setting in dict.fromkeys(job.setting for job in binding.jobs):
             self._rule_drift.check(setting)
-        self._sharing = list(dict.fromkeys(j.setting for j in binding.jobs if j.program.totals))
-        check_alike(self._sharing)
+        self._with_totals = list(dict.fromkeys(j.setting for j in binding.jobs if j.program.totals))
+        check_alike(self._with_totals)
         return binding, [j.index for j in binding.jobs if grads[j.index] is not step.grads[j.index]]
 
     def _emptied(self, gradient: Sparse) -> Sparse:
+        """Return a sparse gradient of the same types that lists no rows."""
         zeros = self._framework.zeros
         return Sparse(
             zeros(gradient.ids.reshape(-1)[:0]), zeros(gradient.values[:0]), gradient.leading
         )
 
     def _may_share(self, a: Region, b: Region) -> bool:
+        """Return True if two arrays may share memory. Within a job, only ``p.grad = p`` may."""
         if not self._allow_overlap or a.job is not b.job:
             return self._allow_overlap
         return {a.array, b.array} == {PARAM, GRAD} and same_view(a.buffer, b.buffer)

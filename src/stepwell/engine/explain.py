@@ -1,9 +1,9 @@
-"""Telling users what their optimizer runs."""
+"""``explain``, which tells users what their optimizer runs and why."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.formats.format import Format
@@ -12,10 +12,11 @@ from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.jobs.job import Job
 from stepwell.plan.listing import listing
 from stepwell.plan.settings import Setting
+from stepwell.types import Array
 
 
 class Summary(NamedTuple):
-    """What is worth telling about a job."""
+    """What ``explain`` reports about one job. Unlike the job, it holds no array."""
 
     setting: Setting
     backend: str
@@ -66,12 +67,14 @@ class Explanation:
         return self._text
 
     def followed_by(self, lines: Sequence[str]) -> "Explanation":
-        """Return this with a section that an optimizer's class has to add."""
+        """Return a copy whose text ends with these lines, which a front end supplies."""
         return replace(self, _text="\n".join([self._text, "", *lines])) if lines else self
 
 
 @runtime_checkable
 class Explained(Protocol):
+    """An optimizer that :func:`explain` can describe."""
+
     def __explain__(self) -> Explanation: ...
 
 
@@ -85,7 +88,7 @@ def explain(optimizer: object) -> Explanation:
         >>> sw.explain(opt).backends == {"cpu"}, sw.explain(opt).state_bytes
         (True, 8000)
     """
-    # Accelerate's and Lightning's wrappers hold the one that steps.
+    # Accelerate and Lightning wrap the optimizer that takes the steps.
     optimizer = getattr(optimizer, "optimizer", optimizer)
     if not isinstance(optimizer, Explained):
         kind = type(optimizer)
@@ -99,10 +102,12 @@ def explanation(
     ran: frozenset[str],
     summaries: Sequence[Summary],
     settings: Iterable[Setting],
-    slots: Iterable[Any],
+    slots: Iterable[Array],
     planned_steps: int,
 ) -> Explanation:
-    state_bytes = sum({id(slot): slot.nbytes for slot in slots}.values())  # Some are shared.
+    """Build an optimizer's explanation from its engine's last step and its state arrays."""
+    # Keyed by id, since several states can hold one array.
+    state_bytes = sum({id(slot): slot.nbytes for slot in slots}.values())
     lines = [
         f"back ends of the last step: {', '.join(sorted(ran)) or 'none'}",
         f"state: {state_bytes:,} bytes",
@@ -113,7 +118,8 @@ def explanation(
         passes = len(plan.program.passes) + bool(plan.program.measure)
         names = ", ".join(f"{key} (per {plan.level_of(key).name})" for key in plan.slots)
         title = name if plan.ndim is None else f"{name}, {plan.ndim}-D"
-        lines += ["", f"{title}: {passes} pass{'es' * (passes > 1)}; slots: {names or 'none'}"]
+        noun = "passes" if passes > 1 else "pass"
+        lines += ["", f"{title}: {passes} {noun}; slots: {names or 'none'}"]
         kinds: dict[tuple[object, ...], list[Summary]] = {}
         for summary in summaries:
             if (summary.setting.recipe.name, summary.setting.plan) == (name, plan):
@@ -125,6 +131,7 @@ def explanation(
 
 
 def _describe(alike: Sequence[Summary]) -> str:
+    """Write the line for some like jobs: their size, memory traffic and back end."""
     first = alike[0]
     program = first.setting.plan.program
     levels = [*program.levels[: program.first_scratch], *(one.level for one in program.scratch)]
@@ -135,13 +142,13 @@ def _describe(alike: Sequence[Summary]) -> str:
         if levels[operand] is Level.ELEMENT
     )
     text = (
-        f"{len(alike)} {first.dtypes[PARAM]} tensor{'s' * (len(alike) > 1)} of "
+        f"{len(alike)} {first.dtypes[PARAM]} {'tensors' if len(alike) > 1 else 'tensor'} of "
         f"{sum(summary.elements for summary in alike):,} elements, {first.gradient}: "
     )
     where = f"on {first.backend}" + (
         f", because {first.fallback_reason}" if first.fallback_reason else ""
     )
-    if first.remark:  # The bytes are those of fused passes.
+    if first.remark:  # The count of bytes holds only for fused passes.
         return f"{text}{where}; {first.remark}"
     text += f"{moved:.4g} bytes per element, {where}"
     scratch = sum(summary.scratch_bytes for summary in alike)
@@ -149,13 +156,14 @@ def _describe(alike: Sequence[Summary]) -> str:
 
 
 def _bytes(summary: Summary, operand: int) -> float:
+    """Return an operand's bytes per element, including its scales or residual."""
     companion, block = summary.formats[operand].companion, summary.formats[operand].block
     more = 0 if companion is None else ITEM_BYTES[summary.dtypes[companion]]
     return ITEM_BYTES[summary.dtypes[operand]] + more / (block or 1)
 
 
 def _storage(summary: Summary) -> Iterator[str]:
-    """Say how each array is stored, where an option has a say in it."""
+    """Yield a line for each array whose storage is affected by an option."""
     setting, dtypes, option = summary.setting, summary.dtypes, summary.setting.values["state_dtype"]
     for k, name in [(PARAM, "weights"), *enumerate(setting.plan.slots, FIRST_SLOT)]:
         if k not in dict(setting.plan.program.stores):

@@ -1,6 +1,6 @@
-"""Holding signals back while Python does what must not be left half done.
+"""Delays signal handlers while Python does something that must not be left half done.
 
-Their handlers may raise, as that of Ctrl-C does, or save a checkpoint, as a cluster's often does.
+A handler may raise, as that of Ctrl-C does, or save a checkpoint, as a cluster's often does.
 """
 
 import ctypes
@@ -21,7 +21,7 @@ _Action = ctypes.c_int64 * 32  # Room for any platform's struct sigaction.
 
 
 def _set_handler(number: int, handler: Callable[[int, FrameType | None], object]) -> None:
-    """Change only Python's side. C code may have set a handler and flags that Python cannot see."""
+    """Set Python's handler, but keep any handler and flags that C code has installed."""
     failed = _SIGACTION(number, None, action := _Action())
     try:
         signal.signal(number, handler)
@@ -31,7 +31,11 @@ def _set_handler(number: int, handler: Callable[[int, FrameType | None], object]
 
 
 class HeldSignals:
-    """From ``start`` to ``stop``, signals wait: always, or only those that land ``inside`` code."""
+    """Delays signal handlers from :meth:`start` until :meth:`stop`.
+
+    Args:
+        inside: If given, only signals that arrive while one of these functions runs are delayed.
+    """
 
     def __init__(self, inside: Collection[CodeType] = ()) -> None:
         self._inside, self._holding = inside, False
@@ -39,14 +43,17 @@ class HeldSignals:
         self._waiting: list[tuple[int, FrameType | None]] = []
 
     def start(self) -> None:
-        self._holding = threading.current_thread() is threading.main_thread()  # Handlers run there.
-        for number in _SIGNALS if self._holding else ():
-            if callable(handler := signal.getsignal(number)):
-                self._handlers[number] = handler
-                _set_handler(number, self._receive)
+        # Python runs handlers only in the main thread.
+        self._holding = threading.current_thread() is threading.main_thread()
+        if self._holding:
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _set_handler(number, self._receive)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        caller = inspect.currentframe()  # An inner hold passes on a frame that has returned.
+        # Not ``frame``: a nested HeldSignals passes on one that has already returned.
+        caller = inspect.currentframe()
         while self._inside and caller and caller.f_code not in self._inside:
             caller = caller.f_back
         if self._holding and (caller or not self._inside):
@@ -55,7 +62,7 @@ class HeldSignals:
             self._handlers[number](number, frame)
 
     def deliver(self) -> None:
-        """Run the handlers of the signals that have waited, all of them even if one raises."""
+        """Run the handlers of all delayed signals, even if one of them raises."""
         if self._waiting:
             number, frame = self._waiting.pop(0)
             try:
@@ -64,11 +71,15 @@ class HeldSignals:
                 self.deliver()
 
     def stop(self) -> None:
+        """Restore the handlers, and run those of the delayed signals."""
         try:
             on_main = threading.current_thread() is threading.main_thread()
-            for number, handler in reversed(self._handlers.items()) if on_main else ():
-                if signal.getsignal(number) == self._receive:  # Else the user has set another.
-                    _set_handler(number, handler)
+            if on_main:
+                for number, handler in reversed(self._handlers.items()):
+                    if (
+                        signal.getsignal(number) == self._receive
+                    ):  # Otherwise the user has set another.
+                        _set_handler(number, handler)
         finally:
             self._holding = False
             self.deliver()
@@ -76,6 +87,7 @@ class HeldSignals:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
+    """Delay signal handlers until the block ends."""
     signals = HeldSignals()
     try:
         signals.start()

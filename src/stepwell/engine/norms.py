@@ -1,4 +1,4 @@
-"""What ``monitor=True`` keeps."""
+"""The norms that ``monitor=True`` records for each parameter."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,12 +12,12 @@ NOT_MONITORED = "there are no norms; set the option monitor=True"
 
 
 class Norms(NamedTuple):
-    """One parameter's 2-norms in the last step. What the step did not visit counts as zero.
+    """One parameter's 2-norms in the last step. Elements that the step left out count as zero.
 
     Attributes:
-        grad: Of the gradient, before any clipping.
-        update: Of the weights' change, before any rounding to 16 bits.
-        weight: Of the new weights. For a sparse step, of the rows that it wrote.
+        grad: The norm of the gradient, before any clipping.
+        update: The norm of the weights' change, before any rounding to 16 bits.
+        weight: The norm of the new weights. For a sparse step, only of the rows that it wrote.
     """
 
     grad: float = 0.0
@@ -26,7 +26,7 @@ class Norms(NamedTuple):
 
 
 class NormReader:
-    """Knows where the steps of some jobs leave their sums of squares."""
+    """Reads the norms of some jobs from the sums of squares that their last step left."""
 
     def __init__(self, jobs: Sequence[Job] = (), sums: Sums | None = None) -> None:
         self._sums = sums
@@ -37,7 +37,7 @@ class NormReader:
         }
 
     def clear(self) -> None:
-        """Show zeros, after a step that has passed these jobs by."""
+        """Set the norms to zero, after a step that did not run these jobs."""
         if self._sums:
             self._sums.clear()
 

@@ -1,4 +1,4 @@
-"""Finding arrays that share memory. Interleaved views of one buffer do not."""
+"""Finds arrays that share memory. The test is exact, so interleaved views of a buffer pass."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,16 @@ from stepwell.jobs.arrays import Buffer
 from stepwell.jobs.job import Job
 from stepwell.jobs.spans import Spans
 
-_FEW = 8  # So many regions are simply compared in pairs.
+_FEW = 8  # Up to this many regions are simply compared in pairs.
 _MOST_WORK = 100_000  # The exact test can take exponential time; past this, assume the worst.
 
 
 class Region(NamedTuple):
-    """The memory of one array of one job."""
+    """The range of addresses that one array of a job covers.
+
+    Attributes:
+        array: The array's position in the job, or -1 for the step count.
+    """
 
     low: int
     high: int
@@ -32,7 +36,7 @@ class Region(NamedTuple):
 
 
 def regions(jobs: Sequence[Job]) -> list[Region]:
-    """List the memory that jobs touch, by address."""
+    """List the regions that jobs read or write, sorted by address."""
     found = []
     for job in jobs:
         written = {-1, *job.written}
@@ -46,7 +50,10 @@ def regions(jobs: Sequence[Job]) -> list[Region]:
 
 
 def clashes(sorted_regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]:
-    """Yield each pair that shares memory, of which at least one is written."""
+    """Yield each pair of regions that share memory, where at least one is written.
+
+    Raises an error for a written array whose own elements overlap.
+    """
     for region in sorted_regions:
         if region.written and _overlaps_itself(region.buffer):
             raise ValueError(
@@ -60,7 +67,7 @@ def clashes(sorted_regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]
 
 
 class _Span(NamedTuple):
-    """Bounds on a region's addresses, or on their remainders by some period."""
+    """Bounds on a region's addresses, or on those addresses modulo some period."""
 
     low: int
     high: int
@@ -68,19 +75,26 @@ class _Span(NamedTuple):
 
 
 def _clusters(sorted_spans: Sequence[_Span]) -> Iterator[list[_Span]]:
-    """Yield each run of several spans that reach into each other."""
+    """Yield each group of two or more spans that are linked by overlaps."""
     cluster, reach = list[_Span](), -(1 << 63)
     for span in sorted_spans:
         if span.low >= reach:
-            yield from [cluster] if len(cluster) > 1 else ()
+            if len(cluster) > 1:
+                yield cluster
             cluster = []
         cluster.append(span)
         reach = max(reach, span.high)
-    yield from [cluster] if len(cluster) > 1 else ()
+    if len(cluster) > 1:
+        yield cluster
 
 
 def _suspects(cluster: Sequence[_Span], period: int) -> Iterator[tuple[Region, Region]]:
-    """Yield the pairs that may meet. Interleaved views are told apart by their common stride."""
+    """Yield the pairs in a cluster that need the exact test.
+
+    Many interleaved views, such as a matrix's columns, would give quadratically many pairs. So a
+    large cluster is first split by its addresses modulo the views' common stride. ``period`` is the
+    stride that it was last split by, or 0.
+    """
     strides = (
         [abs(step) for step, _ in _axes(span.region.buffer) if not period or step % period]
         for span in cluster
@@ -103,7 +117,7 @@ def _suspects(cluster: Sequence[_Span], period: int) -> Iterator[tuple[Region, R
 
 
 def _fold(cluster: Sequence[_Span], period: int) -> list[_Span] | None:
-    """Return the spans of the remainders, sorted, unless one would wrap around."""
+    """Return the spans modulo a period, sorted, or ``None`` if one would wrap around."""
     folded, origin = [], min(span.region.low for span in cluster)
     for _, _, region in cluster:
         inner = (abs(step) * (size - 1) for step, size in _axes(region.buffer) if step % period)
@@ -115,7 +129,7 @@ def _fold(cluster: Sequence[_Span], period: int) -> list[_Span] | None:
 
 
 def written_spans(sorted_regions: Sequence[Region]) -> Spans:
-    """Merge the written regions into disjoint (start, end) pairs."""
+    """Merge the written regions into disjoint ranges."""
     spans: list[list[int]] = []
     for region in sorted_regions:
         if region.written and spans and region.low <= spans[-1][1]:
@@ -126,18 +140,22 @@ def written_spans(sorted_regions: Sequence[Region]) -> Spans:
 
 
 def same_view(a: Buffer, b: Buffer) -> bool:
-    """Tell whether two arrays have every element in the same place."""
+    """Return True if two arrays have each element at the same address."""
     return (a.address, a.dtype, a.shape, _axes(a)) == (b.address, b.dtype, b.shape, _axes(b))
 
 
 def _axes(buffer: Buffer) -> list[tuple[int, int]]:
+    """List the stride and size of each axis that is longer than 1."""
     return [
         (step, size) for step, size in zip(buffer.strides, buffer.shape, strict=True) if size > 1
     ]
 
 
 def _overlaps_itself(buffer: Buffer) -> bool:
-    """Axes that interleave count too. Only hand-made strides have them."""
+    """Return True if an array's elements may overlap, or if its axes interleave.
+
+    Only strides that were set by hand, as with ``as_strided``, can make axes interleave.
+    """
     reach = ITEM_BYTES[buffer.dtype]
     for stride, size in sorted((abs(stride), size) for stride, size in _axes(buffer)):
         if stride < reach:

@@ -1,24 +1,25 @@
-"""What the engine asks of the optimizer on whose behalf it steps."""
+"""The interface through which the engine calls back into the optimizer that it serves."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from stepwell.jobs.placement import Placement
+from stepwell.types import Array, State
 
 
 class Owner(Protocol):
-    """Parameters are known by their position in the step."""
+    """Names parameters and keeps their new state. ``index`` is a position in the step."""
 
     def label(self, index: int) -> str:
         """Name a parameter for a message."""
 
     def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
-        """Place the array of this shape that stands for a parameter."""
+        """Return where a parameter lives, given the shape of the array that is stepped."""
 
     def capturable(self, index: int) -> bool:
-        """Tell whether a parameter on a GPU is always to have its count there."""
+        """Return True if a parameter on a GPU must always have its step count on that GPU."""
 
-    def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Array:
         """Make an array that holds a step count: with ``beside``, on the parameter's device."""
 
     def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int | None:
@@ -27,14 +28,14 @@ class Owner(Protocol):
         ``hash_local`` hashes the array that this process steps, which may be only a shard.
         """
 
-    def keep(self, index: int, made: dict[str, Any]) -> None:
+    def keep(self, index: int, made: State) -> None:
         """Add newly made arrays to a parameter's state. ``None`` removes one."""
 
 
 class ReadOnlyOwner:
-    """Owns a pass that reads an optimizer's state and keeps none, on an engine without counts.
+    """The owner for a pass that reads an optimizer's state, but adds nothing to it.
 
-    A slot that is not there yet is read at its starting value, and then dropped.
+    A missing slot is read at its starting value, and then dropped. Use ``counted=False``.
     """
 
     def __init__(self, labels: Sequence[str]) -> None:
@@ -49,11 +50,11 @@ class ReadOnlyOwner:
     def capturable(self, index: int) -> bool:
         return True
 
-    def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Array:
         raise TypeError("a pass beside the step has no count")
 
     def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int | None:
         return None
 
-    def keep(self, index: int, made: dict[str, Any]) -> None:
+    def keep(self, index: int, made: State) -> None:
         pass

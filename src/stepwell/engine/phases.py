@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwell.backends.library.batch import LibraryBatch
-from stepwell.backends.library.shared_slots import SharedSlots
+from stepwell.backends.library.optimizer_slots import OptimizerSlotBatch
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.jobs.batch import Batch, Queued
 from stepwell.jobs.ranks import Ranks
@@ -97,7 +97,9 @@ class BoundSchedule:
         self.queued = [batch for batch in batches if isinstance(batch, Queued)]
         self._preparing = [batch for batch in batches if batch.prepares]
         self._holding = [b for b in batches if b.prepares or isinstance(b, LibraryBatch)]
-        self._on_host = not all(isinstance(b, Queued | LibraryBatch | SharedSlots) for b in batches)
+        self._on_host = not all(
+            isinstance(b, Queued | LibraryBatch | OptimizerSlotBatch) for b in batches
+        )
         # A signal cannot split a commit that is one native call, so signals need not be held back.
         self._lone = batches[0] if len(batches) == 1 and batches[0].atomic else None
         needs = Needs(

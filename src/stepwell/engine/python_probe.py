@@ -1,4 +1,7 @@
-"""The probe's work done from Python, for arrays that offer no C interface to do it through."""
+"""A Python version of the native probe, for array libraries that it cannot read.
+
+The probe checks that a replayed step's arrays still have the types and layouts that were bound.
+"""
 
 from collections.abc import Sequence
 from itertools import compress, repeat
@@ -10,12 +13,14 @@ import numpy as np
 from stepwell.backends.llvm.probe import Finding, Role
 from stepwell.jobs.arrays import Framework
 from stepwell.jobs.words import ABSENT
+from stepwell.types import Array
 
-Watched = tuple[Role, int, str, Any]  # With the parameter's index, the slot's name and the array.
+# An array's role, its parameter's index, its key in the state, and the array itself.
+Watched = tuple[Role, int, str, Array]
 
 
 class PythonProbe:
-    """Called as the native probe is. It leaves each dense gradient's address in ``addresses``."""
+    """Has the native probe's signature. It writes gradients' addresses to ``addresses``."""
 
     def __init__(
         self, framework: Framework, arrays: Sequence[Watched], addresses: np.ndarray
@@ -35,12 +40,17 @@ class PythonProbe:
     def __call__(
         self,
         watch: int,
-        grads: list[Any],
-        params: list[Any],
+        grads: list[Array],
+        params: list[Array],
         states: list[Any],
-        dense: list[Any],
-        written: list[Any],
+        dense: list[Array],
+        written: list[Array],
     ) -> int:
+        """Compare a step's arrays with the bound ones, and return a ``Finding``.
+
+        Appends the dense gradients to ``dense``, and the arrays about to be written to ``written``.
+        ``watch`` is used only by the native probe.
+        """
         given = list(map(is_not, grads, repeat(None)))
         present = list(map(given.__getitem__, self._dense))
         indices = list(compress(self._dense, present))
@@ -58,4 +68,4 @@ class PythonProbe:
         self._addresses[self._dense] = ABSENT
         self._addresses[indices] = addresses
         written += compress(held, map(given.__getitem__, self._indices))
-        return Finding.LOW_ADDRESS  # Nothing here has ruled it out.
+        return Finding.LOW_ADDRESS  # Addresses were not examined, so the caller must.

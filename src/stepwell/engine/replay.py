@@ -1,4 +1,4 @@
-"""Repeating a bound step for as long as nothing that it depends on has changed."""
+"""Repeats a bound step on new gradients, for as long as nothing else has changed."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,12 +12,21 @@ from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Compiled
 from stepwell.jobs.job import Job, check_row_range
 from stepwell.plan.settings import fetch_device_numbers
+from stepwell.types import Array
 
 
 class Replay:
-    """Gives a bound step the arrays of a later one, and holds none of them in between.
+    """Checks that a later step's arrays fit a bound step, and points its batches at them.
 
-    Only the gradients that were ``converted`` before are converted again.
+    It keeps no array alive between steps.
+
+    Args:
+        converted: The parameters whose gradients had to be converted. Only those are converted
+            again.
+        count: The number of parameters in the step.
+
+    Attributes:
+        usable: False if the bound step cannot be repeated.
     """
 
     def __init__(
@@ -33,7 +42,8 @@ class Replay:
         self._backend_of = {job.index: job.backend for job in jobs}
         self._backends = frozenset(self._backend_of.values())
         self._unbound = sorted(set(range(count)).difference(self._backend_of))
-        # A slot that is assigned under its own key would otherwise go unseen beside its encoding.
+        # An 8-bit slot is kept under other keys. If the user assigns an array under the slot's own
+        # name, the step must be bound again, and no other check would notice.
         self._encoded = [
             (job.index, name)
             for job in jobs
@@ -57,10 +67,12 @@ class Replay:
             watched = [job for job in jobs if job.index in compiled]
             self._watcher = Watcher(framework, batches, watched, self._unbound, count)
             self.usable = self._watcher.usable
-        self._let_go()
+        self._drop_arrays()
 
-    def load(self, params: list[Any], grads: list[Any], states: list[Any]) -> list[Any] | None:
-        """Take a step's arrays, replacing in the list the gradients that it converts.
+    def load(
+        self, params: list[Array], grads: list[Array], states: list[Any]
+    ) -> list[Array] | None:
+        """Point the batches at a step's arrays. Converted gradients replace those in ``grads``.
 
         Returns the arrays that kernels will write, or ``None`` if anything no longer fits.
         """
@@ -71,31 +83,34 @@ class Replay:
             if self._in_library and not self._attach(params, grads, states):
                 return None
         except (IndexError, TypeError, ValueError):
-            return None  # A fresh start names the cause.
+            return None  # Binding again will raise an error that names the cause.
         written = self._watcher.load(params, grads, states) if self._watcher else []
-        for index, name in self._encoded if written is not None else ():
+        if written is None:
+            return None
+        for index, name in self._encoded:
             if name in (states[index] or ()):
                 return None
-        for index, salt in self._salts if written is not None else ():
+        for index, salt in self._salts:
             if (states[index] or {}).get(SALT) is not salt:
                 return None
         return written
 
-    def finish(self, grads: Sequence[Any], written: Sequence[Any]) -> frozenset[str]:
-        """Drop a step's arrays, and name the back ends that had something to do."""
+    def finish(self, grads: Sequence[Array], written: Sequence[Array]) -> frozenset[str]:
+        """Drop a step's arrays, and return the names of the back ends that had work."""
         if self._in_library:
-            self._let_go()
+            self._drop_arrays()
         elif len(self._backends) == 1:
             return self._backends if written else frozenset()
         return frozenset(name for i, name in self._backend_of.items() if grads[i] is not None)
 
-    def _let_go(self) -> None:
+    def _drop_arrays(self) -> None:
         for job in self._in_library:
-            job.live.arrays, job.live.count, job.live.new = [None] * len(job.live.arrays), None, 0
-            job.live.sparse = job.live.sparse and Sparse(None, None, job.live.sparse.leading)
+            live = job.live
+            live.arrays, live.count, live.new = [None] * len(live.arrays), None, 0
+            live.sparse = live.sparse and Sparse(None, None, live.sparse.leading)
 
-    def _attach(self, params: list[Any], grads: list[Any], states: list[Any]) -> bool:
-        """Give their arrays to the jobs that the library works on."""
+    def _attach(self, params: list[Array], grads: list[Array], states: list[Any]) -> bool:
+        """Hand the arrays to the jobs that use library ops. False if they do not fit."""
         for job in self._in_library:
             grad, state = grads[job.index], states[job.index] or {}
             job.live.active = grad is not None
@@ -111,7 +126,7 @@ class Replay:
         return idle and all(map(self._still_fits, self._interpreted))
 
     def _still_fits(self, job: Job) -> bool:
-        """Check an interpreted job, whose arrays may be ones that no native probe can read."""
+        """Compare an interpreted job's arrays with the bound ones, without the native probe."""
         describe = self._framework.describe
         if any(describe(job.live.arrays[k]) != job.buffers[k] for k in (PARAM, *job.held)):
             return False

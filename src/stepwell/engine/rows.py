@@ -1,7 +1,8 @@
-"""The public form of a row-sparse gradient."""
+"""``Rows``, the public form of a row-sparse gradient."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from stepwell.types import Array
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -20,5 +21,5 @@ class Rows:
         array([-1.,  0., -2.])
     """
 
-    ids: Any
-    values: Any
+    ids: Array
+    values: Array

@@ -1,4 +1,4 @@
-"""Keeping a user's rule from changing its meaning in the middle of a run."""
+"""Detects that a user's rule has changed its maths in the middle of a run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +11,18 @@ from stepwell.rules.rule import Rule
 
 
 class RuleDriftCheck:
-    """One optimizer's rules. A new option or group traces a rule again, and it may read globals."""
+    """Checks that each of an optimizer's rules still traces as it first did.
+
+    A new option or parameter group traces a rule again. If the rule reads a global that has changed
+    since, the new plan would silently compute something else.
+    """
 
     def __init__(self) -> None:
         self._first: dict[Rule, tuple[Plan, Callable[[], Plan]]] = {}
         self._checked: set[Plan] = set()
 
     def check(self, setting: Setting) -> None:
-        """Refuse a new plan of a rule that would no longer give its first plan."""
+        """For a plan not seen before, trace the rule's first setting again, and compare."""
         recipe, rule, found = setting.recipe, setting.recipe.rule, setting.plan
         if rule.is_built_in or found in self._checked or found.program.catch_up:
             return

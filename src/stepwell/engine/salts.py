@@ -18,9 +18,10 @@ from stepwell.formats import noise
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Buffer, Framework, computing
 from stepwell.jobs.chunks import chunks
+from stepwell.types import Array
 
 
-def hash_weights(framework: Framework, param: Any, buffer: Buffer) -> int:
+def hash_weights(framework: Framework, param: Array, buffer: Buffer) -> int:
     """Add up the hashes of a parameter's elements. On a GPU, this waits for the result.
 
     The order of the elements does not matter, so the results for its shards add up to the same.
@@ -35,17 +36,17 @@ def hash_weights(framework: Framework, param: Any, buffer: Buffer) -> int:
 
 
 def has_values(buffer: Buffer) -> bool:
-    """Tell whether an array's values can be read, which those of a meta or fake tensor cannot."""
+    """Return True if an array's values can be read. A meta or fake tensor's cannot."""
     return buffer.plain or buffer.address is not None
 
 
-def new_salt(param: Any, weight_hash: int) -> Any:
+def new_salt(param: Array, weight_hash: int) -> Array:
     """Make the array that holds a salt. It is on the host, so that reading it never waits."""
     total = np.array([weight_hash % 2**32], np.uint32).view(np.int32)
     return salt_array(param, int(noise.salt_of(Codec(total), total)[0]))
 
 
-def salt_array(param: Any, salt: int) -> Any:
+def salt_array(param: Array, salt: int) -> Array:
     """Put a salt in a host array of a parameter's library, or of NumPy for a CuPy parameter."""
     if not is_torch_array(param):
         return np.array(salt, np.float32)

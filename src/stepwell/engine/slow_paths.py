@@ -1,4 +1,4 @@
-"""Warning, once for each cause, that a step takes a slow path."""
+"""Warnings that a step takes a slow path."""
 
 import warnings
 
@@ -9,11 +9,14 @@ from stepwell.plan.deferred.plans import why_not_deferred
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import form_of, plan
 
-PATIENCE = 50  # Steps in a row that may each need planning before that is worth a warning.
+PATIENCE = 50  # How many steps in a row may be bound anew before that is worth a warning.
 
 
 def _why_swept(setting: Setting) -> str:
-    """Name the hyperparameters without which the rule would leave idle rows alone, or else it."""
+    """Name what makes a rule change rows that have no gradient, for a warning.
+
+    That is the hyperparameters that do so, such as the weight decay, or else the rule itself.
+    """
     recipe, values = setting.recipe, setting.values
     switches = {k: recipe.declared(k) for k in recipe.hyperparams}
     on = [k for k, x in switches.items() if x.off is not None and form_of(values[k], x) is not None]
@@ -28,18 +31,26 @@ def _why_swept(setting: Setting) -> str:
 
 
 class SlowPathWarnings:
-    """The warnings of one optimizer, or of one call of an operator. Only the first ``defers``."""
+    """Warns once for each slow path, for one optimizer or one call of an operator.
+
+    Args:
+        defers: True if the caller has ``defer()``, so that a message can suggest it.
+
+    Attributes:
+        replanned: How many steps in a row have had to be bound anew.
+    """
 
     def __init__(self, *, defers: bool = False) -> None:
         self._given: set[str] = set()
         self._defers = defers
-        self.replanned = 0  # The latest steps that all had to start afresh.
+        self.replanned = 0
 
     def check(self, job: Job) -> None:
+        """Warn if a job has fallen back from the kernels, or sweeps a whole table by default."""
         if job.fallback_reason and job.backend == "foreach":
             if not job.buffers[
                 PARAM
-            ].fallback_reason:  # On a device without kernels, nothing is amiss.
+            ].fallback_reason:  # On a device without kernels, foreach ops are the normal path.
                 self._warn(
                     job.fallback_reason,
                     f"{job.label} runs on unfused foreach ops: {job.fallback_reason}",
@@ -65,6 +76,7 @@ class SlowPathWarnings:
         )
 
     def note_replanning(self) -> None:
+        """Count a step that could not be replayed, and warn after many in a row."""
         self.replanned += 1
         if self.replanned >= PATIENCE:
             self._warn(

@@ -1,9 +1,7 @@
-"""A parameter's state: making what is missing, converting it, and checking what is loaded."""
+"""A parameter's optimizer state: allocating it, converting its formats, and validating it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from stepwell.backends.library.codec import Codec
 from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES, compute_type
@@ -21,11 +19,13 @@ from stepwell.plan.storage import ELEMENTS, OF_FLOAT16, RESIDUAL, ArraySpec, slo
 from stepwell.plan.trace import plan
 from stepwell.rules.hyperparams import NON_NEGATIVE, number
 from stepwell.rules.slots import Derivable, StartingWeights
+from stepwell.types import Array, GroupView, State, StateView
 
-Changes = dict[str, Any]  # New arrays by key. ``None`` removes one.
+Changes = State  # Changes to a state: new arrays by key. ``None`` removes a key.
 
 
 def start_of(setting: Setting, name: str) -> float:
+    """Return a slot's starting value, which may be given by a hyperparameter."""
     start = storage.slots_of(setting.plan)[name].init
     if isinstance(start, str):
         return number(f"{setting.recipe.name}: {start}", setting.given[start], None)
@@ -36,11 +36,14 @@ def new_slot(
     framework: Framework,
     setting: Setting,
     name: str,
-    param: Any,
+    param: Array,
     dtype: str,
-    state: Mapping[str, Any] | None = None,
-) -> Any:
-    """Make a slot that a ``state`` lacks, in its default type for a parameter of type ``dtype``."""
+    state: StateView | None = None,
+) -> Array:
+    """Allocate a slot at its starting value, in its default type for weights of type ``dtype``.
+
+    ``state`` is the rest of the parameter's state, if it has any.
+    """
     builder = StateBuilder(framework, "the parameter", param, framework.describe(param))
     wanted = storage.wanted_dtype(setting, name, dtype, None, blocks=False)
     if state and _started_at_zero(setting, state, name):
@@ -48,32 +51,37 @@ def new_slot(
     return builder.remake(setting, None, name, wanted)[name]
 
 
-def _started_at_zero(setting: Setting, state: Mapping[str, Any], name: str) -> bool:
-    """Tell whether a missing slot is the starting weights of a run that is under way."""
+def _started_at_zero(setting: Setting, state: StateView, name: str) -> bool:
+    """Return True if a missing slot for the starting weights is to be filled with zeros.
+
+    That is so if the run is under way, since the current weights are then not the starting ones.
+    """
     slots = setting.plan.slots
     others = (key for key in setting.recipe.rule.state if key in slots and key != name)
     return isinstance(slots.get(name), StartingWeights) and all(holds(state, k) for k in others)
 
 
-def read_count(label: str, value: Any) -> float:
-    """Read a step count of any number type."""
+def read_count(label: str, value: object) -> float:
+    """Read a step count of any number type, or raise an error if it is out of range."""
     count = number(f"the step count of {label}", value, NON_NEGATIVE)
     if not is_valid_count(count, "float64"):
         raise ValueError(f"the step count of {label} must be a whole number below 2**53: {count}")
     return count
 
 
-def can_advance(label: str, count: Any, buffer: Buffer) -> bool:
-    """Check a count, and tell whether adding 1 to it will work.
+def can_advance(label: str, count: Array, buffer: Buffer) -> bool:
+    """Validate a step count, and return True if its array can hold the next one.
 
-    One on a device is not read. So on a GPU only float64 will do, which no run can exhaust.
+    A count on a device is not read, since that would wait. So on a GPU it must be float64, which no
+    run can exhaust.
     """
     if buffer.address is None or buffer.device != "cpu":
         return buffer.address is None or not buffer.on_gpu or buffer.dtype == "float64"
     return is_valid_count(read_count(label, count), buffer.dtype)
 
 
-def apply(state: dict[str, Any], changes: Changes) -> None:
+def apply(state: State, changes: Changes) -> None:
+    """Make changes to a state, in place."""
     state.update(changes)
     for key in [key for key, value in changes.items() if value is None]:
         del state[key]
@@ -81,20 +89,26 @@ def apply(state: dict[str, Any], changes: Changes) -> None:
 
 @dataclass
 class StateBuilder:
-    """Makes the arrays of one parameter's state. It changes none that it is given."""
+    """Allocates and converts one parameter's state. It never writes an array that it is given.
+
+    Attributes:
+        described: The description of ``param``.
+        placement: Set if ``param`` may be a shard of a larger tensor.
+    """
 
     framework: Framework
     label: str
-    param: Any
+    param: Array
     described: Buffer
-    placement: Placement | None = None  # Says what it is a shard of.
+    placement: Placement | None = None
 
     def spec(self, setting: Setting, key: str) -> ArraySpec:
+        """Return the shape and types that the array under a key of the state must have."""
         spec = storage.specs_of(setting.plan, len(self.described.shape))[key]
         return spec.of_whole(self.placement.shape if self.placement else None)
 
     def why_no_blocks(self, setting: Setting, sparse_axes: int = 0) -> str | None:
-        """Say why slots cannot have the encoding that an option asks for, if so."""
+        """Return why the slots cannot have the encoding that ``state_dtype`` asks for, if so."""
         if (encoding := ENCODINGS.get(setting.values["state_dtype"])) is None:
             return None
         if self.placement and self.placement.split:
@@ -104,14 +118,14 @@ class StateBuilder:
         by_row = bool(sparse_axes) or setting.plan.program.by_row
         return encoding.why_not(self.described.shape, by_row=by_row)
 
-    def copy(self, spec: ArraySpec, name: str, source: Any) -> Any:
-        """Check values for an array, and copy them into the layout that suits the parameter."""
+    def copy(self, spec: ArraySpec, name: str, source: Array) -> Array:
+        """Validate values for a slot, and copy them into the layout that suits the parameter."""
         given = self._check(spec, name, source)
         if spec.dtypes is FLOAT_TYPES:
             given = slot_dtype(self.described.dtype, spec.level, given)
         return self._filled(spec, given, source if spec.level.axes else source.reshape(()))
 
-    def _check(self, spec: ArraySpec, name: str, source: Any) -> str:
+    def _check(self, spec: ArraySpec, name: str, source: Array) -> str:
         """Return an array's type, or raise an error if the array does not fit."""
         given = describe(self.framework, source, name, spec.dtypes)
         shape = spec.shape(self.described.shape)
@@ -119,15 +133,15 @@ class StateBuilder:
             raise ValueError(f"{name} has shape {given.shape}, expected {shape}")
         return given.dtype
 
-    def _filled(self, spec: ArraySpec, dtype: str, values: Any) -> Any:
+    def _filled(self, spec: ArraySpec, dtype: str, values: Array) -> Array:
         framework = self.framework
         array = framework.allocate(self.param, spec, dtype, 0)
         with computing(self.framework, self.param, self.described):
             framework.real(array)[...] = framework.real(values)
         return array
 
-    def read(self, setting: Setting, state: Mapping[str, Any], name: str) -> Any:
-        """Return a slot's values, whatever their format."""
+    def read(self, setting: Setting, state: StateView, name: str) -> Array:
+        """Return a slot's values, decoded if they are stored in 8 bits."""
         keys = keys_of(state, name)
         for key in keys:
             self._check(self.spec(setting, key), f"slot {key!r} of {self.label}", state.get(key))
@@ -137,15 +151,15 @@ class StateBuilder:
             return Codec(arrays[0]).decode(encoding, *arrays) if encoding else arrays[0]
 
     def fit(
-        self, setting: Setting, state: Mapping[str, Any], *, blocks: bool, whole: bool = True
+        self, setting: Setting, state: StateView, *, blocks: bool, whole: bool = True
     ) -> Changes:
-        """Return what gives a state the formats that the options ask for.
+        """Return the changes that give a state the formats that the options ask for.
 
         Args:
             setting: The recipe and the options.
-            state: The state as it is.
-            blocks: Whether the parameter's rows can be cut into blocks.
-            whole: Whether to start the arrays that are missing.
+            state: The current state.
+            blocks: True if the parameter can have slots that are encoded in 8-bit blocks.
+            whole: True to also allocate the arrays that are missing.
         """
         changes: Changes = {}
         dtype, stored = self.described.dtype, dict(setting.plan.program.stores)
@@ -157,7 +171,7 @@ class StateBuilder:
                 ).dtype
             wanted = storage.wanted_dtype(setting, name, dtype, found, blocks=blocks)
             if found and operand not in stored and (blocks or not encoding):
-                wanted = found  # What is only read may be in any format.
+                wanted = found  # A slot that is only read may stay in any format.
             if not found and _started_at_zero(setting, state, name):
                 changes[name] = new_slot(self.framework, setting, name, self.param, dtype, state)
             elif wanted != found and (found or whole):
@@ -166,26 +180,26 @@ class StateBuilder:
             changes |= {key: None for key in every_key(name) if key in state and key not in kept}
         return changes | self._fit_residual(setting, state, whole=whole)
 
-    def _fit_residual(self, setting: Setting, state: Mapping[str, Any], *, whole: bool) -> Changes:
+    def _fit_residual(self, setting: Setting, state: StateView, *, whole: bool) -> Changes:
+        """Return the changes that add or remove the residual of compensated rounding."""
         dtype, allocate = self.described.dtype, self.framework.allocate
         if ITEM_BYTES[dtype] > 2:  # The next step adds any residual to these weights.
             return {}
-        wanted = [RESIDUAL, OF_FLOAT16][: 1 + (dtype == "float16")]
-        wanted = wanted if storage.is_compensated(setting, dtype) else []
+        wanted = []
+        if storage.is_compensated(setting, dtype):
+            wanted = [RESIDUAL, OF_FLOAT16] if dtype == "float16" else [RESIDUAL]
         changes: Changes = {k: None for k in (RESIDUAL, OF_FLOAT16) if k in state.keys() - wanted}
-        for key in wanted if whole else ():
-            if state.get(key) is None:
+        for key in wanted:
+            if whole and state.get(key) is None:
                 spec = self.spec(setting, key)
                 changes[key] = allocate(self.param, spec, spec.dtypes[0], 0)
         return changes
 
-    def remake(
-        self, setting: Setting, state: Mapping[str, Any] | None, name: str, dtype: str
-    ) -> Changes:
-        """Make a slot of this type from what a state holds, or else from its starting value."""
+    def remake(self, setting: Setting, state: StateView | None, name: str, dtype: str) -> Changes:
+        """Make a slot of this type, from its values in ``state`` or else its starting value."""
         allocate, encoding = self.framework.allocate, ENCODINGS.get(dtype)
         own = self.spec(setting, name)
-        parts = {key: self.spec(setting, key) for key in (encoding.keys(name) if encoding else ())}
+        parts = {key: self.spec(setting, key) for key in encoding.keys(name)} if encoding else {}
         if state is not None:
             values = self.read(setting, state, name)
         elif storage.slots_of(setting.plan)[name].from_weight:
@@ -194,7 +208,7 @@ class StateBuilder:
             return {name: allocate(self.param, own, dtype, start_of(setting, name))}
         elif start_of(setting, name):
             values = allocate(self.param, own, "float32", start_of(setting, name))
-        else:  # Zeros need no encoding, and so no wide copy.
+        else:  # Zeros encode as zeros, so no float32 copy is needed.
             return {
                 key: allocate(self.param, spec, spec.dtypes[0], 0) for key, spec in parts.items()
             }
@@ -208,22 +222,26 @@ class StateBuilder:
     def convert(
         self,
         setting: Setting,
-        state: dict[str, Any],
-        saved: Mapping[str, Any],
+        state: State,
+        saved: GroupView,
         *,
         whole: bool = False,
     ) -> None:
-        """Give a state that was ``saved`` with some options the formats that the live ones ask."""
+        """Convert a loaded state, in place, to the formats that the current options ask for.
+
+        ``saved`` has the options that the state was saved with.
+        """
         setting = setting.for_ndim(len(self.described.shape))
         blocks = not self.why_no_blocks(setting)
         if encoding := ENCODINGS.get(clean_option("state_dtype", saved.get("state_dtype"))):
-            # That run saw the gradients, which may have been a reason to do without blocks.
+            # If the saved run asked for 8 bits and did without, its gradients ruled them out, so do
+            # the same.
             blocks &= any(encoding.keys(name)[0] in state for name in setting.recipe.rule.state)
         apply(state, self.fit(setting, state, blocks=blocks, whole=whole))
 
 
-def decode_average(framework: Framework, param: Any, state: dict[str, Any]) -> None:
-    """Decode an unpickled average, which 0.1.0 kept in 8 bits under some rules."""
+def decode_average(framework: Framework, param: Array, state: State) -> None:
+    """Convert an unpickled average to floats, if version 0.1.0 kept it in 8 bits."""
     if encoding := encoding_of(state, AVERAGE):
         codes, scales = map(state.pop, keys_of(state, AVERAGE))
         described = framework.describe(param)
@@ -232,7 +250,7 @@ def decode_average(framework: Framework, param: Any, state: dict[str, Any]) -> N
             framework.assign(state[AVERAGE], ..., Codec(codes).decode(encoding, codes, scales))
 
 
-def check_complete(setting: Setting, label: str, saved: Mapping[str, Any], counted: bool) -> None:
+def check_complete(setting: Setting, label: str, saved: StateView, counted: bool) -> None:
     """Refuse saved state that lacks something which every step would have made.
 
     A slot that an option or a switch turns on may be missing: it could have been turned on
@@ -246,6 +264,7 @@ def check_complete(setting: Setting, label: str, saved: Mapping[str, Any], count
     always = plan(recipe, plainest | {"ema_decay": None}, guards, ndim=setting.plan.ndim).slots
     needed = [k for k in setting.plan.slots if k in always and not isinstance(always[k], Derivable)]
     needed += [key for name in recipe.rule.state for key in keys_of(saved, name)[1:]]
-    needed += ["step"] * counted
+    if counted:
+        needed.append("step")
     if saved and (missing := [name for name in needed if not holds(saved, name)]):
         raise ValueError(f"the state of {label} lacks {missing[0]!r}")

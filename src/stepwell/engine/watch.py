@@ -1,4 +1,4 @@
-"""Confirming in one native call that compiled batches still fit their arrays."""
+"""Checks, in one native call, that a later step's arrays still fit the compiled batches."""
 
 from collections.abc import Callable, Sequence
 from operator import ge
@@ -21,13 +21,21 @@ from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Compiled
 from stepwell.jobs.job import Job, many_and_small
 from stepwell.jobs.words import ABSENT
+from stepwell.types import Array
 
 
 class Watcher:
-    """Watches every array of some compiled jobs, and keeps no large one alive.
+    """Compares a step's arrays with those that compiled jobs were bound to, using the probe.
 
-    An array may move, and a gradient may be ``None``, but each must keep its type, dtype, shape
-    and strides. The gradients of the ``unbound`` parameters must stay ``None``.
+    An array may move, and a gradient may be ``None``, but each must keep its type, dtype, shape and
+    strides. No large array is kept alive.
+
+    Args:
+        unbound: The parameters that have no job. Their gradients must stay ``None``.
+        count: The number of parameters in the step.
+
+    Attributes:
+        usable: False if the probe cannot read these arrays.
     """
 
     def __init__(
@@ -40,7 +48,8 @@ class Watcher:
     ) -> None:
         self._framework = framework
         self._batch_of = {index: batch for batch in batches for index in batch.indices}
-        # Only a batch that writes everything can tell whether arrays that have moved now overlap.
+        # Moved arrays can be followed only if one batch does all the writing, since only then can
+        # it tell whether they now overlap.
         alone = len(batches[0].indices) + len(unbound) == count
         self._lone = (
             batches[0] if alone and not any(j.program.shared_stores for j in jobs) else None
@@ -88,9 +97,9 @@ class Watcher:
         reading: tuple[int, int],
         addresses: np.ndarray,
     ) -> bool:
-        """Make the native probe's records, and have it fill them in."""
+        """Make the native probe's records, and run it once to fill them in. False if it fails."""
         framework = self._framework
-        # The records hold these by address, so they must stay alive.
+        # The records hold the addresses of these types, so they must stay alive.
         self._kept = [(type(x), getattr(x, "dtype", None)) for *_, x in arrays]
         words = ArrayRecord.AXES + 2 * max(len(b.shape) for job in jobs for b in job.buffers)
         self._records = records = np.zeros((len(arrays) + AHEAD, words), np.int64)
@@ -121,7 +130,9 @@ class Watcher:
         records[idle, ArrayRecord.TYPE] = id(framework.array_type)
         return not finding & _CHANGED
 
-    def load(self, params: list[Any], grads: list[Any], states: list[Any]) -> list[Any] | None:
+    def load(
+        self, params: list[Array], grads: list[Array], states: list[Any]
+    ) -> list[Array] | None:
         """Point the batches at these gradients.
 
         Returns the arrays that they will write, or ``None`` if they no longer fit.
@@ -135,8 +146,8 @@ class Watcher:
                 ids, self._addresses[index], now = framework.locate(gradient)
                 if now != form or not self._batch_of[index].set_rows(index, gradient, ids):
                     return None
-        dense: list[Any] = []
-        written: list[Any] = []
+        dense: list[Array] = []
+        written: list[Array] = []
         finding = self._probe(self._watch_address, grads, params, states, dense, written)
         if finding & _CHANGED or (
             self._screen and not self._screen(dense, written, finding & _LOW > 0)
@@ -147,8 +158,8 @@ class Watcher:
                 return None
         return None if finding & _MOVED and not self._follow(params, states) else written
 
-    def _follow(self, params: list[Any], states: list[Any]) -> bool:
-        """Keep up with code that gives parameters new storage, as ``p.data = ...`` does."""
+    def _follow(self, params: list[Array], states: list[Any]) -> bool:
+        """Follow arrays that have moved, as after ``p.data = ...``. False if that is unsafe."""
         rows, jobs, operands, _, reaches = self._held.T
         before, self._placed = self._placed, self._records[rows, ArrayRecord.ADDRESS]
         moved = self._placed != before
@@ -165,6 +176,7 @@ class Watcher:
 
 
 _CHANGED, _LOW, _MOVED = int(Finding.CHANGED), int(Finding.LOW_ADDRESS), int(Finding.MOVED)
-# A gradient's storage can be shrunk under it. Reading past a large one's end would crash, and
-# checking that it has not been costs nothing beside its update.
+# A gradient's storage can be resized to less than the gradient needs. Reading past the end of a
+# large one would crash, so above this size the storage is checked, which costs little beside the
+# update.
 _LARGE_BYTES = 1 << 16

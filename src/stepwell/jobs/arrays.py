@@ -1,25 +1,36 @@
-"""What the engine asks of a front end."""
+"""Describes arrays, and defines what the engine needs from an array library and its devices."""
 
+import typing
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.plan.storage import ArraySpec
+from stepwell.types import Array
+
+if TYPE_CHECKING:  # Python 3.11's TypeVar has no default, so only type checkers see this one.
+    from typing_extensions import TypeVar
+
+    # A plain ``Framework`` serves any library. ``Framework[Tensor]`` serves only torch.
+    A = TypeVar("A", default=Array)
+else:
+    A = typing.TypeVar("A")
 
 
 class Buffer(NamedTuple):
-    """An array, described. A complex array is described as its real view.
+    """An array's type, layout and location. A complex array is described as its real view.
 
     Attributes:
         strides: In bytes.
-        address: In the host's or a GPU's memory, which share one address space, as a signed word.
-            Otherwise ``None``.
-        fallback_reason: Why no kernel can take the array, if none can.
-        plain: Whether it is no more than values in some device's memory, fallback_reason or not.
+        address: The start of the array in host or GPU memory, which share one address space, as a
+            signed 64-bit number. ``None`` if the array has no such address.
+        fallback_reason: Why no kernel can take the array, or ``None`` if one can.
+        plain: True if the array is just values in some device's memory, even on a device without
+            kernels. False for one with behaviour of its own, such as a tensor subclass.
     """
 
     dtype: str
@@ -33,13 +44,16 @@ class Buffer(NamedTuple):
 
     @property
     def on_gpu(self) -> bool:
-        """AMD's are named as NVIDIA's are. One of Intel's may be a device without kernels."""
+        """True on a GPU that Triton serves.
+
+        AMD's GPUs are named ``cuda`` too. An Intel GPU counts only if kernels can run on it.
+        """
         name = self.device
         return name.startswith("cuda") or (name.startswith("xpu") and not self.fallback_reason)
 
     @property
     def extent(self) -> tuple[int, int]:
-        """The bytes that the array reaches, from its address. Empty if it has no elements."""
+        """The range of bytes that the array covers, relative to its address. (0, 0) if empty."""
         if 0 in self.shape:
             return 0, 0
         low, high = 0, ITEM_BYTES[self.dtype]
@@ -51,7 +65,10 @@ class Buffer(NamedTuple):
         return low, high
 
     def as_numpy(self, kind: str = "f") -> np.ndarray:
-        """Make an array with this layout, of floats or of integers. It keeps no memory alive."""
+        """View this memory as NumPy floats (``"f"``) or integers (``"i"``).
+
+        The view does not keep the memory alive.
+        """
         interface = {
             "version": 3,
             "data": (self.address, False),
@@ -63,53 +80,60 @@ class Buffer(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """A row-sparse gradient in canonical form.
+    """A row-sparse gradient, in the one form that the back ends take.
 
     Attributes:
         ids: Row numbers: contiguous, int64, of any shape. They may repeat and may be out of range.
-        values: Rows along the first axis, contiguous. Without ``sources``, one for each id.
-        leading: The shape of the axes that the ids count through, in C order.
-        sources: For each id, which of the values is its row, as contiguous int64. A pooled bag's
-            ids share one. They are not checked, so only a front end's own code supplies them.
-        weights: For each id, a factor on that row, contiguous, in the device's widest float type.
+        values: The rows, along the first axis, contiguous. Without ``sources``, one for each id.
+        leading: The shape of the parameter's leading axes that the ids index, flattened in C order.
+        sources: For each id, the position of its row in ``values``, as contiguous int64. This lets
+            all ids of an ``EmbeddingBag``'s bag share one row. The positions are not validated, so
+            they must never come from a user.
+        weights: For each id, a factor on its row, contiguous, in the device's widest float type.
     """
 
-    ids: Any
-    values: Any
+    ids: Array
+    values: Array
     leading: tuple[int, ...]
-    sources: Any = None
-    weights: Any = None
+    sources: Array = None
+    weights: Array = None
 
     @property
     def entries(self) -> int:
+        """The number of ids, counting repeats."""
         return int((self.values if self.sources is None else self.sources).shape[0])
 
 
 class Sample(NamedTuple):
-    """Some evenly spaced elements of an array. Only samples of equal form are compared."""
+    """Evenly spaced elements of an array, used to notice that someone has overwritten it.
+
+    Two samples can be compared only if their ``form`` is equal.
+    """
 
     form: Hashable
-    values: list[Any]
+    values: Sequence[object]
 
 
-SAMPLE_SIZE = 16  # An array that has enough elements gives at least this many.
-Samples = Callable[[], list[Sample | None]]  # Waits for the device, and gives one for each array.
+SAMPLE_SIZE = 16  # The least number of elements in a sample of a large enough array.
+# A function that waits for the device, and returns a sample for each array.
+Samples = Callable[[], list[Sample | None]]
 
 
 def sample_stride(size: int) -> int:
-    """Return the distance between sampled elements. An odd one does not stay in one column."""
+    """Return the distance between sampled elements. It is odd, so that the column varies."""
     return max(size // SAMPLE_SIZE - 1, 0) | 1
 
 
 class Device(Hashable, Protocol):
-    """A GPU, or the host standing in for one. Each device is one object.
+    """A GPU, or the host standing in for one. There is one object for each device.
 
-    Call the other methods inside :meth:`current`. Only :meth:`wait` and :meth:`read` may wait,
-    and :meth:`sort` before CuPy 14.
+    Call the other methods inside :meth:`current`. None makes the host wait for the GPU except
+    :meth:`wait`, :meth:`read`, and :meth:`sort` before CuPy 14.
 
     Attributes:
-        platform: Triton's name for its kind: ``cuda``, ``hip`` or ``xpu``.
-        captures_ops: Whether a graph keeps the memory that the library's own ops take.
+        platform: Triton's name for the kind of GPU: ``cuda``, ``hip`` or ``xpu``.
+        captures_ops: True if a CUDA graph can capture the array library's own ops, because it keeps
+            their temporaries alive.
     """
 
     name: str
@@ -117,114 +141,134 @@ class Device(Hashable, Protocol):
     captures_ops: bool
 
     def current(self) -> AbstractContextManager[object]:
-        """Make this the current device."""
+        """Return a context in which this is the current device."""
 
     def stream(self) -> int:
         """Return the handle of the library's current stream."""
 
     def capturing(self) -> bool:
-        """Tell whether that stream is being captured in a CUDA graph."""
+        """Return True if the current stream is being captured in a CUDA graph."""
 
-    def empty(self, words: int) -> Any:
+    def empty(self, words: int) -> Array:
         """Allocate an int64 array."""
 
     def pinned(self, words: int) -> np.ndarray:
-        """Allocate an int64 NumPy array that kernels can write."""
+        """Allocate an int64 NumPy array in pinned host memory, which kernels can write."""
 
-    def address(self, array: Any) -> int:
-        """Return where an array starts, as a signed word."""
+    def address(self, array: Array) -> int:
+        """Return the address at which an array starts, as a signed 64-bit number."""
 
-    def bring(self, array: Any) -> Any:
-        """Return an array that is here. Another GPU's is copied, in order with its stream."""
+    def bring(self, array: Array) -> Array:
+        """Return the array on this device, copying it from another GPU in stream order."""
 
-    def sort(self, ids: Any) -> tuple[Any, Any]:
-        """Flatten and sort stably. Returns the values, and where each was, as int64."""
+    def sort(self, ids: Array) -> tuple[Array, Array]:
+        """Flatten and sort stably. Returns the values and their old positions, as int64."""
 
     def wait(self) -> None:
         """Wait until all queued work is done."""
 
-    def read(self, array: Any) -> np.ndarray:
+    def read(self, array: Array) -> np.ndarray:
         """Return an array's values as a NumPy array."""
 
 
-class Framework(Hashable, Protocol):
-    """An array library, as the engine needs it."""
+class Framework(Hashable, Protocol[A]):
+    """The adapter for one array library. ``A`` is the type of the library's arrays.
+
+    Attributes:
+        array_type: That type, or those types, for ``isinstance``.
+    """
 
     array_type: type | tuple[type, ...]
 
-    def describe(self, array: Any) -> Buffer:
-        """Describe an array. Raises ``TypeError`` or ``ValueError`` with the rest of a sentence."""
+    def describe(self, array: A) -> Buffer:
+        """Describe an array, or raise ``TypeError`` or ``ValueError`` if it is unusable.
 
-    def device(self, array: Any) -> Device:
-        """Return the device of an array in host or CUDA memory."""
-
-    def gradient(self, value: Any, param: Any) -> Any:
-        """Return what a user gave as an array or a ``Sparse``. Raises as :meth:`describe` does."""
-
-    def screen(self, params: Sequence[Any]) -> Callable[[list[Any], list[Any], bool], bool] | None:
-        """Make a quick test of these parameters' dense gradients, for what the probe cannot see.
-
-        It takes the gradients, the arrays to be written, and whether an address was low enough to
-        be an offset from null.
+        The message has no subject, since ``prefix_errors`` puts the array's name in front of it.
         """
 
-    def room(self, array: Any) -> int:
+    def device(self, array: A) -> Device:
+        """Return the device of an array in host or CUDA memory."""
+
+    def gradient(self, value: object, param: A) -> Array:
+        """Convert a user's gradient to an array or a ``Sparse``. Raises like :meth:`describe`."""
+
+    def screen(
+        self, params: Sequence[A]
+    ) -> Callable[[list[Array], list[Array], bool], bool] | None:
+        """Return a quick check of dense gradients, for faults that the probe cannot see.
+
+        The probe is the native code that validates a replayed step's arrays. The check takes the
+        gradients, the arrays about to be written, and whether the probe saw an address so low that
+        it may be an offset from a null pointer. It returns False if the step must be bound again. A
+        library that needs no such check returns ``None``.
+        """
+
+    def room(self, array: A) -> int:
         """Return the bytes from an array's address to the end of its storage."""
 
     def locate(self, gradient: Sparse) -> tuple[int, int, Hashable]:
-        """Return the addresses of the ids and values, and all else that a kernel depends on."""
+        """Return the addresses of a sparse gradient's ids and values, and a key for its layout.
+
+        A bound kernel can take any gradient that has an equal key.
+        """
 
     def probe(self) -> tuple[str, int, int] | None:
-        """Give the native probe, if there is one, its protocol, reader and metadata's offset."""
+        """Tell the native probe how to read this library's arrays, or return ``None`` if it cannot.
 
-    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
-        """Return arrays' addresses, and all else that a kernel depends on, where no probe can."""
+        Returns the protocol's name, the reader's address, and the offset of an array's metadata.
+        """
 
-    def hints(self, array: Any) -> Sequence[int]:
-        """Guess where an array's metadata lies, for prefetching. A wrong guess does no harm."""
+    def layouts(self, arrays: Sequence[A]) -> tuple[list[int], list[Hashable]]:
+        """Return each array's address and a key for its layout, for the Python probe."""
+
+    def hints(self, array: A) -> Sequence[int]:
+        """Guess the addresses of an array's metadata, to prefetch. A wrong guess is harmless."""
 
     def threads(self) -> int | None:
         """Return the library's thread limit, if it has one."""
 
-    def allocate(self, param: Any, spec: ArraySpec, dtype: str, value: float) -> Any:
-        """Make a slot for a parameter. One per element has the parameter's memory order."""
+    def allocate(self, param: A, spec: ArraySpec, dtype: str, value: float) -> A:
+        """Allocate a slot filled with ``value``. An elementwise one has the parameter's layout."""
 
-    def real(self, array: Any) -> Any:
-        """View an array as :meth:`describe` describes it. One that cannot be viewed is copied."""
+    def real(self, array: A) -> A:
+        """Return a real array: complex numbers get a last axis of 2. Copies if it cannot view."""
 
-    def assign(self, array: Any, index: Any, values: Any) -> None:
-        """Write to the elements at an index of what :meth:`real` gives."""
+    def assign(self, array: A, index: Any, values: Array) -> None:
+        """Do ``real(array)[index] = values``, even where :meth:`real` would return a copy."""
 
-    def zeros(self, like: Any, *, shared: bool = False) -> Any:
-        """Make zeros of the same shape and type. With ``shared``, all in one memory cell."""
+    def zeros(self, like: A, *, shared: bool = False) -> A:
+        """Make zeros of the same shape and type. With ``shared``, broadcast a single zero."""
 
-    def scalar(self, array: Any) -> Any:
-        """Read one element as a float, or leave it an array if it cannot be read cheaply."""
+    def scalar(self, array: A) -> Array:
+        """Return a one-element array's value: as a float if that is cheap, else as an array."""
 
-    def merge(self, ids: Any, values: Any) -> tuple[Any, Any]:
+    def merge(self, ids: A, values: A) -> tuple[A, A]:
         """Return the distinct ids, and the sum of each one's values in the order listed."""
 
     def interpreting(self, differentiable: bool) -> AbstractContextManager[object]:
-        """Return the context in which the interpreter calls the library."""
+        """Return the context, such as ``no_grad``, in which to call the library's own ops."""
 
-    def version(self, array: Any) -> Hashable:
-        """Return, cheaply and without waiting, something that most writes to an array change."""
+    def version(self, array: A) -> Hashable:
+        """Return a value that most writes to the array change. It is cheap and never waits."""
 
-    def sample(self, arrays: Sequence[Any]) -> Samples:
-        """Copy a few elements of each array whose :meth:`version` misses writes. Does not wait."""
+    def sample(self, arrays: Sequence[A]) -> Samples:
+        """Start copying a sample of each array whose :meth:`version` can miss writes."""
 
-    def is_shared(self, value: Any) -> bool:
-        """Tell whether a value is an array in host memory that other processes can write."""
+    def is_shared(self, value: object) -> bool:
+        """Return True for an array in host memory that other processes can write."""
 
-    def note_writes(self, arrays: Sequence[Any]) -> None:
-        """Tell the library that these arrays are about to be written behind its back."""
+    def note_writes(self, arrays: Sequence[A]) -> None:
+        """Tell the library that kernels will write these arrays, so that autograd notices."""
 
 
 @contextmanager
 def computing(
-    framework: Framework, array: Any, buffer: Buffer, *, differentiable: bool = False
+    framework: Framework, array: Array, buffer: Buffer, *, differentiable: bool = False
 ) -> Iterator[None]:
-    """Prepare for the framework's own ops on an array. CuPy's run on the current device."""
+    """Enter the context for the library's own ops on an array, and make its GPU current.
+
+    CuPy runs an op on the current device, whichever device its arguments are on.
+    """
     on_gpu = buffer.on_gpu and not buffer.fallback_reason
     device = framework.device(array).current() if on_gpu else nullcontext()
     with framework.interpreting(differentiable), device:

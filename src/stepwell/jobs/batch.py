@@ -1,4 +1,4 @@
-"""What the engine asks of a back end."""
+"""The interface between the engine and a back end: ``Backend``, and the batches that it binds."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -15,7 +15,10 @@ from stepwell.types import Array
 
 
 class Refused(Exception):
-    """Binding has shown that a back end cannot take some jobs. It refuses them from now on."""
+    """Raised by ``Backend.bind`` for jobs that it turns out not to support.
+
+    The back end must refuse those jobs from then on, so that the engine can choose another.
+    """
 
     def __init__(self, reason: str, jobs: Sequence[Job]) -> None:
         super().__init__(reason)
@@ -23,13 +26,16 @@ class Refused(Exception):
 
 
 class Batch:
-    """Jobs that are ready to run. Its methods are a step's phases, and by default do nothing.
+    """Jobs that are bound to a back end and ready to run.
+
+    Each method is one phase of a step (see ``plan/schedule.py``), and by default does nothing.
 
     Attributes:
-        atomic: Whether :meth:`commit` is one native call, which no signal can split.
-        prepares: Whether it needs :meth:`prepare` and :meth:`release`.
-        cuts: How many passes it follows with work in the array library, or on the host.
-        watched: The parameters whose arrays :meth:`check` compares with those that were bound.
+        atomic: True if :meth:`commit` is one native call, which no signal handler can interrupt.
+        prepares: True if the batch needs :meth:`prepare` and :meth:`release` to be called.
+        cuts: How many of its passes are followed by work in the array library or on the host.
+        watched: The parameters whose arrays :meth:`check` itself compares with the bound ones, so
+            that a replay need not.
     """
 
     atomic: ClassVar[bool] = False
@@ -38,7 +44,7 @@ class Batch:
     watched: Collection[int] = ()
 
     def check(self) -> bool:
-        """Run the last checks, writing nothing. False if the batch no longer fits its arrays."""
+        """Run the last checks, writing nothing. Returns False if the step must be bound again."""
         return True
 
     def measure(self) -> float:
@@ -46,33 +52,33 @@ class Batch:
         return 0.0
 
     def set_scale(self, scale: float) -> None:
-        """Take the factor on the gradients, for a plan that clips by norm."""
+        """Take the factor by which ``clip_norm`` scales the gradients."""
 
     def run_pass(self, number: int) -> None:
-        """Run one early pass of the jobs that have it. It writes only sums and scratch."""
+        """Run one pass that precedes the commit. It writes only sums and scratch."""
 
     def run_calls(self, after_pass: int) -> None:
-        """Do the array library's work after that pass."""
+        """Do the array library's work that follows a pass."""
 
     def finish(self) -> None:
-        """Work out whatever the commit is to store, now that every sum is complete."""
+        """Compute the values that depend on completed sums, for the commit to store."""
 
     def prepare(self) -> None:
-        """Allocate and work out all that the commit needs, once the other phases are done."""
+        """Allocate and compute all that the commit needs, so that the commit cannot fail."""
 
     def commit(self) -> None:
-        """Apply the step."""
+        """Write the new weights, state and step counts."""
 
     def release(self) -> None:
-        """Free the step's scratch, however the step has ended."""
+        """Free the step's scratch. This is called even if the step failed or was skipped."""
 
 
 class Compiled(Batch, ABC):
-    """A batch of kernels, which know arrays by their addresses.
+    """A batch of compiled kernels, which know arrays only by their addresses.
 
     Attributes:
-        indices: Each job's parameter.
-        repeatable: Whether it can serve for later steps.
+        indices: The position in the step of each job's parameter.
+        repeatable: True if later steps can reuse the batch.
     """
 
     indices: Sequence[int]
@@ -80,45 +86,57 @@ class Compiled(Batch, ABC):
 
     @abstractmethod
     def read_gradients_from(self, address: int) -> None:
-        """Take each gradient's address from an array that has a word for each parameter."""
+        """Read gradients' addresses from the int64 array at ``address``, indexed by parameter."""
 
     @abstractmethod
     def set_rows(self, index: int, gradient: Sparse, ids: int) -> bool:
-        """Give a job its sparse gradient, with row numbers at an address. False if it cannot."""
+        """Give a job a new sparse gradient, whose row numbers are at the address ``ids``.
+
+        Returns False if the batch cannot take that many rows.
+        """
 
     def reuse(self, job: Job) -> bool:
-        """Replace a lone job with one of the same plan and layouts, whose arrays do not overlap."""
+        """Point a one-job batch at another job. Returns False if that is not supported.
+
+        The job must have the same plan and layouts, and its arrays must not overlap.
+        """
         return False
 
     def point_at(
         self, setting: Setting, addresses: Sequence[int], step: float, new: int, salt: int
     ) -> None:
-        """Give a lone job other arrays of the same layouts, if it can be reused at all."""
+        """Point a one-job batch at other arrays with the same layouts, as :meth:`reuse` does."""
         raise NotImplementedError
 
     def move(
         self, jobs: np.ndarray, operands: np.ndarray, addresses: np.ndarray, extents: np.ndarray
     ) -> bool:
-        """Take new addresses for the arrays that are not gradients, if that is safe."""
+        """Take new addresses for parameters, slots and counts. Returns False if that is unsafe.
+
+        Each argument has a row for each array: its job, its operand (-1 for the count), its
+        address, and its extent.
+        """
         return False
 
 
 class Queued(Compiled):
-    """A batch whose work is queued on GPUs. Only :meth:`measure` and those that say so wait.
+    """A batch whose work is queued on GPUs.
+
+    The host waits for them only in :meth:`measure` and in the methods that say so.
 
     Attributes:
-        has_checks: Whether the GPUs check any value.
+        has_checks: True if the GPUs validate any row number or hyperparameter.
     """
 
     has_checks: bool
 
     @abstractmethod
     def start(self) -> None:
-        """Queue the checks and the measuring, once the host's checks have passed."""
+        """Queue the GPUs' checks and the measuring of gradients, after :meth:`check` passed."""
 
     @abstractmethod
     def wait(self) -> None:
-        """Wait for those, and raise the error of a check that failed."""
+        """Wait for the queued checks, and raise the error of any that failed."""
 
     @abstractmethod
     def agree(self, ranks: Ranks) -> None:
@@ -126,7 +144,13 @@ class Queued(Compiled):
 
     @abstractmethod
     def decide(self, limit: float, skips: bool, found_inf: Array) -> None:
-        """Have the GPUs find the clipping factor, and whether to skip the step."""
+        """Queue the kernel that finds the clipping factor and decides whether to skip.
+
+        Args:
+            limit: The value of ``clip_norm``, or inf.
+            skips: True if a norm that is not finite skips the step.
+            found_inf: A ``GradScaler``'s flag, or ``None``.
+        """
 
     @abstractmethod
     def skipped(self) -> bool:
@@ -134,42 +158,46 @@ class Queued(Compiled):
 
     @abstractmethod
     def norm(self) -> float:
-        """Wait for the gradients' norm in their last decision."""
+        """Wait for the GPUs, and return the gradients' norm from their last decision."""
 
     @abstractmethod
     def refuse_capture(self, what: str) -> None:
-        """Raise an error if a CUDA graph is being captured."""
+        """Raise an error that names ``what``, if a CUDA graph is being captured."""
 
 
 class Backend:
-    """One optimizer's use of a back end.
+    """A way to run jobs. Each optimizer has its own instance.
 
     Attributes:
-        compiled: Whether it runs kernels, which write behind the array library's back.
-        queues: Whether its batches are :class:`Queued`.
+        compiled: True if it runs kernels, whose writes the array library must be told about.
+        queues: True if its batches are :class:`Queued`.
     """
 
     compiled: ClassVar[bool] = True
     queues: ClassVar[bool] = False
 
     def refuses(self, framework: Framework, job: Job) -> str | None:
-        """Say why this back end cannot take a checked job, if it cannot."""
+        """Return the reason why this back end cannot run a validated job, or ``None``."""
         return None
 
     def needs_library(self, job: Job) -> bool:
-        """Tell whether it leaves to the array library what a job has between its passes."""
+        """Return True if a ``LibraryBatch`` must do the work between this job's passes."""
         return bool(job.program.cuts)
 
     def remark(self, job: Job) -> str | None:
-        """Say for ``explain`` how it runs a job, if that is not as the job's passes are listed."""
+        """Return a note for ``explain``, if the job does not run as the listed fused passes."""
         return None
 
     def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
-        """Compile and allocate. Without ``spans``, jobs overlap and must run one after another."""
+        """Compile kernels and allocate tables for some jobs. This writes none of their arrays.
+
+        ``spans`` is all the memory that the step writes. It is ``None`` if jobs overlap, and so
+        must run one after another.
+        """
         raise NotImplementedError
 
     def skipped_steps(self) -> int:
-        """Count the steps that it has skipped by its own decision."""
+        """Return how many steps this back end's GPUs have decided to skip."""
         return 0
 
 

@@ -1,18 +1,18 @@
-"""Walking over a large array in pieces, so that temporaries stay small beside it."""
+"""Splits a large array into pieces, so that the temporaries of ops on it stay small."""
 
 import math
 from collections.abc import Iterator
 from types import EllipsisType
-from typing import Any
 
 from stepwell.plan.device_numbers import on_gpu
+from stepwell.types import Array
 
-# Elements in a piece. A GPU's are larger, because the host waits for the GPU after each one.
+# Elements in a piece. Pieces on a GPU are larger, because the host waits after each one.
 _CHUNK, _GPU_CHUNK = 1 << 18, 1 << 25
 
 
-def chunks(array: Any) -> Iterator[slice | EllipsisType]:
-    """Yield indices that between them cover an array, some rows at a time."""
+def chunks(array: Array) -> Iterator[slice | EllipsisType]:
+    """Yield slices of the first axis that together cover an array."""
     if not array.ndim:
         yield ...
         return

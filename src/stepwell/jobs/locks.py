@@ -1,4 +1,8 @@
-"""Locks that a fork waits for, so that the child starts between steps and finds them free."""
+"""Locks that are safe across ``fork``.
+
+A fork first acquires all of them. So the child never starts in the middle of a step or of a
+compilation, and never inherits a lock that another thread holds.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +10,23 @@ import os
 import threading
 import weakref
 
-_PATIENCE = 30  # Seconds. The lock's holder may itself be waiting for the thread that forks.
+# Seconds that a fork waits for a lock, whose holder may be waiting for the forking thread.
+_PATIENCE = 30
 _live: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 _taken = threading.local()
 
-compiling = threading.RLock()  # Any back end compiles under this.
+compiling = threading.RLock()  # Every back end holds this while it compiles.
 
 
 def new_lock() -> threading.RLock:
+    """Make a re-entrant lock that every fork waits for."""
     lock = threading.RLock()
     _live[id(lock)] = lock
     return lock
 
 
 def _take_all() -> None:
-    # In the order of a step, which may compile while it holds its optimizer's.
+    # Optimizers' locks come first, as in a step that compiles. The other order could deadlock.
     locks = [*filter(None, (reference() for reference in _live.valuerefs())), compiling]
     _taken.locks = [lock for lock in locks if lock.acquire(timeout=_PATIENCE)]
 

@@ -1,4 +1,4 @@
-"""Counting the steps that are skipped for an inf or a NaN, so that none goes unnoticed."""
+"""Counts the steps that are skipped for an inf or a NaN, and tells the user about them."""
 
 import warnings
 
@@ -6,7 +6,7 @@ MOST_IN_A_ROW = 100
 
 
 class Skips:
-    """One optimizer's skipped steps. A ``GradScaler``'s are its own affair, and are not counted."""
+    """Counts one optimizer's skipped steps, except those that a ``GradScaler`` cancels."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -14,14 +14,14 @@ class Skips:
         self._warned = False
 
     def note(self, *, skipped: bool) -> None:
-        """Count a step on which the host has decided."""
+        """Record the outcome of a step that the host, and not a GPU, decided on."""
         self.count += skipped
         self.in_a_row = self.in_a_row + 1 if skipped else 0
         if skipped:
             self.report(self.in_a_row)
 
     def report(self, in_a_row: int) -> None:
-        """Warn of the first skip, and raise an error for a run that no longer trains."""
+        """Warn at the first skipped step, and raise an error after too many in a row."""
         if in_a_row >= MOST_IN_A_ROW:
             raise FloatingPointError(
                 f"{in_a_row} steps in a row were skipped, because their gradients held an inf or a "

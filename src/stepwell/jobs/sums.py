@@ -1,10 +1,14 @@
-"""Tensor reductions that are completed between passes, over other tensors or other shards."""
+"""Sums over tensors that are completed between passes, across other tensors or other shards.
+
+A kernel leaves its own part of each sum in a ``Sums`` array. After the pass the parts are added up,
+and the next pass reads the result from the same place.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,18 +16,20 @@ from stepwell.graph.nodes import TotalKey
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Device
 from stepwell.plan.trace import Plan
+from stepwell.types import Array
 
-NORMS = -1  # In place of a pass's number, for the sums that a monitor keeps.
+NORMS = -1  # Stands for a pass's number, to select the sums of ``monitor=True``.
 
 
 class SumEntry(NamedTuple):
-    """How one process's part of a parameter enters into sums.
+    """Where one parameter's sums are kept, and how much they count in a sum over ranks.
 
     Attributes:
-        weight: Its factor in a sum over all ranks, so that replicas count once between them.
-        sums: Where its tensor reductions are kept, if other tensors or shards add to them, or
-            a monitor reads them.
-        start: The position of the first of those.
+        weight: The factor on this rank's part of a sum over all ranks. It is below 1 for a
+            replicated parameter, so that its copies together count once.
+        sums: The table that holds the parameter's sums. ``None`` if nothing outside the job's own
+            kernels adds to them or reads them.
+        start: The position of the parameter's first sum in that table.
     """
 
     weight: float = 1.0
@@ -39,22 +45,24 @@ def _on(device: Device | None) -> AbstractContextManager[object]:
 
 
 class Sums:
-    """Some parameters' reductions side by side, as float64. Each device has a copy to fill in.
+    """A float64 table of several parameters' sums. Each device fills in a copy of its own.
+
+    A total (``sw.total``) is a sum over all parameters, to which each contributes one part.
 
     Attributes:
-        rounds: How many passes are followed by an exchange.
+        rounds: How many passes are followed by a call of :meth:`exchange`.
     """
 
     def __init__(self) -> None:
         self.rounds = self._size = 0
-        self._arrays: dict[Device | None, Any] = {}  # The host's is under None.
-        # For each pass and each total, the position and the weight of every part.
+        self._arrays: dict[Device | None, Array] = {}  # The key None is the host.
+        # For each pass and each total, the position and the weight of every parameter's part.
         self._totals: dict[int, dict[TotalKey, list[tuple[int, float]]]] = {}
-        self._sent: dict[tuple[Device | None, int, TotalKey], tuple[Any, Any]] = {}
+        self._sent: dict[tuple[Device | None, int, TotalKey], tuple[Array, Array]] = {}
         self._expected: list[Callable[[], None]] = []
 
     def enter(self, plan: Plan, weight: float = 1.0) -> SumEntry:
-        """Make room for a parameter."""
+        """Reserve a parameter's sums. Call this for all parameters before using any array."""
         program, start = plan.program, self._size
         self._size += len(program.sums)
         self.rounds = max(self.rounds, len(program.passes) - 1)
@@ -71,7 +79,10 @@ class Sums:
         return array
 
     def expect(self, fetch: Callable[[], None]) -> None:
-        """Take a function that waits for some norms and puts them in the host's array."""
+        """Register a function that waits for some norms and writes them to the host's array.
+
+        It is called only when the sums are next needed, so that the step itself does not wait.
+        """
         self._expected.append(fetch)
 
     def _fetch(self) -> None:
@@ -79,20 +90,24 @@ class Sums:
             fetch()
         self._expected = []
 
-    def on_device(self, device: Device) -> Any:
+    def on_device(self, device: Device) -> Array:
         """Return the array for a device's jobs."""
         if device not in self._arrays:
             self._arrays[device] = namespace.reinterpret(device.empty(self._size), "float64")
         return self._arrays[device]
 
-    def value(self, position: int, device: Device) -> Any:
+    def value(self, position: int, device: Device) -> Array:
         """Return a completed sum: as a float, unless only GPUs have it."""
         if None in self._arrays:
             return float(self._arrays[None][position])
         return self._arrays[device][position]
 
     def read(self) -> np.ndarray:
-        """Wait for the sums of squares. Each array holds one whole, or else holds zero for it."""
+        """Wait for the devices, and return the table. Only its sums of squares are meaningful.
+
+        Each device's copy holds either the whole of such a sum or zero, so the largest is the
+        value.
+        """
         self._fetch()
         found = np.zeros(self._size)
         for device, array in self._arrays.items():
@@ -103,6 +118,7 @@ class Sums:
         return found
 
     def clear(self) -> None:
+        """Set all sums to zero, before a step."""
         self._expected = []
         for device, array in self._arrays.items():
             if device is None:
@@ -113,7 +129,10 @@ class Sums:
 
     @np.errstate(all="ignore")
     def exchange(self, number: int) -> None:
-        """Complete the sums that a pass has produced. It waits only if the host has jobs too."""
+        """Add up the parts that a pass has produced, and write the results over them.
+
+        The host waits for a GPU only if it has jobs of its own.
+        """
         self._fetch()
         keys = list(self._totals.get(number, ()))
         totals = self._over_ranks([self._add_up(number, key) for key in keys]) if keys else []
@@ -123,11 +142,12 @@ class Sums:
                     here = total if isinstance(total, float) or not device else device.bring(total)
                     array[self._parts(device, number, key)[0]] = here
 
-    def _over_ranks(self, totals: list[Any]) -> list[Any]:
+    def _over_ranks(self, totals: list[Array]) -> list[Array]:
+        """Add other ranks' totals to this process's. A subclass for several ranks overrides it."""
         return totals
 
-    def _parts(self, device: Device | None, number: int, key: TotalKey) -> tuple[Any, Any]:
-        """Keep positions and weights on a device, since sending them there would wait for it."""
+    def _parts(self, device: Device | None, number: int, key: TotalKey) -> tuple[Array, Array]:
+        """Return a total's positions and weights on a device. Cached, since an upload waits."""
         if (device, number, key) not in self._sent:
             positions, weights = np.array(self._totals[number][key]).T
             self._sent[device, number, key] = (
@@ -136,7 +156,8 @@ class Sums:
             )
         return self._sent[device, number, key]
 
-    def _add_up(self, number: int, key: TotalKey) -> Any:
+    def _add_up(self, number: int, key: TotalKey) -> Array:
+        """Add up a total's parts from all devices: on the first GPU, unless the host has jobs."""
         found = []
         for device, array in self._arrays.items():
             with _on(device):

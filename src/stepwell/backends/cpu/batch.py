@@ -1,4 +1,4 @@
-"""Jobs as a table that the CPU driver runs in one call."""
+"""The CPU back end. A batch is a table with a record for each job, which one native call runs."""
 
 import ctypes
 from array import array
@@ -27,15 +27,17 @@ from stepwell.plan.program import Partial, Pass, Program
 from stepwell.plan.settings import Setting
 
 CHUNK = 32768  # Elements per task.
-_MOST_CHUNKS = 4  # In a large tensor's task, since each task starts its streams cold.
+# The most chunks in one task. Larger tasks restart the hardware's prefetching less often.
+_MOST_CHUNKS = 4
 _FEWEST_TASKS = 4
 _ROW_COST = 48  # A listed row costs at least this many elements' time, in cache misses.
 _SORT_COST = 8
-# The work, in elements, from which another thread pays. Ours sleep; OpenMP's are spinning.
+# The least work, in elements, for which more threads pay. OpenMP's threads are already spinning,
+# while those of our own pool must be woken.
 _OPENMP_GRAIN = 40_000
 _POOL_GRAIN = 200_000
 _DRIVER = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)  # It runs without the GIL.
-# Every step uses these, and an enum's members are slow to look up.
+# Plain ints for what every step uses, since an enum's members are slow to look up.
 _THREADS, _OPENMP, _SCALE = int(Launch.THREADS), int(Launch.OPENMP), int(Launch.SCALE)
 _IDS, _HIGH = int(JobWord.IDS), int(JobWord.HIGH)
 _SOURCES, _WEIGHTS = int(JobWord.SOURCES), int(JobWord.WEIGHTS)
@@ -45,6 +47,8 @@ _PREPARE, _UPDATE = int(Mode.PREPARE), int(Mode.UPDATE)
 
 
 class Cpu(Backend):
+    """The back end that runs LLVM kernels on the host."""
+
     def refuses(self, framework: Framework, job: Job) -> str | None:
         if job.buffers[PARAM].on_gpu:
             return f"it is on {job.buffers[PARAM].device}"
@@ -59,6 +63,7 @@ class Cpu(Backend):
 
 
 def _kernel(program: Program, layout: Layout) -> jit.Address:
+    """Return the address of a kernel, compiling it if it is not cached."""
     width = jit.host().vector_bytes
     return cache.address("kernel", (program, layout), lambda: write_kernel(program, layout, width))
 
@@ -73,12 +78,18 @@ def _address(words: np.ndarray) -> int:
 
 
 def _along_rows(job: Job, each: Pass) -> list[Partial]:
-    """List a pass's reductions along the first axis, to which every task adds."""
+    """List a pass's reductions along the first axis. Every task adds to their results."""
     return [one for one in each.partials if 0 not in job.specs[one.operand].level.axes]
 
 
 class _SparseJob:
-    """A job whose gradient is sparse, so that its size changes from step to step."""
+    """The part of a job's record that changes with each sparse gradient.
+
+    Attributes:
+        listed: True if the kernel visits only the listed rows.
+        keys: Scratch in which the driver sorts the row numbers.
+        count: The number of entries in the current gradient.
+    """
 
     def __init__(self, record: np.ndarray, arrangement: Arrangement, item_bytes: int) -> None:
         self.record = record.data
@@ -93,23 +104,29 @@ class _SparseJob:
 
 
 class CpuBatch(Compiled):
-    """Jobs for the CPU kernels. Only a job with scratch is kept, for that scratch's addresses."""
+    """Jobs for the CPU kernels, as the table that ``cpu/table.py`` lays out.
+
+    The table holds addresses. A job itself is kept only if it has scratch, which moves in each
+    step.
+    """
 
     atomic = True
 
     def __init__(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> None:
         self._framework = framework
         self.indices = [job.index for job in jobs]
-        # Only binding waits for the numbers that are on a GPU.
+        # Hyperparameters on a GPU are fetched only while binding, so a step with any is not
+        # replayed.
         self.repeatable = spans is not None and not any(job.setting.on_device for job in jobs)
         hot = many_and_small(jobs)
         self._run = _DRIVER(cache.address("run", hot, lambda: write_driver(hot)))
-        self._settings = [job.setting for job in jobs]  # Their numbers are read by address.
+        # Kept alive, since kernels read their numbers by address.
+        self._settings = [job.setting for job in jobs]
         self._sources = np.array([job.gradient_address for job in jobs], np.int64)
         most_sums = max(len(job.program.sums) for job in jobs)
-        # With a spare one, since measuring reads the first of a job that has none.
+        # One spare element, since measuring reads a job's first sum even if it has none.
         self._sums = np.zeros(len(jobs) * most_sums + 1)
-        self._referred_to: list[object] = []  # What the records know by address.
+        self._referred_to: list[object] = []  # Keeps alive what the records point to.
         arrangements = list(filter(None, map(arrange, jobs)))  # refuses() kept out the rest.
         records = [self._record(job, a) for job, a in zip(jobs, arrangements, strict=True)]
         longest = max(map(len, records))
@@ -119,8 +136,9 @@ class CpuBatch(Compiled):
         self._first_key_word = key_word(first_layout) if first_layout.noisy else 0
         self._first_unsalted_key = jobs[0].key - jobs[0].live.salt if first_layout.noisy else 0
         self._jobs[:, JobWord.SUMS] = _address(self._sums) + 8 * most_sums * np.arange(len(jobs))
-        self._shares = [job.sum_entry for job in jobs]  # Their sums are written by address.
-        for record, (_, sums, start) in zip(self._jobs, self._shares, strict=True):
+        # Kept alive, since kernels write their sums by address.
+        self._sum_entries = [job.sum_entry for job in jobs]
+        for record, (_, sums, start) in zip(self._jobs, self._sum_entries, strict=True):
             if sums:
                 record[JobWord.SUMS] = _address(sums.on_host()) + 8 * start
         self._jobs[:, JobWord.SOURCE] = _address(self._sources) + 8 * np.arange(len(jobs))
@@ -155,6 +173,7 @@ class CpuBatch(Compiled):
                 self.set_rows(job.index, job.live.sparse, framework.locate(job.live.sparse)[0])
 
     def _record(self, job: Job, arrangement: Arrangement) -> list[int]:
+        """Return a job's record: the ``JobWord`` fields, then addresses, sizes and strides."""
         layout, words, height, width = arrangement
         record = [0] * JobWord.ADDRESSES
         record[JobWord.KERNEL] = kernel = _kernel(job.program, layout)
@@ -213,7 +232,7 @@ class CpuBatch(Compiled):
     ) -> bool:
         """Take new addresses for all parameters, slots and counts (operand -1).
 
-        False if their extents meet, since only a fresh start can tell whether their elements do.
+        Returns False if their extents overlap. Only binding can tell whether their elements do.
         """
         spans = (addresses[:, None] + extents)[extents[:, 0] < extents[:, 1]]
         spans = spans[spans[:, 0].argsort()]
@@ -256,7 +275,7 @@ class CpuBatch(Compiled):
         record[_IDS] = ids
         for word, given in ((_SOURCES, gradient.sources), (_WEIGHTS, gradient.weights)):
             record[word] = 0 if given is None else self._framework.device(given).address(given)
-        if record[_HIGH] != reach:  # What was vetted had another extent.
+        if record[_HIGH] != reach:  # The gradient's size has changed, so check its overlap again.
             record[_HIGH], record[JobWord.CHECKED_ADDRESS] = reach, ABSENT
         if count == table.count:
             return True
@@ -275,6 +294,7 @@ class CpuBatch(Compiled):
         return True
 
     def _reserve_partials(self) -> None:
+        """Allocate room for each task's part of each sum."""
         if words := self._launch[Launch.PARTIAL_COUNT]:
             tasks = int((self._jobs[:, JobWord.UNITS] // self._jobs[:, JobWord.CHUNK] + 1).sum())
             for table in self.tables.values():
@@ -283,6 +303,7 @@ class CpuBatch(Compiled):
             self._launch[Launch.PARTIALS] = _address(self._partials)
 
     def _call(self, mode: int, work: int) -> bool:
+        """Run the driver on as many threads as ``work`` justifies. False if a check fails."""
         launch = self._launch
         team, openmp = 1, 0
         if work >= _OPENMP_GRAIN:
@@ -297,7 +318,8 @@ class CpuBatch(Compiled):
         with threads.process.pool_lock:
             if threads.process.pool is None:
                 threads.process.pool = (ctypes.c_int64 * POOL_WORDS)()
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(threads.process.pool))  # Outlives us.
+                # Never freed, since the pool's threads outlive the interpreter.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(threads.process.pool))
             launch[Launch.IN_POOL] = cache.address("in_pool", None, write_pool)
             launch[Launch.POOL] = ctypes.addressof(threads.process.pool)
             return not self._run(self._launch_address, mode)
@@ -325,13 +347,19 @@ class CpuBatch(Compiled):
     def _place_scratch(
         self, job: Job, layout: Layout, record: np.ndarray, number: int
     ) -> list[Copies]:
+        """Write a job's scratch addresses to its record, before a pass.
+
+        Each task gets its own copy of a reduction along rows. Returns those copies, to be combined.
+        """
         addresses, copies = record[JobWord.ADDRESSES :], []
         if number == 0:
             scratch = job.live.arrays[job.scratch.start : job.scratch.stop]
             address = self._framework.device(scratch[0]).address
             addresses[job.scratch.start : job.scratch.stop] = list(map(address, scratch))
         tasks = -(-record[JobWord.UNITS] // record[JobWord.CHUNK])
-        for k, op, _ in _along_rows(job, job.program.passes[number]) if tasks > 1 else ():
+        if tasks <= 1:
+            return []
+        for k, op, _ in _along_rows(job, job.program.passes[number]):
             copies.append(one := Copies(op, job.buffers[k].shape, tasks, int(addresses[k])))
             addresses[k], record[stride_word(layout, k, -1)] = (
                 _address(one.array),

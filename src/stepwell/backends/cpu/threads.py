@@ -1,7 +1,7 @@
-"""Choosing threads: the OpenMP runtime that is already loaded, or else our own.
+"""Chooses the threads for a step: those of an OpenMP runtime that is already loaded, or our own.
 
-After a framework's op, its OpenMP workers spin on the cores, so other threads would compete with
-them. A runtime is never loaded here, since two of them in one process do the same to each other.
+After a framework's op, its OpenMP workers keep spinning on the cores, so other threads would
+compete with them. No runtime is ever loaded here, since two in one process compete in the same way.
 """
 
 import contextlib
@@ -13,24 +13,29 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
-_FLAGS, _THREADS = 6, 17  # Among the fields that follow a process's name in its stat file.
+_FLAGS, _THREADS = 6, 17  # Positions in /proc/PID/stat, among the fields after the process's name.
 _KMPC = ("__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call")
 _DLLS = ("libiomp5md.dll", "libomp140.x86_64.dll", "libomp140.aarch64.dll", "libomp.dll")
 
 
 class Runtime(NamedTuple):
-    """A loaded OpenMP runtime."""
+    """A loaded OpenMP runtime.
+
+    Attributes:
+        limit: Returns the most threads that it will use.
+    """
 
     name: str
     limit: Callable[[], int]
     parallel: int  # The address of GOMP_parallel, or 0.
-    kmpc: tuple[int, ...]  # Those of _KMPC, if the runtime is Intel's or LLVM's.
+    kmpc: tuple[int, ...]  # The addresses of _KMPC, in Intel's or LLVM's runtime.
 
 
 def _read(pid: int | str, name: str) -> bytes:
+    """Return the contents of a process's file in /proc, or nothing if it cannot be read."""
     try:
         return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:
@@ -47,13 +52,20 @@ def _is_a_fork(pid: int | str) -> bool:
 
 
 def _lacks_openmp(pid: int | str) -> bool:
-    """Private copies count, since torch's may be one, and a later import can make any global."""
+    """Return True if a process is known to have no OpenMP library mapped.
+
+    Privately loaded libraries count too: torch's may be one, and a later import can make any
+    global.
+    """
     maps = _read(pid, "maps")
     return bool(maps) and not re.search(rb"/lib(g|i|nv)?omp[^/\n]*$", maps, re.MULTILINE)
 
 
 def _came_from_a_teamless_server() -> bool:
-    """A fork server only waits and forks, so it still has any team that it had at our fork."""
+    """Return True if our parent is a multiprocessing fork server without OpenMP threads.
+
+    Such a server only waits and forks, so if it has no threads now, it had none when it forked us.
+    """
     parent = os.getppid()
     if b"multiprocessing.forkserver" not in _read(parent, "cmdline") or _is_a_fork(parent):
         return False  # The server's children have its command line too.
@@ -61,38 +73,47 @@ def _came_from_a_teamless_server() -> bool:
 
 
 class _Process:
-    """What a fork invalidates."""
+    """The threading state that a fork invalidates.
+
+    Attributes:
+        lost_team: True if OpenMP may have had threads before a fork. They do not exist in the
+            child, and libgomp would wait for them for ever.
+        pool: The memory of our own thread pool, once it is needed.
+    """
 
     def __init__(self, *, forked: bool) -> None:
-        # Whether OpenMP may have had threads before a fork. libgomp would wait for them for ever.
         self.lost_team = forked and not (_lacks_openmp("self") or _came_from_a_teamless_server())
-        self.pool: Any = None
+        self.pool: ctypes.Array[ctypes.c_int64] | None = None
         self.pool_lock = threading.Lock()
 
 
-process = _Process(forked=_is_a_fork("self"))  # No hook saw a fork from before this import.
+# The process may have been forked before this import registered its hook.
+process = _Process(forked=_is_a_fork("self"))
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _Process.__init__(process, forked=True))
 
 
-def _address(library: Any, name: str) -> int:
+def _address(library: ctypes.CDLL, name: str) -> int:
+    """Return the address of a library's symbol, or 0 if it has none."""
     return ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0
 
 
-def _entry(library: Any) -> int:
+def _entry(library: ctypes.CDLL) -> int:
+    """Return the address of the function that starts a parallel region, or 0."""
     return _address(library, "GOMP_parallel") or _address(library, _KMPC[-1])
 
 
-def _library() -> tuple[str, Any] | None:
-    """Find the runtime that a framework's calls reach, and its path."""
-    if sys.platform == "win32":  # It has no global symbols, but finds loaded libraries by name.
+def _library() -> tuple[str, ctypes.CDLL] | None:
+    """Return the path and handle of the OpenMP runtime that the framework uses, if any."""
+    # Windows has no global symbols, but finds loaded libraries by name.
+    if sys.platform == "win32":
         find = ctypes.WinDLL("kernel32").GetModuleHandleW
         find.restype = ctypes.c_void_p
         loaded = ((name, handle) for name in _DLLS if (handle := find(name)))
         return next(((name, ctypes.CDLL(name, handle=handle)) for name, handle in loaded), None)
     symbols = ctypes.CDLL(None)
     if not _entry(symbols) and (torch := getattr(sys.modules.get("torch._C"), "__file__", None)):
-        with contextlib.suppress(OSError):  # Its build for ARM keeps the runtime to itself.
+        with contextlib.suppress(OSError):  # torch for ARM loads its runtime privately.
             symbols = ctypes.CDLL(torch, os.RTLD_NOLOAD)
     entry = _entry(symbols)
     found = (ctypes.c_char_p * 4)()  # A Dl_info, which begins with the library's path.
@@ -107,7 +128,7 @@ def _library() -> tuple[str, Any] | None:
 
 @functools.lru_cache(maxsize=1)
 def _loaded(modules_loaded: int) -> Runtime | None:
-    """Look for a runtime, again whenever an import may have added one."""
+    """Look for a runtime. The argument only expires the cache, since an import may add one."""
     if (found := _library()) is None:
         return None
     path, library = found
@@ -119,13 +140,14 @@ def _loaded(modules_loaded: int) -> Runtime | None:
 
 
 def runtime() -> Runtime | None:
-    """Return the runtime whose team can be used."""
+    """Return the loaded runtime, unless a fork has made its threads unusable."""
     return None if process.lost_team else _loaded(len(sys.modules))
 
 
 @functools.cache
 def _stand_in(kmpc: tuple[int, ...]) -> int:
-    # Late, since `python -m stepwell` imports this module even where the compiler is broken.
+    """Compile a function like ``GOMP_parallel`` for a runtime that has only the kmpc interface."""
+    # Imported late, since `python -m stepwell` imports this module even if the compiler is broken.
     from stepwell.backends.cpu.fork_call import write_parallel  # noqa: PLC0415
     from stepwell.backends.llvm import cache  # noqa: PLC0415
 
@@ -133,13 +155,13 @@ def _stand_in(kmpc: tuple[int, ...]) -> int:
 
 
 def openmp() -> int:
-    """Return the address of a usable ``GOMP_parallel`` or of its like, or 0."""
+    """Return the address of a usable ``GOMP_parallel``, or of an equivalent, or else 0."""
     found = runtime()
     return (found.parallel or _stand_in(found.kmpc)) if found else 0
 
 
 def limit() -> int:
-    """Return how many threads a step may use when its framework has no say."""
+    """Return how many threads a step may use, for an array library without a limit of its own."""
     if found := _loaded(len(sys.modules)):
         return found.limit()
     first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()

@@ -1,8 +1,7 @@
-"""Jobs run one by one on the interpreter."""
+"""The interpreter's batch, which runs jobs one by one with whole-array ops."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from stepwell.backends.interpreter.catch_up import Gaps, record
 from stepwell.backends.interpreter.storage import ViewStorage
@@ -15,9 +14,12 @@ from stepwell.jobs.batch import Backend, Batch
 from stepwell.jobs.job import Job
 from stepwell.jobs.spans import Spans
 from stepwell.plan.cuts import Stores
+from stepwell.types import Array
 
 
 class Interpreter(Backend):
+    """The back end that takes any job. It is slow, and is the reference for the others."""
+
     compiled = False
 
     def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
@@ -25,12 +27,13 @@ class Interpreter(Backend):
 
 
 class InterpretedBatch(Batch):
-    """The same steps as a compiled batch, in the framework's own ops."""
+    """Runs the same phases as a compiled batch, with the array library's own ops."""
 
     def __init__(self, framework: Framework, jobs: Sequence[Job]) -> None:
         self._framework, self._jobs, self._scale = framework, jobs, 1.0
         for sums in filter(None, (job.sum_entry.sums for job in jobs)):
-            sums.on_host()  # So that the totals arrive here, even if every job is idle.
+            # Allocate the host's array, so that it receives the totals even if every job is idle.
+            sums.on_host()
 
     def set_scale(self, scale: float) -> None:
         self._scale = scale
@@ -41,7 +44,8 @@ class InterpretedBatch(Batch):
             with computing_on(self._framework, job):
                 g = self._gradient(job)[1]
                 squares = _squares(job, g)
-                if squares == math.inf and namespace.widest(g) != "float64":  # Each may be finite.
+                # The squares may only have overflowed.
+                if squares == math.inf and namespace.widest(g) != "float64":
                     squares = _squares(job, namespace.convert(g, "float64", g))
             total += squares * job.norm_weight
             _note(job, job.program.sums[:1], [squares])
@@ -53,6 +57,7 @@ class InterpretedBatch(Batch):
                 self._run_early(job, number)
 
     def _run_early(self, job: Job, number: int) -> None:
+        """Run a pass that precedes the commit, and store its sums and scratch."""
         one = job.program.passes[number]
         view, evaluation = self._open(job, number)
         if job.sum_entry.sums:
@@ -82,8 +87,11 @@ class InterpretedBatch(Batch):
                 if job.live.count is not None and (job.live.active or job.counts_idle):
                     job.live.count += 1
 
-    def _gradient(self, job: Job) -> tuple[tuple[Any, ...], Any]:
-        """Return an index of the rows that a sparse gradient covers, and the gradient there."""
+    def _gradient(self, job: Job) -> tuple[tuple[Array, ...], Array]:
+        """Return an index of the rows that the gradient covers, and its values there.
+
+        Repeated rows of a sparse gradient are summed. For a dense gradient, the index is empty.
+        """
         values = self._framework.real(job.live.arrays[GRAD])
         if job.live.sparse is None:
             return (), values
@@ -101,17 +109,18 @@ class InterpretedBatch(Batch):
             ids = ids // max(size, 1)
         return tuple(reversed(index)), values
 
-    def _caught_up(self, job: Job, view: View) -> dict[int, Any]:
+    def _caught_up(self, job: Job, view: View) -> dict[int, Array]:
+        """Return a deferred table's operands at the visited rows, after the steps they missed."""
         program, plan = job.program, job.program.catch_up
         assert plan is not None
         values = {
             k: ViewStorage(view).load(k) for k in program.loads(program.passes[-1]) if k != GRAD
         }
         end = int(job.live.arrays[program.nodes[plan.end].index])
-        return Gaps(plan, job.live.arrays[-1], end, view.like, job.compute).closed(values)
+        return Gaps(plan, job.live.arrays[-1], end, view.like, job.compute).caught_up(values)
 
     def _open(self, job: Job, passes: int) -> tuple[View, Evaluation]:
-        """Prepare to evaluate what follows so many passes."""
+        """Return a view and an evaluation for a job, given how many passes have already run."""
         program, (rows, gradient) = job.program, self._gradient(job)
         if job.sweeps:
             dense = namespace.full(job.buffers[PARAM].shape, 0, job.compute, gradient)
@@ -121,7 +130,7 @@ class InterpretedBatch(Batch):
 
         current = self._caught_up(job, view) if program.catch_up else {}
 
-        def load(operand: int) -> Any:
+        def load(operand: int) -> Array:
             if operand in current:
                 return current[operand]
             value = gradient if operand == GRAD else ViewStorage(view).load(operand)
@@ -136,12 +145,13 @@ class InterpretedBatch(Batch):
         return view, evaluation
 
 
-def _squares(job: Job, g: Any) -> float:
+def _squares(job: Job, g: Array) -> float:
     evaluation = Evaluation(job.program.nodes, lambda _: g, g, job.compute)
     return float(evaluation.value(job.program.sums[0]))
 
 
-def _note(job: Job, sums: Sequence[int], values: Sequence[Any]) -> None:
+def _note(job: Job, sums: Sequence[int], values: Sequence[Array]) -> None:
+    """Write a job's sums to the shared table, if it has an entry there."""
     if job.sum_entry.sums:
         places = [job.sum_entry.start + job.program.sums.index(i) for i in sums]
         job.sum_entry.sums.on_host()[places] = list(map(float, values))

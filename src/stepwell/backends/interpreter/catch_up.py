@@ -1,10 +1,10 @@
-"""Adding a step to a deferred table's history, and catching rows up from it, in whole-array ops.
+"""Deferred tables on the interpreter: recording a step, and catching rows up on missed steps.
 
-``plan/deferred/catch_up.py`` describes the method.
+The history has one line of scalars for each step. ``plan/deferred/catch_up.py`` describes the
+method.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from stepwell.backends.library.codec import Codec
 from stepwell.backends.library.evaluation import Evaluation
@@ -12,9 +12,10 @@ from stepwell.graph.nodes import FIRST_SLOT, PARAM, Node
 from stepwell.jobs import namespace
 from stepwell.plan.cuts import Stores
 from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, negligible
+from stepwell.types import Array
 
 
-def record(plan: CatchUp, history: Any, evaluation: Evaluation) -> None:
+def record(plan: CatchUp, history: Array, evaluation: Evaluation) -> None:
     """Add a step's scalars to the history, as its next line."""
     end = int(evaluation.value(plan.end))
     for column, (node, summed) in enumerate(plan.columns):
@@ -22,7 +23,7 @@ def record(plan: CatchUp, history: Any, evaluation: Evaluation) -> None:
 
 
 class Gaps:
-    """Takes some rows through the steps that they have missed, each from its own line.
+    """Applies to some rows the steps that they missed. Each row starts from its own history line.
 
     Line numbers are kept on the history's device, which is the host if the rows' device lacks
     float64.
@@ -33,12 +34,12 @@ class Gaps:
         compute: The type to compute the rows in.
     """
 
-    def __init__(self, plan: CatchUp, history: Any, end: int, like: Any, compute: str) -> None:
+    def __init__(self, plan: CatchUp, history: Array, end: int, like: Array, compute: str) -> None:
         self._plan, self._history, self._end = plan, history, end
         self._like, self._compute, self._xp = like, compute, namespace.of(like)
 
-    def closed(self, values: Mapping[int, Any]) -> dict[int, Any]:
-        """Return some operands as they are after the missed steps."""
+    def caught_up(self, values: Mapping[int, Array]) -> dict[int, Array]:
+        """Return the operands' values after the missed steps, given their stored values."""
         plan = self._plan
         results = {k: namespace.convert(x, self._compute, self._like) for k, x in values.items()}
         start = stop = namespace.convert(values[plan.reached], "int64", self._history)
@@ -50,16 +51,16 @@ class Gaps:
             results[k] = self._decayed(results[k], decay, stop if k == PARAM else start)
         return results
 
-    def _as_stored(self, operand: int, value: Any) -> Any:
+    def _as_stored(self, operand: int, value: Array) -> Array:
         """Round a value to the compute type. Subnormal state becomes zero, as in a dense step."""
         value = namespace.convert(value, self._compute, self._like)
         return Codec(self._like).flushed(value, self._compute) if operand >= FIRST_SLOT else value
 
-    def _sum_from(self, start: Any, column: int) -> Any:
+    def _sum_from(self, start: Array, column: int) -> Array:
         """Return for each row the sum of a column's scalar over the steps after its line."""
         return self._history[self._end, column] - self._history[start, column]
 
-    def _decayed(self, value: Any, decay: Decay, start: Any) -> Any:
+    def _decayed(self, value: Array, decay: Decay, start: Array) -> Array:
         """Multiply each row by the product of its factors over the steps after its line."""
         xp, signs = self._xp, self._sum_from(start, decay.signs)
         factor = xp.exp(self._sum_from(start, decay.logarithm)) * (1 - 2 * (signs % 2))
@@ -67,8 +68,11 @@ class Gaps:
         product = value * namespace.convert(factor, namespace.widest(value), value)
         return self._as_stored(decay.operand, product)
 
-    def _goes_on(self, start: Any, line: Any) -> Any:
-        """Tell for each row whether the loop must take the step after its line."""
+    def _goes_on(self, start: Array, line: Array) -> Array:
+        """Return, for each row, whether the loop must apply another step.
+
+        It need not if the row is up to date, or if its remaining updates have become negligible.
+        """
         history, life = self._history, self._plan.life
         if life is None:
             return line < self._end
@@ -77,13 +81,13 @@ class Gaps:
         return (line < self._end) & ~has_died
 
     def _loop(
-        self, steps: Stores, values: Mapping[int, Any], start: Any
-    ) -> tuple[dict[int, Any], Any]:
-        """Run the idle steps. Returns the carried values, and the line where each row stopped."""
+        self, steps: Stores, values: Mapping[int, Array], start: Array
+    ) -> tuple[dict[int, Array], Array]:
+        """Apply missed steps one by one. Returns the new values, and the line each row reached."""
         xp, line = self._xp, start
         carried = {k: namespace.apply("sqrt", values[-k]) if k < 0 else values[k] for k, _ in steps}
 
-        def read(node: Node) -> Any:
+        def read(node: Node) -> Array:
             if node.op == "number":
                 return self._history[line, node.index]
             return carried[node.index] if node.index in carried else values[node.index]

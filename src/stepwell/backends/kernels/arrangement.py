@@ -1,4 +1,4 @@
-"""Reducing a job's shapes and strides to the simplest loops that pair its elements."""
+"""Finds the simplest loops that visit matching elements of arrays with any strides."""
 
 import functools
 import math
@@ -13,33 +13,35 @@ from stepwell.jobs.arrays import Buffer
 from stepwell.jobs.job import Job
 from stepwell.plan.storage import ArraySpec
 
-# Rows up to this width get a kernel of their own, with no loop overhead or scalar tail.
+# A row width up to this is compiled into the kernel, which saves loop overhead and a scalar tail.
 _WIDEST_COMPILED_IN = 128
 
 Axis = tuple[int, tuple[int, ...]]  # A size, and each array's stride.
 
 
 class Operand(NamedTuple):
+    """What a kernel must know about one array when it is compiled."""
+
     dtype: str
     contiguous: bool  # Along the innermost axis.
     repeats: tuple[bool, ...]  # For each axis inside a row, whether its stride is 0.
 
 
 class Layout(NamedTuple):
-    """How a kernel walks memory. With the program, this is the kernel's key.
+    """How a kernel walks over memory. Together with the program, this identifies the kernel.
 
     Attributes:
-        walk: ``flat`` over all elements, ``rows`` row by row, ``listed`` over the rows of a
-            sparse gradient, ``sweep`` over every row of a table that has one, or ``tiles``, a
-            sweep of a table whose rows follow each other evenly, many rows at a time.
-        rank: How many axes are left, inside a row if there are rows, after merging.
-        width: The elements in a row if that is compiled in, else 0.
+        walk: ``flat`` visits all elements as one range, and ``rows`` goes row by row. The rest are
+            for a sparse gradient: ``listed`` visits only its rows, ``sweep`` visits every row of
+            the table, and ``tiles`` is a sweep that takes many evenly spaced rows at a time.
+        rank: The number of axes left after merging. If the walk is by rows, those inside a row.
+        width: The number of elements in a row if that is compiled in, and otherwise 0.
         compute: The type of the arithmetic.
-        operands: The arrays: the program's operands, then any separate outputs or companions.
-        outputs: For each operand of the program, the array that its store goes to.
+        operands: The arrays: the program's operands, then any separate outputs and companions.
+        outputs: For each operand of the program, the array that receives its new value.
         formats: For each operand of the program, how it is stored.
-        noisy: Whether a store needs noise. The elements' indices then have strides too, as if
-            they were one more array.
+        noisy: True if a store rounds stochastically. The noise needs each element's index, so the
+            indices get strides too, as if they were one more array.
     """
 
     walk: str
@@ -53,6 +55,13 @@ class Layout(NamedTuple):
 
 
 class Arrangement(NamedTuple):
+    """A job's layout, and the sizes and strides that its kernel reads at run time.
+
+    Attributes:
+        height: The number of rows, or 1 for a flat walk.
+        width: The number of elements in a row.
+    """
+
     layout: Layout
     words: tuple[int, ...]  # The sizes and strides, as the job's record holds them.
     height: int
@@ -60,7 +69,7 @@ class Arrangement(NamedTuple):
 
 
 def why_no_loops(job: Job) -> str | None:
-    """Say why a job cannot be arranged, if so."""
+    """Return the reason why no kernel's loops can cover a job, or ``None``."""
     if job.live.sparse is not None and len(job.live.sparse.leading) > 1 and job.program.by_row:
         return "its gradient is sparse in several axes, and its rule goes row by row"
     if job.live.sparse is not None and arrange(job) is None:
@@ -69,7 +78,7 @@ def why_no_loops(job: Job) -> str | None:
 
 
 def arrange(job: Job) -> Arrangement | None:
-    """Plan a job's loops. ``None`` if the axes that a sparse gradient indexes do not merge."""
+    """Plan a job's loops. ``None`` if the axes that a sparse gradient indexes cannot be merged."""
     shape, placement = job.buffers[PARAM].shape, job.placement if job.noisy else None
     by_row = job.program.by_row or (block_of(job.formats) > 0 and len(shape) > 1)
     if job.live.sparse is not None:
@@ -115,6 +124,7 @@ def _arrange(
     index_strides: tuple[int, ...] | None,
     by_row: bool,
 ) -> Arrangement | None:
+    """Do the work of :func:`arrange`, on hashable arguments. ``depth`` axes make up the rows."""
     compute = compute_type(arrays[PARAM][0])
     strides = [given for _, given in arrays]
     items = [ITEM_BYTES[dtype] for dtype, _ in arrays]
@@ -132,8 +142,8 @@ def _arrange(
     if len(rows) > 1 and height * width:
         return None
     inner = axes[depth:]
-    if not block_of(formats):  # Blocks are cut in C order, whatever the layout.
-        # Following the output's memory order makes any dense layout one straight line.
+    if not block_of(formats):  # 8-bit blocks follow C order, so their axes cannot be reordered.
+        # In the output's memory order, the axes of any dense layout merge into one.
         inner.sort(key=lambda axis: -abs(axis[1][outputs[PARAM]]))
     inner = _merge(inner) or [single]
     if walk == "sweep" and not by_row and len(whole := _merge(axes)) == 1:
@@ -156,7 +166,7 @@ def _arrange(
 
 
 def _merge(axes: Sequence[Axis]) -> list[Axis]:
-    """Drop axes of length 1, and join neighbours that every array walks as one."""
+    """Drop axes of length 1, and merge neighbouring axes that are contiguous in every array."""
     merged: list[Axis] = []
     for size, strides in axes:
         if size == 1:

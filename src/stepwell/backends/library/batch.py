@@ -1,15 +1,14 @@
-"""The array library's share of some jobs, whichever back ends run their passes."""
+"""The batch that does the array library's work between passes, for jobs on any back end."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from stepwell.backends.library.calls import Operands, run_cut
 from stepwell.backends.library.codec import Codec
-from stepwell.backends.library.shared_slots import totals_of
+from stepwell.backends.library.optimizer_slots import totals_of
 from stepwell.backends.library.views import HostViews, View, computing_on, is_small
 from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import PARAM
@@ -18,10 +17,15 @@ from stepwell.jobs.arrays import Framework
 from stepwell.jobs.batch import Batch
 from stepwell.jobs.job import Job
 from stepwell.jobs.ranks import Ranks
+from stepwell.types import Array
 
 
 class _Member:
-    """One job. Its scratch is kept from step to step if it is small, or is mostly left alone."""
+    """The library's work for one job, and the scratch that it shares with the job's passes.
+
+    Scratch without a value for each element is kept between steps, if it is small or if a sparse
+    step uses only some of it. The rest is allocated in each step.
+    """
 
     def __init__(self, framework: Framework, job: Job) -> None:
         self._framework, self.job, program = framework, job, job.program
@@ -39,25 +43,25 @@ class _Member:
             for cut in program.cuts
             for k, _ in cut.partials
         }
-        self._stores: list[tuple[int, Any]] = []
+        self._stores: list[tuple[int, Array]] = []
 
     def start(self, scale: float) -> Operands | None:
-        """Give the job its scratch. Returns its side of the work, unless it has no elements."""
+        """Allocate the job's scratch, and return its operands. ``None`` if it has no elements."""
         job, arrays = self.job, self.job.live.arrays
         for k in self._scratch:
             if (array := self._kept.get(k)) is None:
                 array = namespace.empty(job.buffers[k].shape, job.buffers[k].dtype, arrays[PARAM])
                 if (
                     job.live.sparse and len(job.live.sparse.leading) > 1
-                ):  # A call sees unlisted elements too.
+                ):  # A call also reads the elements that the gradient does not list.
                     array[...] = 0
             arrays[k] = array
-        in_numpy, rows, shape = self._host_views.now(), tuple[Any, ...](), job.placement.shape
+        in_numpy, rows, shape = self._host_views.now(), tuple[Array, ...](), job.placement.shape
         if job.live.sparse and len(job.live.sparse.leading) == 1 and not job.sweeps:
             xp = namespace.of(job.live.sparse.ids)
             ids = xp.sort(xp.unique_values(job.live.sparse.ids))
             rows = (np.asarray(ids) if in_numpy else ids,)
-            shape = (len(ids), *shape[1:])  # The listed rows are stepped as if they were all.
+            shape = (len(ids), *shape[1:])  # The listed rows are treated as the whole tensor.
         self._view = view = View(self._framework, job, rows, in_numpy)
         for k, start in self._starts.items():
             view.put(k, start)
@@ -68,7 +72,7 @@ class _Member:
         return Operands(job.index, job.setting.plan, evaluation, shape, home, self.context)
 
     def receive(self, one: Operands, number: int) -> None:
-        """Take what a pass has left in scratch."""
+        """Give the evaluation the values that a pass has left in scratch."""
         view, cut, graph = self._view, self.job.program.cuts[number], self.job.program.graph
         one.evaluation.known |= {i: view.get(k) for k, i in cut.inputs}
         if (job := self.job).program.totals:
@@ -80,23 +84,29 @@ class _Member:
         }
 
     def hand_back(self, one: Operands, number: int) -> None:
-        """Fill in the scratch that later passes read, and at last work out the small slots."""
+        """Write the scratch that later passes read.
+
+        After the last cut, also compute the slots that the library stores, ready for the commit.
+        """
         job, program, codec = self.job, self.job.program, Codec(self._view.like)
         small = {k: i for k, i in program.cuts[number].results if i not in one.places}
         for k, value in zip(small, one.evaluation.values([*small.values()]), strict=True):
             self._view.put(k, value)
-        for k, i in program.library_stores if number == len(program.cuts) - 1 else ():
+        if number != len(program.cuts) - 1:
+            return
+        for k, i in program.library_stores:
             value = one.evaluation.value(i)
             source = self._source_of(one, value)
             if source == k == job.outputs[k]:
                 continue
-            # A new array, since the commit allocates none, and may overwrite the value's source.
+            # Copy the value now: the commit must not allocate, and may overwrite the array it came
+            # from.
             if source is not None or not isinstance(job.specs[k].level, Shaped):
                 value = codec.flushed(value, job.compute)
             self._stores.append((job.outputs[k], codec.cast(value, job.buffers[k].dtype)))
 
-    def _source_of(self, one: Operands, value: Any) -> int | None:
-        """Return the operand whose array a value is, if any."""
+    def _source_of(self, one: Operands, value: Array) -> int | None:
+        """Return the operand whose own array this value is, or ``None`` if it was computed."""
         graph, known = self.job.program.graph, one.evaluation.known
         return next(
             (graph[i].index for i in known if known[i] is value and graph[i].op == "load"), None
@@ -114,7 +124,10 @@ class _Member:
 
 
 class LibraryBatch(Batch):
-    """It makes the scratch that the passes use, so it comes first among a step's batches."""
+    """Runs reductions along axes and a rule's calls, between the passes of other batches.
+
+    It allocates the scratch that those passes use, so it must be first among a step's batches.
+    """
 
     def __init__(self, framework: Framework, jobs: Sequence[Job], ranks: Ranks | None) -> None:
         self._framework, self._ranks, self._scale = framework, ranks, 1.0
@@ -131,8 +144,10 @@ class LibraryBatch(Batch):
         self._scale = scale
 
     def run_pass(self, number: int) -> None:
+        if number > 0:  # Scratch is allocated before the first pass.
+            return
         with self._computing():
-            for member in self._members if number == 0 else ():
+            for member in self._members:
                 with member.context():
                     if member.job.live.active and (one := member.start(self._scale)):
                         self._open[member] = one

@@ -1,4 +1,7 @@
-"""The array library's work between two passes: completing reductions, and a rule's calls."""
+"""The array library's work between two passes: completing reductions, and a rule's ``sw.call``.
+
+Parameters of one shape are stacked, so that one call serves many.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -15,23 +18,29 @@ from stepwell.graph.values import Value
 from stepwell.jobs import namespace
 from stepwell.jobs.ranks import Ranks
 from stepwell.plan.trace import Plan
+from stepwell.types import Array
 
-_MOST_STACKED = 1 << 24  # Elements in one call, whose temporaries are several times its input.
-_LARGE = 1 << 16  # Stacking a slot with more elements costs more than a call of its own does.
-# Runs a function if any of some traced flags is set, and else gives zeros like its results.
-Branch = Callable[[Sequence[Any], Callable[[], list[Any]]], list[Any]]
+# The most elements in one call, whose temporaries are several times its input.
+_MOST_STACKED = 1 << 24
+# For a slot with more elements than this, stacking costs more than a separate call.
+_LARGE = 1 << 16
+# For JAX: runs a function if any of some traced flags is set, and otherwise returns zeros shaped
+# like its results.
+Branch = Callable[[Sequence[Array], Callable[[], list[Array]]], list[Array]]
 
 
 @dataclass(eq=False)
 class Operands:
-    """One parameter's side of that work.
+    """One parameter's inputs to the work between passes, and the places for its results.
 
     Attributes:
-        shape: That of the whole tensor, or of the rows that a lazy step visits.
-        home: Parameters are stacked only if this is equal. It covers their device and numbers.
-        context: Prepares for the library's ops on that device.
-        totals: Each reduction that a pass has accumulated, by node.
-        places: Where the result of a call is to be written, by node.
+        index: The parameter's position in the step.
+        shape: The shape of the whole tensor, or of the rows that a lazy step visits.
+        home: Identifies the device and hyperparameters. Only parameters with equal ones are
+            stacked.
+        context: Returns the context in which to run the library's ops on that device.
+        totals: The result of each reduction that a pass has accumulated, by node.
+        places: For a call's node, a function that writes its result to scratch.
     """
 
     index: int
@@ -40,8 +49,8 @@ class Operands:
     shape: tuple[int, ...]
     home: Hashable = None
     context: Callable[[], AbstractContextManager[object]] = nullcontext
-    totals: dict[int, Any] = field(default_factory=dict)
-    places: dict[int, Callable[[Any], None]] = field(default_factory=dict)
+    totals: dict[int, Array] = field(default_factory=dict)
+    places: dict[int, Callable[[Array], None]] = field(default_factory=dict)
 
 
 def run_cut(
@@ -50,7 +59,7 @@ def run_cut(
     ranks: Ranks | None = None,
     branch: Branch | None = None,
 ) -> None:
-    """Add the reductions and calls that follow a pass to each evaluation's known values."""
+    """Run the reductions and calls after a pass, adding the results to each evaluation."""
     by_plan: dict[Plan, list[Operands]] = {}
     for one in everyone:
         by_plan.setdefault(one.plan, []).append(one)
@@ -65,12 +74,13 @@ def run_cut(
 
 
 def _first_result(plan: Plan, i: int) -> Hashable:
-    """Return something that is equal for the results of one call, and for no other two nodes."""
+    """Return a key that groups the result nodes of one call, and keeps all other nodes apart."""
     node = plan.program.graph[i]
     return node.index - plan.calls[node.index].position if node.op == "call" else node
 
 
 def _complete(alike: Sequence[Operands], i: int, node: Node, ranks: Ranks | None) -> None:
+    """Compute the reduction at node ``i`` for each parameter, over all of its shards."""
     for one in alike:
         if i not in one.totals:
             with one.context():
@@ -86,7 +96,7 @@ def _complete(alike: Sequence[Operands], i: int, node: Node, ranks: Ranks | None
 
 
 class _Call:
-    """One function of a plan. ``nodes`` are those of its results that are used."""
+    """One ``sw.call`` of a plan. ``nodes`` are the results that the rule goes on to use."""
 
     def __init__(
         self, plan: Plan, nodes: Sequence[int], ranks: Ranks | None, branch: Branch | None
@@ -98,13 +108,16 @@ class _Call:
         self._passed_on = {arg for node in graph if node.op == "call" for arg in node.args}
 
     def run(self, alike: Sequence[Operands]) -> None:
+        """Call the function on stacks of the parameters for which it is due in this step."""
         due = [one for one in alike if self._is_due(one)]
         for stack in self._stacks(due):
             with stack[0].context():
                 find = partial(self._find, stack)
                 if self._call.conditional and self._branch:
                     flags = []
-                    for one in stack:  # Found outside the branch, since the evaluation keeps them.
+                    # Evaluate the arguments outside the branch: they are cached, and a value traced
+                    # inside must not leak out.
+                    for one in stack:
                         values = one.evaluation.values(self._args)
                         one.evaluation.known |= zip(self._args, values, strict=True)
                         flags.append(values[-1])
@@ -114,12 +127,13 @@ class _Call:
                         self._deliver(one, i, node.level, results[position, ...])
 
     def _is_due(self, one: Operands) -> bool:
+        """Return True if the call is to run for this parameter. If not, set its results to zero."""
         if not self._call.conditional or self._branch:
             return True
         with one.context():
             if float(due := one.evaluation.value(self._args[-1])):
                 return True
-            # Nothing will choose these results, but an op on the device may see them.
+            # The rule will discard these results, but a where() on the device still reads them.
             for i, node in self._nodes.items():
                 seen = node.level.axes and not isinstance(due, float)
                 zeros = partial(one.evaluation.spread, 0.0, node.level, one.evaluation.compute)
@@ -127,6 +141,7 @@ class _Call:
         return False
 
     def _stacks(self, alike: Sequence[Operands]) -> list[list[Operands]]:
+        """Group parameters of the same shape, type and device into stacks of bounded size."""
         by_shape: dict[Hashable, list[Operands]] = {}
         for one in alike:
             by_shape.setdefault((one.shape, one.evaluation.compute, one.home), []).append(one)
@@ -138,7 +153,8 @@ class _Call:
             stacks += [members[i : i + most] for i in range(0, len(members), most)]
         return stacks
 
-    def _stacked(self, stack: Sequence[Operands], arg: int) -> Any:
+    def _stacked(self, stack: Sequence[Operands], arg: int) -> Array:
+        """Stack one argument, gathered from all shards. A uniform scalar is not stacked."""
         first = stack[0].evaluation
         if (level := first.nodes[arg].level) is Level.UNIFORM:
             return first.value(arg)
@@ -150,8 +166,12 @@ class _Call:
             return arrays[0][None]
         return namespace.of(first.like).stack(arrays)
 
-    def _find(self, stack: Sequence[Operands]) -> list[Any]:
-        """Return each node's results, stacked."""
+    def _find(self, stack: Sequence[Operands]) -> list[Array]:
+        """Call the function, and return each node's stacked results.
+
+        On several ranks an error is deferred and zeros are returned, so that the ranks stay in
+        step.
+        """
         first, ranks = stack[0].evaluation, self._ranks
         traced = (self._stacked(stack, arg) for arg in self._args)
         arguments = [next(traced) if x is Value else x for x in self._call.arguments]
@@ -170,7 +190,8 @@ class _Call:
             zero = namespace.convert(0, first.compute, first.like)
             return [namespace.broadcast(zero, shape) for shape in shapes]
 
-    def _checked(self, found: Any, node: Node, shape: tuple[int, ...]) -> Any:
+    def _checked(self, found: Any, node: Node, shape: tuple[int, ...]) -> Array:
+        """Return one node's array from what the function returned, after checking its shape."""
         call = self._plan.calls[node.index]
         name = getattr(call.function, "__name__", "a function")
         if call.results is not None:
@@ -185,7 +206,8 @@ class _Call:
             raise ValueError(f"sw.call expected an array of shape {shape} from {name}, got {got}")
         return found
 
-    def _deliver(self, one: Operands, i: int, level: Level, result: Any) -> None:
+    def _deliver(self, one: Operands, i: int, level: Level, result: Array) -> None:
+        """Give a parameter its result, or this rank's part of it."""
         evaluation = one.evaluation
         result = self._ranks.cut_out(one.index, result, level) if self._ranks else result
         if i in one.places:

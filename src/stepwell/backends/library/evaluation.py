@@ -1,8 +1,7 @@
-"""A graph as a series of calls into any array library."""
+"""Evaluates a traced graph with the whole-array ops of any array library."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,32 +9,35 @@ from stepwell.graph.floats import ON_FLOATS
 from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import PREDICATES, REDUCTIONS, Node, ancestors
 from stepwell.jobs import namespace
+from stepwell.types import Array
 
 
 class Evaluation:
-    """One tensor's values in one step.
+    """Computes the values of graph nodes for one tensor in one step.
 
     Scalars are float64, and stay Python floats for as long as their inputs are. Other values have
-    all of the tensor's axes. On a device without float64, float32 stands in for it.
+    as many axes as the tensor. On a device without float64, float32 is used in its place.
 
     Args:
-        read: Gives each leaf but the constants.
+        read: Returns the value of a leaf that is not a constant.
         like: An array with the shape and device of the elements.
-        compute: The type of all but the scalars.
+        compute: The type of every value that is not a scalar.
 
     Attributes:
-        known: Values by node. Elements that it computes are dropped after their last use.
+        known: The values so far, by node. Computed elementwise values are dropped after their last
+            use, to save memory.
         whole: The shape of the whole tensor, if ``like`` is a shard.
     """
 
     def __init__(
-        self, nodes: Sequence[Node], read: Callable[[Node], Any], like: Any, compute: str
+        self, nodes: Sequence[Node], read: Callable[[Node], Array], like: Array, compute: str
     ) -> None:
         self.nodes, self.like, self.compute, self._read = nodes, like, compute, read
-        self.known: dict[int, Any] = {}
+        self.known: dict[int, Array] = {}
         self.whole = tuple(like.shape)
 
-    def values(self, roots: Sequence[int]) -> list[Any]:
+    def values(self, roots: Sequence[int]) -> list[Array]:
+        """Return the values of some nodes, computing whatever is not yet known."""
         nodes, known = self.nodes, self.known
         order = [i for i in ancestors(nodes, roots, known) if i not in known]
         large = {i for i in order if nodes[i].level is Level.ELEMENT}
@@ -43,24 +45,25 @@ class Evaluation:
         for i in order:
             node = nodes[i]
             known[i] = self._compute(node, [known[arg] for arg in node.args])
-            for arg in node.args if large else ():
-                if last_use.get(arg) == i and arg not in roots:
-                    known.pop(arg, None)
+            if large:
+                for arg in node.args:
+                    if last_use.get(arg) == i and arg not in roots:
+                        known.pop(arg, None)
         found = [known[root] for root in roots]
         for i in large:
             known.pop(i, None)
         return found
 
-    def value(self, root: int) -> Any:
+    def value(self, root: int) -> Array:
         return self.known[root] if root in self.known else self.values([root])[0]
 
-    def spread(self, value: Any, level: Level, dtype: str) -> Any:
-        """Return a value as an array with the shape of a level."""
+    def spread(self, value: Array, level: Level, dtype: str) -> Array:
+        """Broadcast a value to an array of this type, with the shape that its level has."""
         array = namespace.convert(value, dtype, self.like)
         shape = level.shape(self.whole if isinstance(level, Shaped) else self.like.shape)
         return array if array.shape == shape else namespace.broadcast(array, shape)
 
-    def _compute(self, node: Node, args: list[Any]) -> Any:
+    def _compute(self, node: Node, args: list[Array]) -> Array:
         if node.op == "const":
             return node.constant
         if node.op == "single":
@@ -78,25 +81,26 @@ class Evaluation:
             return ON_FLOATS[node.op](*args)
         return self._apply(node, args, namespace.widest(arrays[0]), arrays[0])
 
-    def _apply(self, node: Node, args: list[Any], dtype: str, like: Any) -> Any:
+    def _apply(self, node: Node, args: list[Array], dtype: str, like: Array) -> Array:
         if not node.args:
             return namespace.convert(self._read(node), dtype, like)
         if node.op == "exp_in_float64":
             wide = namespace.apply("exp", namespace.convert(args[0], namespace.widest(like), like))
             return namespace.convert(wide, dtype, like)
         for position, i in enumerate(node.args):
-            if not (arg := self.nodes[i]).level.axes:  # Any other has its type and place already.
+            if not (arg := self.nodes[i]).level.axes:  # Only scalars need converting.
                 to = "bool" if arg.op in PREDICATES else dtype
                 args[position] = namespace.convert(args[position], to, like)
         return namespace.apply(node.op, *args)
 
     def reduced_axes(self, node: Node) -> tuple[int, ...]:
+        """Return the tensor's axes that a reduction removes."""
         axes = self.nodes[node.args[0]].level.axes - node.level.axes
         return tuple(axis for axis in range(self.like.ndim) if axis in axes)
 
-    def reduce(self, node: Node, x: Any) -> Any:
-        """Reduce the values that are here. A mean is left as a sum."""
-        # Sums are float64, so that their order all but vanishes from a float32 result.
+    def reduce(self, node: Node, x: Array) -> Array:
+        """Reduce this process's elements. A mean is left as a sum, for :meth:`finish`."""
+        # Sum in float64, so that the order of the terms hardly affects a float32 result.
         level, wide = self.nodes[node.args[0]].level, namespace.widest(self.like)
         x, axes = self.spread(x, level, wide), self.reduced_axes(node)
         if isinstance(level, Shaped):
@@ -108,7 +112,7 @@ class Evaluation:
         found = reduction(x, axis=axes, keepdims=True) if axes else x
         return found if self.like.ndim else found.reshape(())
 
-    def finish(self, node: Node, total: Any, shape: Sequence[int]) -> Any:
+    def finish(self, node: Node, total: Array, shape: Sequence[int]) -> Array:
         """Return a reduction's value, from its total over a tensor of this shape."""
         if node.op == "mean":
             level, sizes = (

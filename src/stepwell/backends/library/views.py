@@ -1,4 +1,4 @@
-"""A job's arrays as the array library's own, at the rows that its step visits."""
+"""Reads and writes a job's arrays with library ops, at the rows that its step visits."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,21 +14,23 @@ from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Buffer, Framework, computing
 from stepwell.jobs.job import Job
 from stepwell.plan.settings import look_up
+from stepwell.types import Array
 
 
 def computing_on(
     framework: Framework, job: Job, *, grad: bool = False
 ) -> AbstractContextManager[None]:
+    """Return the context for library ops on a job's arrays. ``grad`` enables autograd."""
     return computing(framework, job.live.arrays[PARAM], job.buffers[PARAM], differentiable=grad)
 
 
 def is_small(buffer: Buffer) -> bool:
-    """Tell whether an op on an array takes little longer than calling it does."""
+    """Return True if an op on this array costs little more than the overhead of calling it."""
     return math.prod(buffer.shape) <= 1 << 16
 
 
 class HostViews:
-    """NumPy's views of a job's small arrays, since its ops have the least overhead.
+    """NumPy views of a job's small arrays, since NumPy's ops have less overhead than torch's.
 
     There are none unless the arrays are plain ones on the host, and the rule makes no call.
     """
@@ -48,7 +50,7 @@ class HostViews:
         self._views: dict[int, np.ndarray] = {}
 
     def now(self) -> Mapping[int, np.ndarray]:
-        """Return them by position, wherever the job's arrays have moved to."""
+        """Return the views by operand, remade for any array that has moved."""
         if not self._buffers:
             return {}
         arrays, host = self._job.live.arrays, self._framework.device(self._job.live.arrays[PARAM])
@@ -60,10 +62,11 @@ class HostViews:
 
 
 class View:
-    """``rows`` indexes the parameter's leading axes, and is empty if the step visits them all.
+    """Gives access to the part of each of a job's arrays that the step visits.
 
     Args:
-        in_numpy: NumPy's views of the job's small arrays, if only those will be used.
+        rows: An index into the parameter's leading axes. Empty if the step visits every element.
+        in_numpy: NumPy views of the job's small arrays, if no other array will be accessed.
 
     Attributes:
         like: An array with the shape and device of the visited elements.
@@ -73,7 +76,7 @@ class View:
         self,
         framework: Framework,
         job: Job,
-        rows: tuple[Any, ...] = (),
+        rows: tuple[Array, ...] = (),
         in_numpy: Mapping[int, np.ndarray] | None = None,
     ) -> None:
         self._framework, self.job, self.rows, self._in_numpy = framework, job, rows, in_numpy
@@ -86,7 +89,7 @@ class View:
             if rows:
                 self.like = namespace.broadcast(namespace.convert(0, job.compute, param), shape)
 
-    def _find(self, k: int) -> tuple[Any, Any]:
+    def _find(self, k: int) -> tuple[Array, Any]:
         """Return an array, with all of the parameter's axes, and the index of its visited part."""
         spec = self.job.specs[k]
         array = (
@@ -97,31 +100,38 @@ class View:
             array = array[(..., *[None] * missing)]
         return array, self.rows if self.rows and 0 in spec.level.axes else ...
 
-    def get(self, k: int) -> Any:
+    def get(self, k: int) -> Array:
+        """Return the visited part of operand ``k``."""
         array, index = self._find(k)
         return array[index]
 
-    def put(self, k: int, value: Any) -> None:
+    def put(self, k: int, value: Array) -> None:
+        """Write the visited part of operand ``k``, cast to its type."""
         array, index = self._find(k)
         value = namespace.convert(value, self.job.buffers[k].dtype, array)
-        if self.job.outputs[PARAM] == k:  # The array that was found may be a copy.
+        if self.job.outputs[PARAM] == k:  # For the weights, _find() may return a copy.
             self._framework.assign(self.job.live.arrays[k], index, value)
         else:
             array[index] = value
 
-    def step(self) -> Any:
+    def step(self) -> Array:
+        """Return the number of this step, from 1. It is an array if the count is on a device."""
         job = self.job
         return (
             job.live.step if job.live.count is None else self._framework.scalar(job.live.count) + 1
         )
 
     def evaluation(
-        self, nodes: Sequence[Node], scale: float, load: Callable[[int], Any]
+        self, nodes: Sequence[Node], scale: float, load: Callable[[int], Array]
     ) -> Evaluation:
-        """Prepare to evaluate some of the job's graph. ``load`` gives an operand that has axes."""
+        """Return an evaluation of the job's graph that reads its leaves from the job.
+
+        ``scale`` is the clipping factor. ``load`` returns the values of an operand that is not a
+        scalar.
+        """
         job, framework = self.job, self._framework
 
-        def read(node: Node) -> Any:
+        def read(node: Node) -> Array:
             if node.op == "fact":
                 return self.step() if node.detail == "step" else scale
             if node.op == "property":

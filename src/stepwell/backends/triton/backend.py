@@ -1,4 +1,4 @@
-"""The back end itself, and its batch for all the GPUs of a step, which decide together."""
+"""The Triton back end, and its batch for all the GPUs of a step."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class Triton(Backend):
+    """The back end that runs Triton kernels on GPUs. Its name is ``"cuda"``."""
+
     queues = True
 
     def __init__(self, skips: Skips) -> None:
@@ -45,11 +47,12 @@ class Triton(Backend):
 
 
 def _kind_of(job: Job) -> Hashable:
+    """Return a key that is equal for jobs that would fail to bind for the same reason."""
     return job.buffers[PARAM].device, job.program, keys.classify(job, count_on_device=False)[0]
 
 
 class GpuBatch(Queued):
-    """A batch that is made of one for each device."""
+    """Holds a ``DeviceBatch`` for each GPU. All of them take a step, or all skip it."""
 
     def __init__(
         self, framework: Framework, feedback: Feedback, jobs: Sequence[Job], spans: Spans | None
@@ -58,9 +61,9 @@ class GpuBatch(Queued):
         for job in jobs:
             by_device.setdefault(job.buffers[PARAM].device, []).append(job)
         self._feedback, self._devices, skippable = feedback, [], may_skip(jobs)
-        for share in by_device.values():
-            with framework.device(share[0].live.arrays[PARAM]).current():
-                batch = DeviceBatch(framework, feedback, share, spans, skippable=skippable)
+        for own in by_device.values():
+            with framework.device(own[0].live.arrays[PARAM]).current():
+                batch = DeviceBatch(framework, feedback, own, spans, skippable=skippable)
             self._devices.append(batch)
         self._batch_of = {index: batch for batch in self._devices for index in batch.indices}
         self.indices = list(self._batch_of)
@@ -70,6 +73,7 @@ class GpuBatch(Queued):
         self.has_checks = any(batch.checks for batch in self._devices)
 
     def _on_each(self, action: Callable[[DeviceBatch], T]) -> list[T]:
+        """Call a function on each device's batch, with that device current."""
         results = []
         for batch in self._devices:
             with batch.device.current():

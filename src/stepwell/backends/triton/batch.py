@@ -1,9 +1,8 @@
-"""One device's jobs, as tables that its kernels read."""
+"""One GPU's jobs, as tables in its memory that the kernels read."""
 
 import ctypes
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,16 +22,21 @@ from stepwell.jobs.ranks import Report
 from stepwell.jobs.spans import Spans
 from stepwell.jobs.words import ABSENT, bits
 from stepwell.plan.options import NORM_EPS
+from stepwell.types import Array
 
 _Member = tuple[Job, KernelKey, dict[Field, int]]
 
 
 class DeviceBatch:
-    """Jobs on one device. The device must be current throughout.
+    """The jobs on one device, in groups that share launches. The device must be current.
 
     Args:
         spans: The memory that the step writes, or ``None`` if jobs overlap and must run in turn.
-        skippable: Whether a device may skip the step, so that the host cannot keep the counts.
+        skippable: True if a GPU may skip the step. Kernels then advance the counts, since the host
+            does not know the outcome.
+
+    Attributes:
+        report: This device's ``Report``, which :meth:`start` fills in.
     """
 
     def __init__(
@@ -103,7 +107,7 @@ class DeviceBatch:
         self._tick = 0
 
     def _load(self, alike: Sequence[_Member]) -> None:
-        """Get some jobs' kernels ready, since nothing may fail after a step's first write."""
+        """Compile and load some jobs' kernels now, since nothing may fail after the first write."""
         launcher, jobs, kind = self._launcher, [job for job, _, _ in alike], alike[0][1]
         tasks = sum(
             count_tasks(
@@ -120,7 +124,10 @@ class DeviceBatch:
             raise Refused(str(error), jobs) from error
 
     def _make_live_table(self, members: Sequence[_Member]) -> None:
-        """Lay out what may change from step to step: gradients, steps, numbers and checks."""
+        """Lay out the table that changes between steps.
+
+        It holds the gradients' addresses, the step numbers, the hyperparameters and the checks.
+        """
         jobs = [job for job, _, _ in members]
         self._settings = list(dict.fromkeys(job.setting for job in jobs))
         self._numbers_now = [setting.numbers for setting in self._settings]
@@ -129,7 +136,8 @@ class DeviceBatch:
         self._on_device = [(s, i, offsets[s] + i) for s in self._settings for i in s.on_device]
         records = [self._feedback.number_check(s, i) for s, i, _ in self._on_device]
         for job, kind, fields in members:
-            if kind.sparse:  # Once sorted, only the first and the last can be the worst.
+            # Two checks: after sorting, only the first and last row can be out of range.
+            if kind.sparse:
                 records += [self._feedback.row_check(job.name(GRAD), fields["height",])] * 2
         ends = list(itertools.accumulate([len(jobs), len(jobs), starts[-1]]))
         self._live = DeviceTable(self.device, [*[0] * ends[-1], *itertools.chain(*records)])
@@ -152,10 +160,11 @@ class DeviceBatch:
             fields["new", k] = self._new.address + 8 * position
 
     def _watch_gradients(self, members: Sequence[_Member], spans: Spans | None) -> None:
+        """Record what :meth:`check` needs to validate a gradient at a new address."""
         grads = [job.buffers[GRAD] for job, _, _ in members]
         given = [job.gradient_address for job, *_ in members]
-        self._gradients[:] = self._vetted = np.array(given)
-        self._sources, self._positions = self._vetted.copy(), np.arange(len(members))
+        self._gradients[:] = self._checked_addresses = np.array(given)
+        self._sources, self._positions = self._checked_addresses.copy(), np.arange(len(members))
         self._low, self._high = np.array([grad.extent for grad in grads]).T
         self._multiple = np.array(
             [
@@ -177,13 +186,14 @@ class DeviceBatch:
     def set_rows(self, index: int, gradient: Sparse) -> bool:
         """Give a job its sparse gradient. False if it lists too many rows."""
         count, (position, row_bytes) = gradient.values.shape[0], self._row_bytes[index]
-        if self._high[position] != count * row_bytes:  # What was vetted had another extent.
-            self._high[position], self._vetted[position] = count * row_bytes, ABSENT
+        # The gradient's size has changed, so check its overlap again.
+        if self._high[position] != count * row_bytes:
+            self._high[position], self._checked_addresses[position] = count * row_bytes, ABSENT
         self._rows[index] = gradient
         return self._tables[index].takes(self._launcher, gradient.entries)
 
     def check(self) -> bool:
-        """Run the host's last checks. False if the batch no longer fits."""
+        """Run the host's last checks. Returns False if the step must be bound again."""
         self._launcher = launcher = Launcher(self.device)
         if launcher.capturing and self._counts.kept.any():
             raise RuntimeError(
@@ -195,27 +205,28 @@ class DeviceBatch:
                 "a CUDA graph cannot capture a step with sparse CuPy gradients, nor one of CuPy "
                 "arrays whose rule has a library call, a total or a reduction along axes"
             )
-        # Freed memory is reused in the order of the stream that took it, so the tables keep to it.
-        # Memory that was taken during a capture is the graph's, and serves no other step.
+        # The allocator reuses freed memory in the order of the stream that allocated it, so the
+        # tables are safe only on that stream. Tables allocated during a capture belong to the
+        # graph, and must not serve another step.
         if launcher.stream != self._stream and not launcher.capturing:
             return False
         self._gradients[:] = addresses = self._sources[self._positions]
         self._active = addresses != ABSENT
-        if (moved := self._active & (addresses != self._vetted)).any():
+        if (moved := self._active & (addresses != self._checked_addresses)).any():
             low, high = (addresses + self._low)[moved], (addresses + self._high)[moved]
             unusable = ((addresses == 0) | (addresses % self._multiple != 0))[moved]
             if (unusable & (low < high)).any() or self._written.overlap(low, high):
                 return False
-            self._vetted[moved] = addresses[moved]
+            self._checked_addresses[moved] = addresses[moved]
         return self._counts.read()
 
     @property
     def checks(self) -> int:
-        """How many values the device checks."""
+        """How many values the device validates in each step."""
         return len(self._checked)
 
     def start(self) -> None:
-        """Queue all that comes before the first write, and so fill in the report."""
+        """Queue the uploads, sorts, checks and measuring, which fill in ``report``."""
         launcher, device = self._launcher, self.device
         if launcher.capturing:
             self._captured = True
@@ -244,12 +255,13 @@ class DeviceBatch:
             group.set_rows(launcher, ids, order, weights, entries)
             checked += [ids, ids and ids + 8 * (entries - 1)]
         self._checked[:] = checked
-        # While every count advances together, only the tick changes, and that is an argument.
+        # Steps are stored relative to the tick, a kernel argument. While all counts advance
+        # together, the table then needs no upload.
         stepped = self._stepped & self._active
         if len(steps := self._counts.steps[stepped]):
             self._tick = int(steps[0])
             self._steps[stepped] = steps - self._tick
-        if self._captured:  # A graph writes its own values here whenever it is replayed.
+        if self._captured:  # Replaying a CUDA graph overwrites this table, so send all of it.
             self._live.forget()
         self._live.upload(launcher)
         if checked:
@@ -259,11 +271,18 @@ class DeviceBatch:
             group.measure(launcher, self.report.address, adding=number > 0)
 
     def decide(
-        self, reports: Sequence[Any], clip_norm: float, skips: bool, found_inf: Any, *, counts: bool
+        self,
+        reports: Sequence[Array],
+        clip_norm: float,
+        skips: bool,
+        found_inf: Array,
+        *,
+        counts: bool,
     ) -> None:
-        """Have the device reach its decision from the reports of all devices, in their order.
+        """Queue this device's decision, from the reports of all devices.
 
-        One device of a step ``counts`` it if it is skipped.
+        Every device adds them up in the same order, and so decides alike. Pass ``counts=True`` for
+        just one device, which then tells the host if the step is skipped.
         """
         flag = 0 if found_inf is None else self._launcher.hold(self.device.bring(found_inf))
         for number, report in enumerate(reports):
@@ -274,7 +293,7 @@ class DeviceBatch:
             self._launcher.run(CONTROL.decide, 1, arguments)
 
     def set_scale(self, scale: float) -> None:
-        """Hand the device the host's decision."""
+        """Upload the clipping factor, in a step that the host has decided."""
         self._decision.words[Decision.SCALE] = bits(scale)
         self._decision.upload(self._launcher)
 
@@ -284,17 +303,20 @@ class DeviceBatch:
         return not self.device.read(self._decision.array)[Decision.GO]
 
     def total(self, *, joint: bool) -> float:
-        """Wait for the sum of the gradients' squares: this device's, or that of its decision."""
+        """Wait for the sum of the gradients' squares: with ``joint``, that of all devices."""
         table, word = (self._decision, Decision.TOTAL) if joint else (self.report, Report.TOTAL)
         self.device.wait()
         return float(self.device.read(table.array).view(np.float64)[word])
 
     def run_pass(self, number: int) -> None:
-        for group, jobs in self._with_scratch.items() if number == 0 else ():
-            for position, job in enumerate(jobs):
-                held = job.scratch if job.live.active else ()
-                group.place(position, {k: self._launcher.hold(job.live.arrays[k]) for k in held})
-            group.resend(self._launcher, everything=self._captured)
+        if number == 0:
+            for group, jobs in self._with_scratch.items():
+                for position, job in enumerate(jobs):
+                    held = job.scratch if job.live.active else ()
+                    group.place(
+                        position, {k: self._launcher.hold(job.live.arrays[k]) for k in held}
+                    )
+                group.resend(self._launcher, everything=self._captured)
         for group in self._groups:
             group.reduce(self._launcher, self._tick, number)
 

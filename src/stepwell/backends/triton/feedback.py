@@ -1,4 +1,7 @@
-"""What the devices know about an optimizer and the host does not. It outlives any one batch."""
+"""How GPUs report failed checks and skipped steps to the host, without making it wait.
+
+Each GPU writes to a mailbox: a few words of pinned host memory, which the next step reads.
+"""
 
 from collections.abc import Callable, Hashable
 
@@ -15,15 +18,15 @@ from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.settings import Setting, describe_number
 from stepwell.rules.hyperparams import number
 
-# A kernel may still be on its way to a mailbox when its optimizer is dropped, so none is freed.
+# Mailboxes are never freed, since a queued kernel may write to one after its optimizer is gone.
 _mailboxes: list[np.ndarray] = []
 
 
 class Feedback:
-    """Failed checks and skipped steps.
+    """One optimizer's mailboxes. It outlives batches, since a report may arrive steps later.
 
     Attributes:
-        captured: All that a CUDA graph may still read.
+        captured: Keeps alive everything that a captured CUDA graph may still read.
     """
 
     def __init__(self, skips: Skips) -> None:
@@ -34,7 +37,7 @@ class Feedback:
         self._complaints: dict[int, Callable[[np.int64], object]] = {}
 
     def mailbox(self, launcher: Launcher) -> int:
-        """Return the address at which a device reports a failed check."""
+        """Return the address of a device's mailbox, allocating it on first use."""
         device = launcher.device
         if device not in self._mailboxes:
             launcher.refuse_first_step()
@@ -63,7 +66,7 @@ class Feedback:
         return code
 
     def _settle(self) -> bool:
-        """Wait until no device can write its mailbox. False if a capture forbids that."""
+        """Wait until no device can write its mailbox. False if a capture forbids waiting."""
         for device in self._mailboxes:
             with device.current():
                 if device.capturing():
@@ -77,11 +80,14 @@ class Feedback:
                 device.wait()
 
     def raise_faults(self, *, late: bool) -> None:
-        """Raise the error of any check that has failed so far. This waits only if one has."""
+        """Raise the error of any check that has failed so far. This waits only if one has.
+
+        With ``late``, the message says that the failure was in an earlier step.
+        """
         mailboxes = self._mailboxes.values()
         if not any(m[Mail.CODE] or m[Mail.ELSEWHERE] for m in mailboxes) or not self._settle():
             return
-        # Several devices may tell of one step, which is to raise one error.
+        # Several devices may report the same step, which must raise only one error.
         code, value = next(
             ((m[Mail.CODE], m[Mail.VALUE]) for m in mailboxes if m[Mail.CODE]), (0, 0)
         )
@@ -95,11 +101,14 @@ class Feedback:
         try:
             self._complaints[code](np.int64(value))
         except (IndexError, ValueError) as error:
-            note = " (in an earlier step, which was skipped; so is this one)" * late
+            note = " (in an earlier step, which was skipped; so is this one)" if late else ""
             raise type(error)(f"{error}{note}") from None
 
     def report_skips(self) -> None:
-        """Tell of the skipped steps that the devices have got to. This waits only to raise."""
+        """Warn about the skipped steps reported so far, or raise an error after too many.
+
+        This waits for the GPUs only before raising.
+        """
         mailboxes = self._mailboxes.values()
         if not any(mailbox[Mail.SKIPS] for mailbox in mailboxes):
             return
@@ -108,7 +117,8 @@ class Feedback:
             if not self._settle():
                 return
             for mailbox in mailboxes:
-                mailbox[Mail.IN_A_ROW] = 0  # Or no later step could show that it is finite.
+                # Reset, or every later step would raise before it could run.
+                mailbox[Mail.IN_A_ROW] = 0
         self._skips.report(in_a_row)
 
     def skipped_steps(self) -> int:

@@ -1,4 +1,4 @@
-"""Jobs of one kind, which share each launch. A job with a sparse gradient is a group by itself."""
+"""Jobs that use the same kernels, and so share each launch."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,9 +17,16 @@ _NO_ARGUMENTS = Arguments(*[0] * len(Arguments._fields))
 
 
 class Group:
-    """``jobs`` holds their fields, and ``shared`` the arguments that the batch supplies.
+    """Launches the kernels for jobs of one kind. A job with a sparse gradient is always alone.
 
-    Their ``shares`` are alike.
+    Each job is divided into tasks, and a launch runs one Triton program for each task.
+
+    Args:
+        jobs: The fields of each job's record.
+        entries: Each job's entry in the sums. Either all have a place there, or none has.
+        early: How many passes run before the commit.
+        norm_weight: The factor on these gradients' squares in the global norm.
+        shared: The kernel arguments that point into the batch's tables.
     """
 
     def __init__(
@@ -28,7 +35,7 @@ class Group:
         program: Program,
         kind: KernelKey,
         jobs: Sequence[Mapping[Field, int]],
-        shares: Sequence[SumEntry],
+        entries: Sequence[SumEntry],
         early: int,
         norm_weight: float,
         **shared: int,
@@ -39,11 +46,12 @@ class Group:
         tasks = [count_tasks(kind, job["height",], job["width",]) for job in jobs]
         ends = [0, *np.cumsum(tasks).tolist()]
         records = self._records(jobs, ends, tasks)
-        self._program, self._weight, self._completed = program, norm_weight, shares[0].sums
+        self._program, self._weight, self._completed = program, norm_weight, entries[0].sums
         self.measures = program.measure is not None
         self._early = early
-        # If sums are completed elsewhere, the prologue is told that each has that single share.
-        places = [share.start for share in shares if share.sums]
+        # Sums that are completed outside the group arrive as one number each. So the prologue gets
+        # a second set of records, in which each job has a single task at that number's position.
+        places = [entry.start for entry in entries if entry.sums]
         totalled = self._records(jobs, places, [1] * len(places))
         self._table = DeviceTable(device, [*records, *ends, *places, *totalled])
         self._ends = self._table.address + 8 * len(records)
@@ -76,36 +84,36 @@ class Group:
         return records
 
     def install(self, launcher: Launcher) -> None:
-        """Put on the device what never changes."""
+        """Upload the records, and fill in which job each task belongs to."""
         self._table.upload(launcher)
         if not self.kind.sparse:
             launcher.run(CONTROL.own, self._jobs, (self._ends, self._owners.address))
 
     def place(self, job: int, addresses: Mapping[int, int]) -> None:
-        """Give a job its scratch for this step. :meth:`resend` then sends it to the device."""
-        fields, totalled = (
-            self._sources.fields,
-            (self._places - self._table.address) // 8 + self._jobs,
-        )
-        for start in (0, totalled) if self._completed else (0,):
+        """Write a job's scratch addresses to its record. :meth:`resend` then uploads them."""
+        fields, starts = self._sources.fields, [0]
+        if self._completed:  # The prologue's records need the addresses too.
+            starts.append((self._places - self._table.address) // 8 + self._jobs)
+        for start in starts:
             for k in (k for k in addresses if ("address", k) in fields):
-                self._table.words[start + job * len(fields) + fields.index(("address", k))] = (
-                    addresses[k]
-                )
+                word = start + job * len(fields) + fields.index(("address", k))
+                self._table.words[word] = addresses[k]
 
     def resend(self, launcher: Launcher, *, everything: bool) -> None:
+        """Upload the records that have changed, or with ``everything``, all of them."""
         if everything:
             self._table.forget()
         self._table.upload(launcher)
 
     def takes(self, launcher: Launcher, entries: int) -> bool:
-        """Tell whether a sparse gradient with so many entries can be sorted and launched."""
+        """Return True if a sparse gradient with this many entries can be sorted and launched."""
         tasks = count_tasks(self.kind, self.height, self.width, entries)
         return keys_fit(self.height, entries) and launcher.can_run(tasks, self.kind.warps)
 
     def set_rows(
         self, launcher: Launcher, ids: int, order: int, weights: int, entries: int
     ) -> None:
+        """Set the addresses of this step's sorted sparse gradient, and its number of entries."""
         tasks = count_tasks(self.kind, self.height, self.width, entries)
         self._arguments = self._arguments._replace(
             ids=ids,
@@ -117,6 +125,7 @@ class Group:
         )
 
     def measure(self, launcher: Launcher, report: int, *, adding: bool) -> None:
+        """Queue the sum of the gradients' squares into the report, ``adding`` to it or not."""
         arguments = self._arguments
         assert self._sources.measure is not None
         launcher.run(self._sources.measure, arguments.tasks, arguments)
@@ -125,14 +134,17 @@ class Group:
         self._collect(launcher, self._program.norms[:1])
 
     def reduce(self, launcher: Launcher, tick: int, number: int) -> None:
+        """Queue one pass that precedes the commit, if these jobs have that pass."""
         if number >= self._early:
             return
         self._run(launcher, tick, number)
         self._collect(launcher, self._program.passes[number].sums)
 
     def _collect(self, launcher: Launcher, sums: Sequence[int]) -> None:
-        """Add up the tasks' shares of some sums, where others complete or read them."""
-        for k in map(self._program.sums.index, sums if self._completed else ()):
+        """Add up the tasks' parts of some sums into the shared table, if the jobs use one."""
+        if not self._completed:
+            return
+        for k in map(self._program.sums.index, sums):
             partials = self._arguments.partials + 8 * k * self._arguments.tasks
             place = self._sums_address + 8 * k
             if self.kind.sparse:
@@ -143,11 +155,13 @@ class Group:
                 )
 
     def update(self, launcher: Launcher, tick: int) -> None:
+        """Queue the remaining passes, the last of which writes the weights and the state."""
         for number in range(self._early, len(self._sources.passes)):
             self._run(launcher, tick, number)
         self._collect(launcher, self._program.passes[-1].sums)
 
     def _run(self, launcher: Launcher, tick: int, number: int) -> None:
+        """Queue a pass: its prologue, which computes each job's scalars, and then its kernel."""
         prologue, kernel = self._sources.passes[number]
         arguments = opening = self._arguments._replace(tick=tick)
         if self._completed:

@@ -1,4 +1,4 @@
-"""Which jobs the CUDA kernels take, and the kind and the record of each."""
+"""Decides which jobs the Triton kernels take, and finds each one's kernel key and record."""
 
 from stepwell.backends.kernels.arrangement import arrange, why_no_loops
 from stepwell.backends.triton.launcher import missing
@@ -15,7 +15,7 @@ from stepwell.plan.settings import describe_number
 
 
 def fallback_reason(framework: Framework, job: Job) -> str | None:
-    """Say why the CUDA kernels cannot take a checked job, if they cannot."""
+    """Return the reason why the Triton kernels cannot run a validated job, or ``None``."""
     if reason := why_no_kernels(job):
         return reason
     for index, value in job.setting.on_device.items():
@@ -28,12 +28,13 @@ def fallback_reason(framework: Framework, job: Job) -> str | None:
 
 
 def _aligned(buffer: Buffer, size: int) -> bool:
+    """Return True if an array's address and strides are multiples of ``size``."""
     strides = (stride for stride, n in zip(buffer.strides, buffer.shape, strict=True) if n > 1)
     return 0 in buffer.shape or not any(x % size for x in (buffer.address or 0, *strides))
 
 
 def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field, int]]:
-    """Return a job's kind, and the fields of its record that its arrays decide."""
+    """Return the key that selects a job's kernels, and the fields of its record."""
     arrangement = arrange(job)
     assert arrangement is not None
     layout, words, height, width = arrangement
@@ -47,7 +48,7 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
     def note(k: int, address: int, unit: int) -> int:
         """Fill in an array's fields, and return its stride from row to row."""
         strides = [stride // unit for stride in words[rank + k * (rank + 1) :][: rank + 1]]
-        if layout.walk == "tiles":  # Its one axis runs on from row to row.
+        if layout.walk == "tiles":  # The merged axis continues from row to row.
             strides[0] = strides[1] * width
         fields["address", k] = address
         fields.update({("stride", k, axis): stride for axis, stride in enumerate(strides, -1)})
@@ -58,7 +59,8 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
         fields["key",] = job.key
     for k, (buffer, operand) in enumerate(zip(job.buffers, layout.operands, strict=True)):
         item, address = ITEM_BYTES[buffer.dtype], buffer.address or 0
-        # A sparse gradient was arranged as the CPU's copy of it, which has the compute type.
+        # arrange() gives a sparse gradient the strides of the CPU's merged copy, in the compute
+        # type.
         row_stride = note(k, address, ITEM_BYTES[layout.compute] if sparse and k == GRAD else item)
         if job.level(k) is Level.ELEMENT and k not in accumulated:
             lengths = () if walk == "flat" else (width, row_stride * (height > 1))
@@ -90,7 +92,7 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
 
 
 def count_tasks(kind: KernelKey, height: int, width: int, entries: int = 0) -> int:
-    """Count the tiles of a job, whose gradient has so many ``entries`` if it is sparse."""
+    """Return how many tasks a job's launch has. ``entries`` is a sparse gradient's length."""
     if kind.walk == "flat":
         return -(-width // DENSE_TILE)
     height = entries if kind.walk == "listed" else height

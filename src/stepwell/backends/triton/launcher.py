@@ -1,8 +1,8 @@
-"""Loading and launching kernels on one device, and keeping tables of words there."""
+"""Loads and launches kernels on one device, and keeps tables of 64-bit words in its memory."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from stepwell.backends.triton.control import FEW_WORDS, MANY_WORDS, write_contro
 from stepwell.backends.triton.source import Kernel, Source
 from stepwell.jobs import locks
 from stepwell.jobs.arrays import Device
+from stepwell.types import Array
 
 CONTROL = write_control()
 OLDEST_TRITON = (3, 6)
@@ -26,16 +27,16 @@ loaded: dict[tuple[str, Source], Kernel] = {}
 
 
 class CannotLoad(Exception):
-    """Triton failed to compile a kernel, or to load it. The message is a reason to fall back."""
+    """Triton failed to compile or load a kernel. The message serves as the fallback reason."""
 
 
 def in_brief(error: BaseException) -> str:
-    """Put an error on one line. Triton's may start with a kernel's source, or with a whole log."""
+    """Shorten an error to its last line. Triton's may start with source code or a whole log."""
     last = str(error).strip().rpartition("\n")[2].strip()
     return f"{type(error).__name__}: {last[:200]}" if last else type(error).__name__
 
 
-def _jit() -> Any:
+def _jit() -> ModuleType:
     from stepwell.backends.triton import jit  # noqa: PLC0415  (this is what loads Triton)
 
     return jit
@@ -43,7 +44,7 @@ def _jit() -> Any:
 
 @functools.cache
 def missing(device: Device) -> str | None:
-    """Say what keeps Triton from running kernels on a device, if anything does."""
+    """Return the reason why Triton cannot run kernels on a device, or ``None`` if it can."""
     install = "pip install 'stepwell[cuda]'"
     try:
         jit = _jit()
@@ -57,7 +58,8 @@ def missing(device: Device) -> str | None:
         return None if jit.INTERPRETED else "it is in host memory, and TRITON_INTERPRET is not 1"
     if jit.INTERPRETED:
         return "TRITON_INTERPRET is set, and Triton's interpreter cannot reach a GPU's memory"
-    if device.platform != "xpu" and not jit.has_c_compiler():  # Intel's looks for others.
+    # Intel's Triton finds other compilers.
+    if device.platform != "xpu" and not jit.has_c_compiler():
         return "Triton needs a C compiler for its launcher; install gcc or clang, or set CC"
     with device.current():
         launcher = Launcher(device)
@@ -76,18 +78,24 @@ def missing(device: Device) -> str | None:
 
 
 class Launcher:
-    """Queues kernels on the stream that was current when it was made. So must the device be."""
+    """Queues kernels on the stream that was current when it was made. The device must be current.
+
+    Attributes:
+        held: Keeps alive the arrays that this step's kernels read. Under a capture, they must last
+            as long as the graph.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device, self.stream, self.capturing = device, device.stream(), device.capturing()
-        # What this step's kernels read. Under a capture, that must last as long as the graph.
         self.held: list[object] = []
 
     def refuse_first_step(self) -> None:
+        """Raise an error under a capture, before one-time work that a graph cannot record."""
         if self.capturing:
             raise RuntimeError(f"a CUDA graph cannot capture a first step; {WARM_UP}")
 
     def load(self, source: Source) -> Kernel:
+        """Return a kernel, compiling it on first use. Raises ``CannotLoad`` if that fails."""
         key = (self.device.name, source)
         if key not in loaded:
             self.refuse_first_step()
@@ -105,21 +113,22 @@ class Launcher:
         return kernel
 
     def can_run(self, tasks: int, warps: int) -> bool:
-        """Tell whether one launch holds so many tasks."""
+        """Return True if this many tasks fit in one launch."""
         return tasks < 1 << 31 if self.device.platform == "cuda" else tasks * warps < _MOST_WARPS
 
     def run(self, source: Source, tasks: int, args: Sequence[int]) -> None:
+        """Queue a kernel with one Triton program for each task."""
         if tasks:
             self.load(source)(tasks, args, self.stream)
 
-    def hold(self, array: Any) -> int:
-        """Keep an array for this step, and return its address."""
+    def hold(self, array: Array) -> int:
+        """Keep an array alive for this step, and return its address."""
         self.held.append(array)
         return self.device.address(array)
 
 
 class Memory:
-    """Words on a device."""
+    """An uninitialized int64 array on a device, and its address."""
 
     def __init__(self, device: Device, words: int) -> None:
         self.array = device.empty(max(words, 1))
@@ -127,7 +136,7 @@ class Memory:
 
 
 class DeviceTable(Memory):
-    """Words on a device that follow ``words`` on the host. Only changes are uploaded."""
+    """An int64 array on a device that mirrors ``words`` on the host."""
 
     def __init__(self, device: Device, words: Sequence[int]) -> None:
         # An upload has a fixed length, so it may run past the end.
@@ -137,10 +146,11 @@ class DeviceTable(Memory):
         self._sent: np.ndarray | None = None
 
     def forget(self) -> None:
-        """Have the next upload send everything."""
+        """Make the next upload send every word."""
         self._sent = None
 
     def upload(self, launcher: Launcher) -> None:
+        """Queue kernels that store the words which have changed since the last upload."""
         words = self.words
         stale = np.arange(len(words)) if self._sent is None else np.flatnonzero(words != self._sent)
         if len(stale) and not launcher.capturing:  # A captured launch has not happened yet.

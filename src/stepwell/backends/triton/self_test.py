@@ -1,13 +1,12 @@
-"""Two small steps that each GPU must get right, once, before it is given a user's arrays.
+"""A self-test of two small steps, which each GPU must pass before it gets a user's arrays.
 
-They use what any step relies on: uploads, addresses read from tables, float64 scalars, a sum across
-warps, whole and ragged tiles, the decision to skip, and a word written to the host's memory.
+The steps use all that any step relies on: uploads, addresses read from tables, float64 scalars, a
+sum across warps, whole and ragged tiles, the decision to skip, and a write to the host's memory.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -28,14 +27,15 @@ from stepwell.jobs.spans import Spans
 from stepwell.plan.options import NORM_EPS
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.adam import adamw
+from stepwell.types import Array
 
 _SIZE, _STEP, _LIMIT = DENSE_TILE + 37, 3.0, 20.0
-_RTOL, _ATOL = 1e-5, 1e-6  # All that the fallback would promise instead.
+_RTOL, _ATOL = 1e-5, 1e-6  # The tolerance that the foreach fallback promises.
 
 
 @functools.cache
 def failure(framework: Framework, device: Device) -> str | None:
-    """Say what is wrong with a device's kernels, if anything is. This waits for it."""
+    """Run the self-test once for a device, waiting for it. Returns why it failed, or ``None``."""
     if device.name == "cpu":
         return None
     recipe = adamw(lr=0.5, betas=(0.5, 0.75), eps=0.125, weight_decay=0.25)
@@ -46,14 +46,16 @@ def failure(framework: Framework, device: Device) -> str | None:
     with device.current():
         Launcher(device).refuse_first_step()
         arrays = [namespace.convert(one, "float32", device.empty(1)) for one in values.copy()]
-        device.wait()  # An error in earlier work is the caller's, and says nothing of the kernels.
+        # Raise any error from earlier work now, so that the kernels are not blamed for it.
+        device.wait()
         try:
             skipped = _step_twice(framework, device, setting, arrays)
             found = np.stack([device.read(array) for array in arrays])
         except Refused as refusal:
             return str(refusal)
         except Exception as error:
-            if "Memory" in type(error).__name__:  # The next step may find some.
+            # Out of memory is not cached, so the next step tries again.
+            if "Memory" in type(error).__name__:
                 raise
             return f"a self-test of the kernels failed on {device.name} ({in_brief(error)})"
     expected = _interpret(setting, values)
@@ -64,7 +66,7 @@ def failure(framework: Framework, device: Device) -> str | None:
 
 
 def _step_twice(
-    framework: Framework, device: Device, setting: Setting, arrays: Sequence[Any]
+    framework: Framework, device: Device, setting: Setting, arrays: Sequence[Array]
 ) -> int:
     """Take a step, and then one with an infinite gradient. Returns how many were skipped."""
     count, shape = len(arrays), (_SIZE,)
@@ -92,11 +94,11 @@ def _step_twice(
 
 @np.errstate(all="ignore")
 def _interpret(setting: Setting, values: np.ndarray) -> np.ndarray:
-    """Return each operand after one step."""
+    """Return each operand after one step, as the interpreter computes it."""
     program, results = setting.plan.program, values.copy()
     scale = _LIMIT / (math.hypot(*values[GRAD].tolist()) + NORM_EPS)
 
-    def read(node: Node) -> Any:
+    def read(node: Node) -> Array:
         if node.op == "fact":
             return _STEP if node.detail == "step" else scale
         return values[node.index] if node.op == "load" else setting.numbers[node.index]

@@ -1,7 +1,7 @@
-"""Noticing that a wrapper has put tensors of its own in place of the model's weights.
+"""Detects that a wrapper has replaced the model's weights in the optimizer with its own tensors.
 
-DeepSpeed's ZeRO and FSDP1 step flat slices, which say nothing of their tensors' shapes or other
-parts. Mixed-precision wrappers step copies, which reach the model only when they have it so.
+DeepSpeed's ZeRO and FSDP1 step flat slices, from which the original shapes and the other ranks'
+parts cannot be known. Mixed-precision wrappers step copies, and decide when those reach the model.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ _DEEPSPEED = "a wrapper such as DeepSpeed's ZeRO"
 
 
 class Given:
-    """The shapes of the model's parameters that an optimizer was given, in order."""
+    """Records the shapes of the parameters that an optimizer was given, to detect a later swap."""
 
     def __init__(self) -> None:
         self._shapes: list[tuple[int, ...] | None] = []
@@ -35,20 +35,23 @@ class Given:
         ]
 
     def were_replaced(self, params: Sequence[Tensor]) -> bool:
-        """Tell whether only plain tensors now stand where there were only a model's parameters."""
+        """Return True if the optimizer was given only ``nn.Parameter``, and now has none."""
         if not (params and self._shapes) or None in self._shapes:
             return False
         return not any(isinstance(param, Parameter) for param in params)
 
     def flattener(self, params: Sequence[Tensor]) -> str | None:
-        """Name what has flattened these parameters, if anything has."""
+        """Return the name of the wrapper that has flattened these parameters, or ``None``."""
         if self.were_replaced(params) and all(param.ndim == 1 for param in params):
             return _DEEPSPEED if [tuple(p.shape) for p in params] != self._shapes else None
         pieces = map(compat.is_flattened if has_other_ranks() else compat.is_flat_parameter, params)
         return "FullyShardedDataParallel" if any(pieces) else None
 
     def check_swappable(self, params: Sequence[Tensor], what: str) -> None:
-        """Refuse to put other weights in tensors that the model does not read."""
+        """Raise an error if writing other weights to these tensors would not reach the model.
+
+        ``what`` names the operation, for the message.
+        """
         if self.were_replaced(params) or self.flattener(params):
             wrapper = self.flattener(params) or "a wrapper"
             raise RuntimeError(
@@ -62,7 +65,7 @@ def _shape(param: Parameter) -> tuple[int, ...]:
 
 
 def refuse_flattened(wrapper: str, owner: Owner, settings: Sequence[Setting]) -> None:
-    """Raise an error for anything but an elementwise update."""
+    """Raise an error unless every update is elementwise, and so is right on flat slices."""
     for index, setting in enumerate(settings):
         plan, program, name = setting.plan, setting.plan.program, setting.recipe.name
         if plan.guards.measures:

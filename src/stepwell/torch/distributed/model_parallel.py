@@ -1,12 +1,14 @@
-"""``model_parallel``: which ranks hold other parts of the same model.
+"""The ``model_parallel`` option, which says which ranks hold other parts of the same model.
 
-A process group cannot be saved, and tools save and compare every key of a parameter group. So the
-option is taken out of the groups as soon as it is seen, and kept here.
+A process group cannot be saved, and other tools save and compare every key of a parameter group. So
+the option is removed from the groups as soon as it is seen, and is kept here.
 """
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Literal, Self
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,15 +20,17 @@ _LOST = "lost"  # What a pickle holds in place of process groups.
 
 
 def has_other_ranks() -> bool:
+    """Return True if torch.distributed is running with more than one process."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def ranks_of(group: Any) -> frozenset[int]:
+def ranks_of(group: dist.ProcessGroup) -> frozenset[int]:
+    """Return the global ranks of a group's processes."""
     return frozenset(dist.get_process_group_ranks(group))
 
 
-def _process_group(value: Any) -> Any:
-    """Check a value of the option. Returns a process group, ``False`` or ``None``."""
+def _process_group(value: object) -> dist.ProcessGroup | Literal[False] | None:
+    """Validate a value of the option. Returns a process group, ``False`` or ``None``."""
     if value is None or value is False:
         return value
     if dist.is_available():
@@ -41,24 +45,27 @@ def _process_group(value: Any) -> Any:
 
 
 class ModelParallel:
-    """The values that one optimizer was given.
+    """Holds one optimizer's ``model_parallel`` values: its default, and those of its groups.
+
+    Args:
+        lost: True if the optimizer was unpickled, and had process groups that a pickle cannot hold.
 
     Attributes:
         groups: The process groups of more than one rank, in the order in which they were given.
-        of_parameters: For each parameter, the group whose other ranks hold other parameters in its
-            place. ``None`` means that those ranks hold copies of it.
-        any_calls: Whether a rule makes a call in any part. ``None`` until the ranks have compared.
+        of_parameters: For each parameter, the process group whose other ranks hold different
+            parameters in its place. ``None`` means that the other ranks hold copies of it.
+        any_calls: True if a rule makes a call in any part. ``None`` until the ranks have compared.
     """
 
     def __init__(self, *, lost: bool = False) -> None:
-        self._default: Any = None
-        self._by_group: dict[int, Any] = {}
+        self._default: dist.ProcessGroup | Literal[False] | None = None
+        self._by_group: dict[int, dist.ProcessGroup | Literal[False]] = {}
         self._lost = lost
-        self.groups: list[Any] = []
-        self.of_parameters: list[Any] = []
+        self.groups: list[dist.ProcessGroup] = []
+        self.of_parameters: list[dist.ProcessGroup | None] = []
         self.any_calls: bool | None = None
 
-    def set_default(self, value: Any) -> None:
+    def set_default(self, value: object) -> None:
         self._default = _process_group(value)
 
     def forget_from(self, number: int) -> None:
@@ -66,12 +73,12 @@ class ModelParallel:
         self._by_group = {n: value for n, value in self._by_group.items() if n < number}
 
     def regroup(self, sources: Sequence[int]) -> None:
-        """Follow a load that has made new parameter groups, each from the numbered earlier one."""
+        """Follow a load that replaced the groups. ``sources`` has each one's old number."""
         earlier = self._by_group
         self._by_group = {n: earlier[old] for n, old in enumerate(sources) if old in earlier}
 
     def read(self, groups: Sequence[Group]) -> None:
-        """Take the option out of any parameter group that has it."""
+        """Move the option out of any parameter group that has it, and update the attributes."""
         for number, group in enumerate(groups):
             if KEY in group:
                 if (value := _process_group(group[KEY])) is not None:
@@ -85,7 +92,7 @@ class ModelParallel:
             pairs = zip(several, groups, strict=True)
             self.of_parameters = [value for value, group in pairs for _ in group["params"]]
 
-    def _check_covers_default(self, number: int, value: Any) -> None:
+    def _check_covers_default(self, number: int, value: dist.ProcessGroup | Literal[False]) -> None:
         if value and self._default and not ranks_of(value) >= ranks_of(self._default):
             raise ValueError(
                 f"the {KEY} of group {number} leaves out ranks of the optimizer's own {KEY}, so it "
@@ -115,20 +122,20 @@ class ModelParallel:
                 f"{KEY}=False if no other rank holds a part of the model"
             )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = type(self)(lost=self._lost)
         twin._default, twin._by_group = self._default, dict(self._by_group)  # noqa: SLF001
         return twin
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as a plain value, which :meth:`restored` takes."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as a plain value, which :meth:`restored` turns back into an object."""
         if self._lost or self._default or any(self._by_group.values()):
             return str, (_LOST,)
         return (bool, (False,)) if self._is_given else (type(None), ())
 
     @classmethod
-    def restored(cls, value: Any) -> Self:
-        """Return an object of its own for an optimizer that was copied or unpickled."""
+    def restored(cls, value: object) -> Self:
+        """Make the object for a copied or unpickled optimizer, from the value in its state."""
         if isinstance(value, cls):
             return value.__deepcopy__({})
         made = cls(lost=value == _LOST)

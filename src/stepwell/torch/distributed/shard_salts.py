@@ -1,7 +1,9 @@
 """Hashing the weights of DTensors, so that every shard gets the salt of the whole tensor."""
 
+from __future__ import annotations
+
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,6 +14,9 @@ from stepwell.formats.noise import SALT
 from stepwell.plan.storage import may_round_randomly
 from stepwell.torch.distributed import shards
 from stepwell.torch.tensors.framework import TORCH
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 class ShardHashes:
@@ -28,7 +33,7 @@ class ShardHashes:
         self.by_index: dict[int, int] = {}
 
     def update(self, step: Step) -> None:
-        """Hash the weights that newly need a salt, and forget those that have loaded one."""
+        """Hash the weights that newly need a salt, and forget those whose state now has one."""
         by_layout = defaultdict(list)
         for index, (param, state) in enumerate(zip(step.params, step.states, strict=True)):
             if state and SALT in state:
@@ -44,7 +49,7 @@ class ShardHashes:
             self.by_index.update(zip(indices, hashes, strict=True))
 
 
-def _hash_whole_weights(params: list[Any]) -> list[int]:
+def _hash_whole_weights(params: list[DTensor]) -> list[int]:
     """Hash DTensors that have the same mesh and placements."""
     parts = map(shards.local, params)
     hashes = [hash_weights(TORCH, part, TORCH.describe(part)) for part in parts]

@@ -1,4 +1,4 @@
-"""Which jobs the back end takes."""
+"""The foreach back end: which jobs it takes, and how ``explain`` describes them."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from stepwell.torch.foreach.parts import MOST_ELEMENTS
 
 
 class Foreach(Backend):
+    """Runs jobs with torch's ``_foreach`` ops, on any device that torch supports."""
+
     compiled = False
 
     def refuses(self, framework: Framework, job: Job) -> str | None:

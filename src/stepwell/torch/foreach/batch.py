@@ -1,9 +1,14 @@
-"""The phases of a step. Each gets all of its calls ready, and only then makes them."""
+"""The foreach back end's batch.
+
+Each phase first prepares all of its calls into torch, and only then makes them. So running out of
+memory cannot leave a step half done.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from stepwell.backends.foreach.columns import Columns
 from stepwell.backends.foreach.lowering import Code
@@ -25,11 +30,17 @@ from stepwell.torch.foreach.watch import Watch
 
 
 class ForeachBatch(Batch):
-    """Its ops run in inference mode, which alone may write every kind of plain tensor."""
+    """Runs like jobs together, with ops on lists of tensors.
+
+    The ops run in inference mode, since only there may both inference and normal tensors be
+    written.
+    """
 
     prepares = True
 
-    def __init__(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> None:
+    def __init__(
+        self, framework: Framework[Tensor], jobs: Sequence[Job], spans: Spans | None
+    ) -> None:
         self._jobs, self._in_turn, self._scale = jobs, spans is None, 1.0
         self._real = framework.real
         alike: dict[tuple[Form, Hashable], list[Job]] = {}
@@ -37,18 +48,19 @@ class ForeachBatch(Batch):
             count = job.count_buffer and (job.count_buffer.dtype, job.count_buffer.device)
             types = (
                 getattr(array, "dtype", None) for array in job.live.arrays
-            )  # Complex ones too.
+            )  # Unlike a buffer's, these show complex types.
             key = job.setting, count, *types, *(buffer.device for buffer in job.buffers)
             alike.setdefault((form_of(job), key), []).append(job)
         self._groups = [(form, members) for (form, _), members in alike.items()]
         self.cuts = max(form.early_passes for form, _ in self._groups)
         self._own_sums = Sums()
-        self._shares = {
+        self._sum_entries = {
             job: job.sum_entry if job.sum_entry.sums else self._own_sums.enter(job.setting.plan)
             for job in jobs
         }
-        for sums in filter(None, {share.sums for share in self._shares.values()}):
-            sums.on_host()  # So that the totals arrive here, even if every job is idle.
+        for sums in filter(None, {entry.sums for entry in self._sum_entries.values()}):
+            # Allocate the host's array, so that it receives the totals even if every job is idle.
+            sums.on_host()
         self._gpus = {
             framework.device(j.live.arrays[PARAM]) for j in jobs if j.buffers[PARAM].on_gpu
         }
@@ -71,7 +83,8 @@ class ForeachBatch(Batch):
                         "a CUDA graph cannot capture a step on the foreach back end, which works "
                         "out its scalars on the host"
                     )
-        checked, self._checked = self._checked, False  # Binding has seen the first step's arrays.
+        # Binding has already validated the first step's arrays.
+        checked, self._checked = self._checked, False
         if not checked and (self._aliased or (self._watch and not self._watch.fits())):
             return False
         for _, jobs in self._groups:
@@ -121,11 +134,13 @@ class ForeachBatch(Batch):
             calls.run()
         for write in self._scalar_writes:
             write()
-        reports = _reports(self._ready)  # A monitor's, for which only their reader is to wait.
-        if reports and (sums := self._shares[reports[0][0][0]].sums):
+        # Monitored norms. They are fetched only when someone reads them.
+        reports = _reports(self._ready)
+        if reports and (sums := self._sum_entries[reports[0][0][0]].sums):
             sums.expect(partial(self._collect, reports))
 
     def _active(self) -> Iterator[tuple[Form, list[Job]]]:
+        """Yield each group of like jobs, without the jobs that have no gradient."""
         for form, jobs in self._groups:
             if active := [job for job in jobs if job.live.active]:
                 yield form, active
@@ -134,18 +149,20 @@ class ForeachBatch(Batch):
         return Columns(jobs, scalars.read, self._scale, self._summed)
 
     def _calls(self, stages: Sequence[tuple[Form, int, Columns]]) -> list[Calls]:
+        """Prepare the calls for some stages, and allocate the temporaries that they share."""
         parts = [part for stage in stages for part in parts_of(*stage)]
         self._arena.reserve(parts)
         return [Calls(Memory(part, self._arena)) for part in parts]
 
     def _rehearse(self, part: Part) -> None:
-        """Run new code on stand-ins, so that an op which a device lacks fails before any write."""
+        """Run new code on tiny tensors, so that a missing op fails before any write."""
         device = device_of(part)
         if device.type != "cpu" and (part.code, device) not in self._rehearsed:
             Calls(StandIns(part)).run()
             self._rehearsed.add((part.code, device))
 
     def _write_scalars(self, form: Form, columns: Columns, stores: Stores, *, counts: bool) -> None:
+        """Prepare the calls that write scalar slots and, with ``counts``, the step counts."""
         jobs = columns.jobs
         values = columns.values(form.nodes, [i for _, i in stores]) if stores else []
         for (k, _), column in zip(stores, values, strict=True):
@@ -156,7 +173,8 @@ class ForeachBatch(Batch):
             self._scalar_writes += scalars.writes([job.live.count for job in jobs], steps)
 
     def _place_of(self, job: Job, node: int) -> tuple[Sums, int]:
-        _, sums, start = self._shares[job]
+        """Return the table that holds one of a job's sums, and its position there."""
+        _, sums, start = self._sum_entries[job]
         assert sums is not None
         return sums, start + job.program.sums.index(node)
 
@@ -169,7 +187,7 @@ class ForeachBatch(Batch):
         sums.on_host()[position] = value
 
     def _collect(self, reports: Sequence["_Report"]) -> None:
-        """Wait for some sums, and put them where the host keeps them."""
+        """Wait for sums that the device has computed, and write them to the host's table."""
         fetched = scalars.fetch([values for _, _, values in reports])
         for (jobs, nodes, _), values in zip(reports, fetched, strict=True):
             places = ((job, node) for node in nodes for job in jobs)
@@ -177,10 +195,11 @@ class ForeachBatch(Batch):
                 self._note(job, node, value)
 
 
-_Report = tuple[Sequence[Job], Sequence[int], torch.Tensor]
+_Report = tuple[Sequence[Job], Sequence[int], Tensor]
 
 
 def _reports(ready: Sequence[Calls]) -> list[_Report]:
+    """List the sums that some calls leave on a device: their jobs, nodes and values."""
     return [
         (calls.part.columns.jobs, calls.part.code.reports, calls.reported)
         for calls in ready

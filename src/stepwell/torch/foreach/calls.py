@@ -1,4 +1,4 @@
-"""A part's instructions as calls into torch, with every argument ready. None of them allocates."""
+"""Turns foreach instructions into calls into torch, with all arguments bound. No call allocates."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,13 +22,17 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "max": torch.amax,
     "norm": torch.linalg.vector_norm,
 }
-# With less of the new value than this, the rounding of the old one's factor shows in an average.
+# Below this weight on the new value, lerp differs visibly from torch's mul and add, because it does
+# not round the old value's factor.
 _LEAST_LERP = 0.05
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def fitted(column: Column, dtype: str) -> Column:
-    """Return numbers that torch takes for this type. It raises where a cast would give inf."""
+    """Convert numbers to what torch accepts for a type. A value too large for it becomes inf.
+
+    torch would raise an error for such a value.
+    """
     if isinstance(column, list):
         return [fitted(number, dtype) for number in column]
     if dtype == "int32":
@@ -38,10 +42,10 @@ def fitted(column: Column, dtype: str) -> Column:
 
 
 class Calls:
-    """The calls for one part.
+    """The prepared calls for one part, that is, for one piece of code on one list of jobs.
 
     Attributes:
-        reported: Where they leave the code's reports: a row for each, and a column for each job.
+        reported: Receives the sums that the host needs: a row for each sum, a column for each job.
     """
 
     def __init__(self, memory: Memory) -> None:
@@ -63,6 +67,7 @@ class Calls:
         return torch.empty(shape, dtype=getattr(torch, self.part.form.compute), device=self._device)
 
     def _bind(self, one: Instruction, *numbers: Column) -> Iterator[Call]:
+        """Yield the calls for one instruction, given the values of its scalar arguments."""
         name, out, args, _ = one
         flat, listed = self._memory.flat, self._memory.listed
         if name in _REDUCTIONS:
@@ -75,7 +80,8 @@ class Calls:
         elif name == "fill":
             varies = isinstance(numbers[0], list)
             yield partial(flat(out).fill_, 0 if varies else numbers[0])
-            yield from [partial(foreach("add_"), listed(out), *numbers)] if varies else ()
+            if varies:
+                yield partial(foreach("add_"), listed(out), *numbers)
         elif name == "counter":
             yield from self._counter(out, *numbers)
         elif name == "zero_padding":
@@ -93,6 +99,7 @@ class Calls:
             yield self._elementwise(one, *numbers)
 
     def _is_flat(self, one: Instruction, *numbers: Column) -> bool:
+        """Return True if one op on the flat temporaries can replace an op on lists."""
         levels = (one.out.level, BLOCKS)
         alike = all(x.temporary and x.level in levels for x in (one.out, *one.args))
         return alike and list not in map(type, numbers)
@@ -108,14 +115,14 @@ class Calls:
         lists = list(map(self._memory.listed, args))
         if name != "add_scaled":
             return partial(foreach(f"{name}_"), *lists, *numbers)
-        if isinstance(numbers[0], list):  # Only the op on a product takes a factor for each tensor.
+        if isinstance(numbers[0], list):  # Only addcmul takes a different factor for each tensor.
             return partial(
                 foreach("addcmul_"), *lists, [self._new().fill_(1)] * self._count, *numbers
             )
         return partial(foreach("add_"), *lists, alpha=numbers[0])
 
     def _blend(self, one: Instruction, old: Column, new: Column) -> Iterator[Call]:
-        """Bind ``old * out + new * x``, whose factors add up to 1."""
+        """Yield the calls for ``old * out + new * x``, where the two factors add up to 1."""
         if all(_LEAST_LERP <= share < 0.5 for share in each(new, 1)):
             yield self._elementwise(one._replace(name="lerp"), new)
         else:
@@ -123,12 +130,12 @@ class Calls:
             yield self._elementwise(one._replace(name="add_scaled"), new)
 
     def _reduce(self, name: str, out: Place, source: Place) -> Iterator[Call]:
-        """torch's reductions of lists allocate their results, and cannot run along axes."""
+        """Yield a reduction for each tensor, since foreach ones allocate and take no axes."""
         reduced, function = source.level.axes - out.level.axes, _REDUCTIONS[name]
         for x, result in zip(self._memory.listed(source), self._memory.listed(out), strict=True):
             if axes := [axis for axis in range(x.ndim) if axis in reduced]:
                 yield partial(function, x, dim=axes, keepdim=True, out=result)
-            else:  # To torch, no axes means all.
+            else:  # torch would take an empty list to mean all axes.
                 yield (
                     partial(torch.abs, x, out=result)
                     if name == "norm"
@@ -136,7 +143,10 @@ class Calls:
                 )
 
     def _counter(self, out: Place, starts: Column) -> Iterator[Call]:
-        """Give each element its tensor's start plus its spread index, which is linear in that."""
+        """Yield calls that set each element to ``start + noise.spread(index)``, for rounding noise.
+
+        ``spread`` is linear, so one ``arange`` over the flat temporary serves all tensors.
+        """
         flat, factor = self._memory.flat(out), noise.spread(1)
         pairs = zip(each(starts, self._count), self._memory.layout(out).offsets, strict=True)
         shifts = [wrapped(start - offset * factor) for start, offset in pairs]

@@ -1,4 +1,4 @@
-"""The tensors that a part's places stand for."""
+"""Maps the places that foreach instructions name to real tensors: job arrays and temporaries."""
 
 import math
 from collections.abc import Sequence
@@ -18,12 +18,13 @@ _LARGE_BYTES = 1 << 24
 
 
 class Arena:
-    """A step's temporaries. Parts run one after another, so those on a device all share them."""
+    """The memory for a step's temporaries. Parts run in turn, so all on one device reuse it."""
 
     def __init__(self) -> None:
         self._buffers: dict[torch.device, list[Tensor]] = {}  # For each device, the largest first.
 
     def reserve(self, parts: Sequence[Part]) -> None:
+        """Make the buffers large enough for any one of these parts."""
         needs: dict[torch.device, list[list[int]]] = {}
         for part in parts:
             needs.setdefault(device_of(part), []).append(sorted(part.temporary_bytes, reverse=True))
@@ -31,10 +32,11 @@ class Arena:
             wanted = list(map(max, zip_longest(*sizes, fillvalue=0)))
             held = [buffer.nbytes for buffer in self._buffers.get(device, ())]
             if any(want > have for want, have in zip_longest(wanted, held, fillvalue=0)):
-                self._buffers[device] = []  # Freed first.
+                self._buffers[device] = []  # Free the old buffers before allocating.
                 self._buffers[device] = [_allocate(size, device) for size in wanted]
 
     def lend(self, part: Part) -> dict[int, Tensor]:
+        """Return a buffer for each of a part's temporaries, by the temporary's number."""
         sizes = part.temporary_bytes
         order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
         return dict(zip(order, self._buffers.get(device_of(part), ()), strict=False))
@@ -47,14 +49,15 @@ def device_of(part: Part) -> torch.device:
 
 def _allocate(size: int, device: torch.device) -> Tensor:
     size += -size % 8
-    # A large one on the host is mapped anew at each step, and only NumPy asks for huge pages.
+    # A large host buffer is mapped anew in each step. NumPy asks for huge pages, which makes that
+    # faster, and torch does not.
     if device.type == "cpu" and size >= _LARGE_BYTES:
         return torch.from_numpy(np.empty(size, np.uint8))
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 class Memory:
-    """One part's view of an arena and of its jobs' arrays."""
+    """Gives one part its tensors: views of an arena's buffers, and its jobs' arrays."""
 
     def __init__(self, part: Part, arena: Arena) -> None:
         self.part, self._buffers = part, arena.lend(part)
@@ -65,6 +68,7 @@ class Memory:
         return layout_of(self.part.tensors, place.level)
 
     def flat(self, place: Place) -> Tensor:
+        """Return a temporary as one tensor that covers all of the part's jobs."""
         if place not in self._flat:
             shape, dtype = self.layout(place).flat, getattr(torch, place.dtype)
             self._flat[place] = (
@@ -91,7 +95,7 @@ class Memory:
 
 
 class StandIns(Memory):
-    """A part's places if its tensors were tiny. None is any job's array."""
+    """Tiny tensors in place of a part's real ones, on which its code can be tried safely."""
 
     def __init__(self, part: Part) -> None:
         shapes = tuple((2,) * len(shape) for shape in part.tensors.shapes)

@@ -1,4 +1,4 @@
-"""Measuring gradients, with one wait for each device."""
+"""Measures gradients with foreach ops, waiting once for each device."""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from torch import Tensor
 from stepwell.torch.compat import foreach
 from stepwell.torch.foreach.scalars import fetch
 
-_SHRINK = 2.0**-80  # Then no sum of the squares of finite float32 values overflows.
+_SHRINK = 2.0**-80  # Scaled by this, no sum of squares of finite float32 values overflows.
 
 
 def sums_of_squares(grads: Sequence[Tensor]) -> list[float]:
+    """Return each gradient's sum of squares. It is finite if all of its elements are."""
     norms = _norms(grads)
     # The squares of finite values can overflow, and such a step is to be clipped, not skipped.
     again = [
@@ -30,7 +31,7 @@ def _norms(grads: Sequence[Tensor]) -> list[float]:
         alike.setdefault((grad.device, grad.dtype), []).append(n)
     stacks = []
     for (device, dtype), members in alike.items():
-        # The CPU adds up long runs of terms, which float32 does not survive.
+        # torch's CPU norm adds terms in long runs, which loses too much in float32.
         wide = torch.float64 if device.type == "cpu" or dtype is torch.float64 else torch.float32
         stacks.append(torch.stack(foreach("norm")([grads[n] for n in members], 2, dtype=wide)))
     norms = [0.0] * len(grads)

@@ -1,4 +1,4 @@
-"""Dividing like jobs into parts, each of which runs one piece of code on lists of its tensors."""
+"""Divides like jobs into parts. A part runs one piece of code on lists of its jobs' tensors."""
 
 import math
 from collections.abc import Iterator
@@ -15,13 +15,17 @@ from stepwell.formats.format import block_of
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import PARAM
 
-MOST_ELEMENTS = 1 << 30  # In a part, unless it is one tensor. Noise numbers them in int32.
-# Parts run in turn and share their temporaries, which are kept to this many times the weights'
-# size where no one tensor needs more. Under so many bytes, fewer ops matter more.
+# The most elements in a part of several tensors. Rounding noise indexes them in int32.
+MOST_ELEMENTS = 1 << 30
+# Parts run in turn and reuse their temporaries. Those are limited to this multiple of the weights'
+# size, unless one tensor needs more. Below the given number of bytes there is no limit, since fewer
+# ops matter more.
 _TIMES_WEIGHTS, _NEGLIGIBLE_BYTES = 2, 1 << 27
 
 
 class Part(NamedTuple):
+    """Some jobs (in ``columns``), the code that they run, and their tensors' layouts."""
+
     form: Form
     code: Code
     columns: Columns
@@ -29,6 +33,7 @@ class Part(NamedTuple):
 
     @property
     def temporary_bytes(self) -> list[int]:
+        """The size of each of the code's temporaries."""
         return [
             math.prod(layout_of(self.tensors, level).flat) * item_bytes
             for level, item_bytes in self.code.temporaries
@@ -36,7 +41,7 @@ class Part(NamedTuple):
 
 
 def parts_of(form: Form, number: int, columns: Columns) -> Iterator[Part]:
-    """Yield the parts for a stage. Tensors without elements are in none."""
+    """Yield the parts that run pass ``number`` of some jobs. Empty tensors are left out."""
     members = [n for n, job in enumerate(columns.jobs) if 0 not in job.buffers[PARAM].shape]
     if not members:
         return
@@ -52,6 +57,10 @@ def parts_of(form: Form, number: int, columns: Columns) -> Iterator[Part]:
 def _answered(
     form: Form, number: int, columns: Columns, answers: tuple[tuple[int, bool], ...]
 ) -> Iterator[tuple[Code, Columns]]:
+    """Yield code and the jobs that it suits, splitting the jobs wherever a condition differs.
+
+    Lowering asks for the value of each scalar condition, so that it can drop the unused branch.
+    """
     if not isinstance(found := lower(form, number, answers), Question):
         yield found, columns
         return
@@ -63,14 +72,16 @@ def _answered(
 
 
 def _bounded(form: Form, code: Code, columns: Columns) -> Iterator[Columns]:
+    """Split jobs into runs whose temporaries stay within the limit on memory."""
     sizes = [math.prod(job.buffers[PARAM].shape) for job in columns.jobs]
     needed = sum(n for level, n in code.temporaries if level in (Level.ELEMENT, PACKED))
     allowed = max(_TIMES_WEIGHTS * ITEM_BYTES[form.dtypes[PARAM]] * sum(sizes), _NEGLIGIBLE_BYTES)
     most = min(allowed // needed, MOST_ELEMENTS) if needed else math.inf
     start = held = 0
-    for n, size in enumerate(sizes) if sum(sizes) > most else ():
-        if held and held + size > most:
-            yield columns.among(range(start, n))
-            start, held = n, 0
-        held += size
+    if sum(sizes) > most:
+        for n, size in enumerate(sizes):
+            if held and held + size > most:
+                yield columns.among(range(start, n))
+                start, held = n, 0
+            held += size
     yield columns.among(range(start, len(sizes)))

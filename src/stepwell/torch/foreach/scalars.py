@@ -1,4 +1,4 @@
-"""Reading and writing lists of tensors that hold few numbers, wherever those are."""
+"""Reads and writes many tiny tensors, such as step counts, on the host or on devices."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -27,13 +27,14 @@ def fetch(tensors: Sequence[Tensor]) -> list[list[float]]:
 
 
 def read(tensors: list[Tensor]) -> list[float]:
+    """Return the value of each one-element tensor."""
     if all(map(_is_on_host, tensors)):
         return list(map(Tensor.item, tensors))
     return [value for (value,) in fetch(tensors)]
 
 
 def writes(tensors: list[Tensor], column: Column) -> list[Call]:
-    """Return the calls that give each of some tensors of one type its number."""
+    """Return the calls that fill each tensor with its number. The tensors have one type."""
     values = list(each(fitted(column, type_name(tensors[0].dtype)), len(tensors)))
     if all(map(_is_on_host, tensors)):
         return [lambda: list(map(Tensor.fill_, tensors, values))]

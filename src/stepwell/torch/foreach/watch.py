@@ -1,9 +1,8 @@
-"""Confirming cheaply that a later step's arrays are like those that were checked."""
+"""Checks cheaply that a later step's tensors still fit a foreach batch."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import add, attrgetter, eq, ge
-from typing import Any
 
 from torch import Tensor
 
@@ -14,25 +13,31 @@ from stepwell.jobs.job import Job
 from stepwell.jobs.spans import Spans
 from stepwell.torch.tensors.addresses import address_of
 
-Trait = Callable[[Tensor], Any]
-# Each is compared as it is read. Keeping a tuple for every tensor would set off the collector.
+Trait = Callable[[Tensor], object]
+# Each trait is compared as it is read. Building a tuple for each tensor would trigger the garbage
+# collector.
 _DTYPE, _SHAPE, _DEVICE = map(attrgetter, ("dtype", "shape", "device"))
 
 
-def _traits(tensors: Sequence[Tensor], place: Trait) -> list[tuple[Trait, list[Any]]]:
+def _traits(tensors: Sequence[Tensor], place: Trait) -> list[tuple[Trait, list[object]]]:
+    """Record what must not change about some tensors, as pairs of a getter and its values."""
     order = Tensor.is_contiguous if all(map(Tensor.is_contiguous, tensors)) else Tensor.stride
     traits: tuple[Trait, ...] = (type, _DTYPE, _SHAPE, order, place)
     return [(trait, list(map(trait, tensors))) for trait in traits]
 
 
-def _have(tensors: Sequence[Tensor], traits: Iterable[tuple[Trait, Iterable[Any]]]) -> bool:
+def _have(tensors: Sequence[Tensor], traits: Iterable[tuple[Trait, Iterable[object]]]) -> bool:
+    """Return True if tensors still have the recorded traits."""
     return all(all(map(eq, map(trait, tensors), values)) for trait, values in traits)
 
 
 class Watch:
-    """Only a gradient may move. It keeps no array alive."""
+    """Compares a step's tensors with the bound ones. Only gradients may have moved.
 
-    def __init__(self, framework: Framework, jobs: Sequence[Job], spans: Spans) -> None:
+    It keeps no tensor alive.
+    """
+
+    def __init__(self, framework: Framework[Tensor], jobs: Sequence[Job], spans: Spans) -> None:
         self._framework, self._jobs = framework, jobs
         self._written = spans
         self._places = [(job, k) for job in jobs for k in (PARAM, *job.held)]
@@ -41,7 +46,8 @@ class Watch:
         self._on_host = [count.device == "cpu" for _, count in counts]
         self._count_types = [count.dtype for _, count in counts]
         self._held = _traits([job.live.arrays[k] for job, k in self._places], Tensor.data_ptr)
-        of_counts: tuple[Trait, ...] = (type, _DTYPE, Tensor.data_ptr)  # Reading shows their size.
+        # No shape: item() fails on a count that has grown.
+        of_counts: tuple[Trait, ...] = (type, _DTYPE, Tensor.data_ptr)
         self._counts = [(x, [x(job.live.count) for job in self._counted]) for x in of_counts]
         # An idle job's parameter stands in for its gradient, which will be a plain tensor.
         grads = [
@@ -52,6 +58,7 @@ class Watch:
         self._complex = any(job.live.arrays[PARAM].is_complex() for job in jobs)
 
     def fits(self) -> bool:
+        """Return True if the batch can run on the tensors that its jobs now hold."""
         try:
             return self._fits()
         except RuntimeError:  # Something is no longer strided.

@@ -1,4 +1,4 @@
-"""The engine as torch needs it: for DTensors too, and never behind a tracer's back."""
+"""Wraps the engine for torch: it handles DTensors, and refuses steps that a tracer would miss."""
 
 from torch import Tensor
 
@@ -18,20 +18,20 @@ from stepwell.torch.transient import Transient
 
 
 class Stepper(Transient):
-    """Steps the same parameters again and again.
+    """Takes repeated steps of one list of parameters.
 
-    Plain ones cost nothing more than on the engine: a DTensor cannot repeat their step, and is
-    looked for only then.
+    Plain tensors pay nothing for DTensor support. A DTensor fails the engine's replay check, and
+    only then are the parameters searched for one.
 
     Args:
-        counted: Whether each parameter keeps a step count.
+        counted: True if each parameter keeps a step count.
         partition: Set if ``ZeroRedundancyOptimizer`` gives other parameters to other ranks.
         parts: The optimizer's ``model_parallel``, if these are all of its parameters.
-        given: What the optimizer was given, to tell whether a wrapper has flattened it since.
-        state_only: Make the state that a step would start from, and take no step.
+        given: The parameters' original shapes, to detect that a wrapper has flattened them.
+        state_only: True to allocate the state that a step would start from, and take no step.
 
     Attributes:
-        cache: Where an optimizer's class keeps what makes its next step of these parameters cheap.
+        cache: Tensors that an optimizer class keeps between steps of these parameters, by class.
     """
 
     def __init__(
@@ -51,9 +51,11 @@ class Stepper(Transient):
         self._parts, self._given, self._state_only = parts, given, state_only
 
     def step(self, owner: Owner, step: Step) -> None:
+        """Take a step. On several ranks, an error here cancels the step on all of them."""
         observed = compat.is_observed()
         if observed and compat.is_tracing_real(step.params):
-            # A graph would freeze a step's Python: making state, counting, reading groups.
+            # A traced graph would leave out the step's Python: allocating state, counting, reading
+            # options.
             raise RuntimeError(
                 "make_fx, torch.jit.trace and FakeTensorMode cannot record a step on real tensors, "
                 "which would be lost; step outside them, or use torch.compile"
@@ -64,7 +66,8 @@ class Stepper(Transient):
                 return
             if wrapper := self._given and self._given.flattener(step.params):
                 refuse_flattened(wrapper, owner, step.settings)
-                self.engine.expect_replanning()  # It may step one group after another.
+                # The wrapper may step one group at a time, which no replay fits.
+                self.engine.expect_replanning()
             if not (in_parts or shards.any_dtensor(step.params)):
                 self._start(owner, step)
                 return
@@ -88,6 +91,7 @@ class Stepper(Transient):
             self._sharding.fail(error)
 
     def _start(self, owner: Owner, step: Step) -> None:
+        """Bind the step anew, first refusing a whole-model sum that might miss other ranks."""
         if self._parts and has_other_ranks():
             pairs = zip(step.settings, step.params, strict=True)
             if sums_over_model(step, {setting.for_ndim(p.ndim) for setting, p in pairs}):

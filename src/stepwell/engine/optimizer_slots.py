@@ -1,8 +1,10 @@
-"""A per-optimizer slot is one array, on each device, that every parameter's state holds."""
+"""Keeps each per-optimizer slot, such as Prodigy's ``d``, one array in all parameters' states.
+
+There is one such array on each device.
+"""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
@@ -11,18 +13,24 @@ from stepwell.jobs.arrays import Framework
 from stepwell.jobs.job import describe
 from stepwell.plan.settings import Setting
 from stepwell.plan.totals import shared_slots
+from stepwell.types import Array, StateView
 
 
-class SharedState:
-    """Finds those arrays for a step. A load, or a copy of the optimizer, may have parted them."""
+class OptimizerSlots:
+    """Finds the per-optimizer slots of a step, and rejoins any that have come apart.
+
+    Loading or copying an optimizer can give each parameter its own copy of such a slot.
+    """
 
     def __init__(self, framework: Framework, owner: Owner, step: Step) -> None:
         self._framework = framework
-        self._arrays: dict[Hashable, dict[str, Any]] = {}  # By slot, and then by device.
-        self._holders: list[tuple[int, str, Hashable, Any]] = []
+        self._arrays: dict[Hashable, dict[str, Array]] = {}  # By slot, and then by device.
+        self._holders: list[tuple[int, str, Hashable, Array]] = []
         keys = {setting: shared_slots(setting) for setting in set(step.settings)}
         self._members: dict[Hashable, list[int]] = {}
-        for index, setting in enumerate(step.settings) if any(keys.values()) else ():
+        if not any(keys.values()):
+            return
+        for index, setting in enumerate(step.settings):
             for name, key in keys[setting].items():
                 self._members.setdefault(key, []).append(index)
                 if (array := (step.states[index] or {}).get(name)) is not None:
@@ -30,7 +38,10 @@ class SharedState:
                     self._holders.append((index, name, key, array))
 
     def keepers(self, step: Step) -> set[int]:
-        """Choose an idle parameter for each slot that no gradient here would keep up to date."""
+        """Choose an idle parameter for each slot none of whose parameters has a gradient here.
+
+        Its job keeps this rank's copy of the slot up to date with the other ranks'.
+        """
 
         def cost(index: int) -> tuple[bool, int]:
             return not step.states[index], math.prod(step.params[index].shape)
@@ -38,7 +49,8 @@ class SharedState:
         idle = (m for m in self._members.values() if all(step.grads[i] is None for i in m))
         return {min(members, key=cost) for members in idle}
 
-    def _note(self, label: str, key: Hashable, array: Any) -> None:
+    def _note(self, label: str, key: Hashable, array: Array) -> None:
+        """Record one state's array for a slot, and refuse it if its value differs."""
         device, known = (
             describe(self._framework, array, label).device,
             self._arrays.setdefault(key, {}),
@@ -46,15 +58,18 @@ class SharedState:
         first = next(iter(known.values()), array)
         if known.get(device, first) is not array:
             ours, theirs = (float(x.reshape(())) for x in (array, first))
-            if repr(ours) != repr(theirs):  # Unlike the numbers, two NaNs' texts are equal.
+            if repr(ours) != repr(theirs):  # Compared as text, so that NaN equals NaN.
                 raise ValueError(
                     f"{label} is {ours}, but the parameters share it, and another has {theirs}; "
                     "change it in place"
                 )
         known.setdefault(device, array)
 
-    def fit(self, setting: Setting, state: Mapping[str, Any], new: Changes) -> Changes:
-        """Return what a job's state needs, to hold the shared arrays. ``new`` was just made."""
+    def fit(self, setting: Setting, state: StateView, new: Changes) -> Changes:
+        """Return the changes that make one state hold the common arrays.
+
+        ``new`` has the arrays that were just allocated. One on a new device takes the slot's value.
+        """
         changes = {}
         for name, key in shared_slots(setting).items():
             if (array := state.get(name)) is not None:
@@ -69,7 +84,7 @@ class SharedState:
         return changes
 
     def changes(self) -> Iterator[tuple[int, Changes]]:
-        """Yield what the other states need, so that those without a job do not fall behind."""
+        """Yield the same changes for every state, including those of parameters without a job."""
         for index, name, key, array in self._holders:
             if (shared := self._arrays[key][self._framework.describe(array).device]) is not array:
                 yield index, {name: shared}

@@ -19,7 +19,9 @@ def started(gpu, dtype=torch.float32, **options):
     return twins, optimizer, optimizer.state[twins.here[0]]
 
 
-@pytest.mark.parametrize("options", [{"capturable": True}, {"clip_norm": 1.0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"capturable": True}, {"clip_norm": 1.0}, {"monitor": True}], ids=str
+)
 def test_a_count_goes_on_without_a_wait(gpu, options):
     _, optimizer, state = started(gpu, **options)
     assert state["step"].is_cuda

@@ -40,6 +40,8 @@ class Watch:
     def __init__(self, framework: Framework[Tensor], jobs: Sequence[Job], spans: Spans) -> None:
         self._framework, self._jobs = framework, jobs
         self._written = spans
+        # The addresses and sizes of the last gradients that were found to lie outside those.
+        self._checked: tuple[list[int], list[int]] = [], []
         self._places = [(job, k) for job in jobs for k in (PARAM, *job.held)]
         counts = [(job, job.count_buffer) for job in jobs if job.count_buffer]
         self._counted = [job for job, _ in counts]
@@ -81,7 +83,11 @@ class Watch:
         ):
             return False
         starts = list(map(address_of, grads))
-        return not self._written.overlap(starts, list(map(add, starts, reaches)))
+        if (starts, reaches) != self._checked:
+            if self._written.overlap(starts, list(map(add, starts, reaches))):
+                return False
+            self._checked = starts, reaches
+        return True
 
     def _can_advance(self, counts: Sequence[Tensor]) -> bool:
         values = map(Tensor.item, compress(counts, self._on_host))

@@ -199,12 +199,14 @@ class Torch(FrontEnd):
     def loss(self, gradients):
         """Return a loss with these gradients. Rows are looked up, as a model would."""
         terms = []
-        for param, gradient in zip(self.params, gradients, strict=True):
+        for i, (param, gradient) in enumerate(zip(self.params, gradients, strict=True)):
             if gradient and gradient.ids is None:
                 terms.append(param * torch.tensor(gradient.values))
             elif gradient:
                 ids = torch.tensor(gradient.ids)
-                rows = torch.nn.functional.embedding(ids, param, sparse=True)
+                # Where a dense gradient would give the same step, some lookups make one.
+                matters = self.opt.param_groups[i]["lazy"] or self.rules[i] == "adagrad"
+                rows = torch.nn.functional.embedding(ids, param, sparse=matters or len(ids) < 3)
                 terms.append(rows * torch.tensor(gradient.values))
         return sum(term.sum() for term in terms)
 

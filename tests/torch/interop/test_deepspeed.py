@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO on two ranks, which hands the optimizer flat slices."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -46,7 +47,8 @@ def with_zero(model, optimizer, stage):
     import deepspeed
 
     # Its shared-memory collectives would be built with a C++ compiler. These tests use gloo's.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    # As an attribute, `deepspeed.comm.torch` is torch itself and not this module.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     config = {
         "train_micro_batch_size_per_gpu": 4,
         "zero_optimization": {"stage": stage},

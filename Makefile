@@ -9,9 +9,15 @@ TIMM := --quiet --no-deps --upgrade timm==1.0.32
 # The kernels are also compiled by the Triton that comes with torch's CUDA build.
 TORCHS_TRITON := --quiet --no-deps --upgrade 'triton==3.7.1; sys_platform == "linux"'
 
-.PHONY: test test-arm test-windows test-old-x86 quick lint docs demo bench
+# The tests start many processes, and each would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-test: lint docs  ## Everything that CI runs.
+.PHONY: test suite test-arm test-windows test-old-x86 quick lint docs demo bench
+
+test: $(READY)  ## Everything that CI runs. The suite builds the manual too.
+	$(MAKE) --jobs 2 lint suite
+
+suite: $(READY)
 	$(PYTEST)
 
 quick: $(READY)  ## The tests that fit in two minutes.

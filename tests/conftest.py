@@ -1,7 +1,77 @@
-"""Triton, OpenMP and the model hub's client read these as they load, which may be at any time."""
+"""Settings for the whole suite. All but the first two variables are there to save time."""
 
+import gc
 import os
+import sys
 
+import pytest
+
+# Triton, the model hub's client and OpenMP read these as they load, which may be at any time.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads starve the other worker.
+
+# These files share their ranks' processes, which are slow to start. The last one stops them.
+RANKS = ("tests/lifecycle/deferred/test_tables.py", "tests/torch/distributed/")
+# These take the longest. If one came last, the other worker would have nothing to do meanwhile.
+LONGEST = (
+    "tests/cuda/test_compile.py",
+    *RANKS,
+    "tests/torch/interop/",
+    "tests/test_demo.py",
+    "tests/test_install.py",
+    "tests/reliability/",
+    "tests/formats/test_backends.py",
+    "tests/cuda/",
+    "tests/lifecycle/deferred/",
+    "tests/platforms/",
+)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    if config.getvalue("dist") != "loadfile":
+        return None
+    from xdist.scheduler import LoadFileScheduling
+
+    class RanksInOneWorker(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return "ranks" if nodeid.startswith(RANKS) else super()._split_scope(nodeid)
+
+    config.option.loadscopereorder = False  # It would put the files with the most tests first.
+    return RanksInOneWorker(config, log)
+
+
+def pytest_collection_modifyitems(config, items):
+    def turn(item):
+        places = (i for i, start in enumerate(LONGEST) if item.nodeid.startswith(start))
+        return next(places, len(LONGEST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=turn)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Collecting imports torch, JAX and more, which make millions of lasting objects.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        gc.set_threshold(20_000)
+        if "triton" in sys.modules:
+            from tests.cuda import fast_interpreter
+
+            fast_interpreter.install()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _hide_earlier_objects_from_the_collector():
+    """Have ``gc.collect()`` visit what this file's tests made, and not every library's objects."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report its objects as leaked.

@@ -6,6 +6,7 @@ that CUDA, torch or CuPy behave as they are played here.
 """
 
 import contextlib
+import functools
 import itertools
 
 import torch
@@ -14,6 +15,9 @@ from stepwell.backends.triton import jit, keys, launcher, self_test
 from stepwell.torch.stepping import update
 from stepwell.torch.tensors.devices import TorchDevice
 from stepwell.torch.tensors.framework import TORCH
+
+# Triton takes longer to prepare a kernel for its interpreter than most tests take to run it.
+_interpret = functools.cache(jit.load)
 
 
 class Machine:
@@ -24,10 +28,9 @@ class Machine:
         self.launches, self.may_wait, self.backlog = [], True, None
         self._streams = itertools.count(16, 16)
         self.waits = 0
-        interpret = jit.load
 
         def load(source):
-            kernel, home = interpret(source), self.device
+            kernel, home = _interpret(source), self.device
 
             def launch(tasks, args, stream):
                 assert (self.device, self.stream) == (home, stream)

@@ -19,6 +19,16 @@ def run(code, **variables):
     return run_python(code, cwd=ROOT, env={k: v for k, v in environment.items() if v is not None})
 
 
+@pytest.fixture
+def triton_cache(pytestconfig, tmp_path):
+    """A folder that outlasts the run, so that Triton compiles only the kernels that have changed.
+
+    Its keys cover the source, the options, the target and Triton itself. ``--cache-clear`` empties
+    it.
+    """
+    return pytestconfig.cache.mkdir("triton") if hasattr(pytestconfig, "cache") else tmp_path
+
+
 def compile_offline(architecture, labels, folder, **variables):
     """Yield each kernel that passes over elements: its name, its case's label, and its code."""
     code = f"from tests.cuda.offline import main; main({architecture!r}, {labels})"
@@ -51,8 +61,8 @@ def check_ptx(name, label, code):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_every_family_compiles_to_exact_vector_code_without_races(capability, tmp_path):
-    for kernel in compile_offline(capability, [], tmp_path):
+def test_every_family_compiles_to_exact_vector_code_without_races(capability, triton_cache):
+    for kernel in compile_offline(capability, [], triton_cache):
         check_ptx(*kernel)
 
 
@@ -66,9 +76,9 @@ def test_a_store_that_can_overtake_a_load_is_found():
     assert unguarded("bar.sync 0;") == unguarded("ret;") == []
 
 
-def test_kernels_compile_for_amd_with_exact_arithmetic_and_no_spills(tmp_path):
+def test_kernels_compile_for_amd_with_exact_arithmetic_and_no_spills(triton_cache):
     labels = ["overwriting", "totals", "monitor", "groups", "deferred"]
-    for name, label, code in compile_offline("gfx942", labels, tmp_path):
+    for name, label, code in compile_offline("gfx942", labels, triton_cache):
         where = f"{name} of {label}"
         assert (code["spills"], code["flushes"], code["liberties"]) == (0, False, []), where
         if name in ("update_flat", "update_rows"):
@@ -84,9 +94,9 @@ def torchs_triton():
     return {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def test_torchs_triton_compiles_the_same(torchs_triton, tmp_path):
+def test_torchs_triton_compiles_the_same(torchs_triton, triton_cache):
     labels = ["overwriting", "overwriting rows", "listed", "strided narrow sweep"]
-    for kernel in compile_offline(90, labels, tmp_path, **torchs_triton):
+    for kernel in compile_offline(90, labels, triton_cache, **torchs_triton):
         check_ptx(*kernel)
 
 

@@ -61,8 +61,12 @@ def every_line(function):
 
 def takes_signals(frame):
     """Python takes none at a bare `try`, or as a `with` block ends."""
-    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    return not text.strip().startswith(("with ", "try:"))
+    return not opens_block(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.cache
+def opens_block(file, line):
+    return linecache.getline(file, line).strip().startswith(("with ", "try:"))
 
 
 def gradients(count):

@@ -52,11 +52,26 @@ def assert_close(actual, expected):
         torch.complex128,
     )
     tolerance = {"rtol": 1e-11, "atol": 1e-12} if wide else {"rtol": 1e-5, "atol": 1e-6}
-    torch.testing.assert_close(actual, expected, **tolerance)
+    if not _plainly_close(actual, expected, **tolerance):
+        torch.testing.assert_close(actual, expected, **tolerance)
 
 
 def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    if not _plainly_close(actual, expected, rtol=0, atol=0):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def _plainly_close(actual, expected, *, rtol, atol):
+    """Tell, faster than torch.testing, that it would pass two ordinary tensors of floats."""
+    return (
+        type(actual) is type(expected) is torch.Tensor
+        and actual.dtype is expected.dtype
+        and actual.dtype in (torch.float32, torch.float64)
+        and actual.layout is expected.layout is torch.strided
+        and actual.device.type == expected.device.type == "cpu"
+        and actual.shape == expected.shape
+        and (torch.equal(actual, expected) or torch.allclose(actual, expected, rtol, atol))
+    )
 
 
 def unfuse_lerp(monkeypatch):

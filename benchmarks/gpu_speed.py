@@ -62,7 +62,7 @@ class Bench:
         source = torch.randn(sum(map(torch.numel, params)), device=self.device)
         target = torch.empty_like(source)
         ours, copy = self.race(optimizer.step, lambda: target.copy_(source))
-        program = optimizer._read_settings()[0].plan.program
+        program = optimizer._lifecycle.params.read_groups().of_groups[0].plan.program
         (one,) = program.passes
         weights = sum(k < 2 for k in (*program.loads(one), *(k for k, _ in one.stores)))
         moved = weights * source.nbytes + 2 * sw.explain(optimizer).state_bytes

@@ -70,7 +70,7 @@ def run(request, warm_up):
 def test_bad_gradient(run, grad, error, words):
     run.refuses([GOOD, grad], error, words)
     run.opt.step([GOOD, GOOD])
-    assert_ran_on(run.opt, run.opt._backend)
+    assert_ran_on(run.opt, run.opt._lifecycle.params.backend)
 
 
 def test_wrong_collection_of_gradients(run):

@@ -249,9 +249,11 @@ def test_one_source_is_vectorised_for_each_cpu(target, instruction):
     params = [np.ones(shape, np.float32) for shape in (99, (9, 32))]
     optimizer = sw.Optimizer(params, sw.adam(), lazy=True)
     optimizer.step([params[0].copy(), sw.Rows([1], np.ones((1, 32), np.float32))])
-    program = optimizer._settings[0].plan.program
+    program = optimizer._lifecycle.params.settings()[0].plan.program
     layouts = [key[1] for name, key, _ in cache.compiled if name == "kernel" and key[0] is program]
     layouts = [one for one in layouts if one.compute == "float32" and one.width in (0, 32)]
+    # Other tests leave kernels for int8 state in the cache, whose coder fuses on purpose.
+    layouts = [one for one in layouts if all("int" not in x.dtype for x in one.operands)]
     assert {"flat", "listed"} <= {layout.walk for layout in layouts}
     for layout in {layout.walk: layout for layout in layouts}.values():
         text = jit.assembly(kernel.write_kernel(program, layout, target.vector_bytes), target)

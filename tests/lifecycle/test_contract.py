@@ -5,7 +5,6 @@ change nothing, or do what the independent model does. Then the run goes on besi
 """
 
 import copy
-import functools
 import itertools
 import sys
 import threading
@@ -330,11 +329,7 @@ def test_while_another_thread_steps_no_step_is_lost_or_torn(start, operation):
         "explain": lambda: sw.explain(ours.opt),
         "norms": lambda: ours.norms(OTHER_TABLE),
     }
-    step = functools.partial(ours.step, gradients)
-    if operation == "share_memory":  # It borrows each `.grad`, so no thread may assign one.
-        ours.loss(gradients).backward()
-        step = ours.opt.step
-    with SteppingThread(step) as thread:
+    with SteppingThread(lambda: ours.step(gradients)) as thread:
         for _ in range(5):
             thread.wait_for_a_step()
             calls[operation]()

@@ -109,11 +109,13 @@ def run_fenced(case, recipe, shapes, lazy, layout, place):
         reference.step(grads)
         assert_ran_on(ours, "cpu")
         if step == 0:  # Assigning to opt.state would copy.
-            for state, shape in zip(ours._states, shapes, strict=True):
+            for state, shape in zip(ours._lifecycle.params.states, shapes, strict=True):
                 for name, array in state.items():
                     state[name] = fence.around(array, **(layout if array.shape == shape else {}))
-            held = [array for state in ours._states for array in state.values()]
-    assert [id(x) for state in ours._states for x in state.values()] == list(map(id, held))
+            held = [array for state in ours._lifecycle.params.states for array in state.values()]
+    assert [id(x) for state in ours._lifecycle.params.states for x in state.values()] == list(
+        map(id, held)
+    )
     fence.check()
     for param, expected in zip(params, plain, strict=True):
         assert_agree(param, expected)

@@ -1,6 +1,7 @@
 """One parameter of an array optimizer, and the live mappings that users edit it through."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, TypeVar
@@ -209,14 +210,22 @@ class State(_View):
     """
 
     def __init__(
-        self, entry: Entry, everyone: Collection[Entry], catch_up: Callable[[], None]
+        self,
+        entry: Entry,
+        everyone: Collection[Entry],
+        settled: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._entry, self._everyone, self._catch_up = entry, everyone, catch_up
+        """``settled`` returns the lifecycle's gate, inside which the slots may be used."""
+        self._entry, self._everyone, self._settled = entry, everyone, settled
 
     def __getitem__(self, name: str) -> Any:
+        if name == "step" and name in self._entry.state:  # No table has to catch up for it.
+            return int(self._entry.state[name])
+        with self._settled():
+            return self._read(name)
+
+    def _read(self, name: str) -> Any:
         entry, held = self._entry, self._entry.state
-        if name != "step":
-            self._catch_up()
         if isinstance(name, str) and encoding_of(held, name):
             return _frozen(entry.builder.read(entry.setting(), held, name))
         if name == AVERAGE and name in held:
@@ -225,18 +234,19 @@ class State(_View):
         if name not in held:
             hint = "" if held else " State is made at the first gradient."
             raise KeyError(unknown_name(self._entry.label, "slot", name, held) + hint)
-        return int(held[name]) if name == "step" else held[name]
+        return held[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._write(self._entry.state, {name: value})
 
     def __delitem__(self, name: str) -> None:
-        self._catch_up()
-        held = self._entry.state
-        for key in keys_of(held, name):
-            del held[key]
-        for key in TIMES if name == AVERAGE else ():
-            held.pop(key, None)
+        with self._settled():
+            held = self._entry.state
+            for key in keys_of(held, name):
+                del held[key]
+            if name == AVERAGE:
+                for key in TIMES:
+                    held.pop(key, None)
 
     def __iter__(self) -> Iterator[str]:
         return (key for key in self._entry.state if key not in TIMES)
@@ -249,7 +259,11 @@ class State(_View):
         self._write({}, values)
 
     def _write(self, kept: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-        self._catch_up()
+        """Make the state ``kept`` with ``values`` over it, or raise an error and change nothing."""
+        with self._settled():
+            self._install(kept, values)
+
+    def _install(self, kept: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         entry = self._entry
         held = {**kept, **{name: entry.clean_state(name, values[name]) for name in values}}
         for slot, encoding in product(entry.recipe.rule.state, ENCODINGS.values()):

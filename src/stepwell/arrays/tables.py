@@ -1,6 +1,5 @@
 """A deferred NumPy or CuPy array, and the table through which its user reads and writes it."""
 
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -9,60 +8,74 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from stepwell.arrays.entries import Entry
+from stepwell.engine.phases import Step
+from stepwell.engine.rows import Rows
 from stepwell.lifecycle.access import Access
-from stepwell.lifecycle.deferral import Deferral
+from stepwell.lifecycle.deferral import Deferral, TableStep
 from stepwell.lifecycle.references import other_references
+from stepwell.lifecycle.tables import DeferredTable, States
+from stepwell.types import Array, State
 
 # The attributes of an array that say nothing of its values.
 _METADATA = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "device")
 
 
-class DeferredEntry:
-    """Catches up one deferred parameter, and knows which views of it have been given out.
+class DeferredEntry(DeferredTable):
+    """A deferred array. It knows which views of the array have been given out."""
 
-    Attributes:
-        reader: What made the last step catch up every row, if anything did.
-    """
+    why_dense = "its gradient was not sw.Rows"
 
     def __init__(self, entry: Entry, deferral: Deferral, access: Access) -> None:
-        self.entry, self.deferral, self.access = entry, deferral, access
-        self.reader: str | None = None
-        self._views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        super().__init__(entry.param, deferral, access)
+        self.entry = entry
+        self._views: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():  # The array outlives its optimizer, with all of its steps.
-            self.catch_up()
-
-    def catch_up(self, ids: Any = None) -> None:
-        """Bring some rows up to date, or by default all. ``ids`` is contiguous int64."""
+    def catch_up(self, ids: Array | None = None) -> None:
         if self.deferral.behind:
-            with self.access.lock:
+            with self.access.lock:  # NumPy's stand-in for a version would show a foreign write.
                 overlook = self.access.overwrites.excuse(self.entry.framework)
-                if ids is None:
-                    self.deferral.catch_up()
-                else:
-                    self.deferral.catch_up_rows(ids.reshape(-1))
+                super().catch_up(None if ids is None else ids.reshape(-1))
                 overlook()
-                if ids is None:
-                    self.access.overwrites.resample(self.entry.framework, self.entry.param)
 
-    def new_view(self) -> Any:
+    def new_view(self) -> Array:
         """Return a view of the whole array. It stays alive for as long as any view of it does."""
-        view = self.entry.framework.untied_view(self.entry.param)
+        view = self.entry.framework.untied_view(self.array)
         self._views[id(view)] = view
         return view
 
-    def find_reader(self) -> None:
-        """Before a step, note anything that could read the table or its state unseen after it."""
-        self.reader = None
+    def _find_reader(self) -> str | None:
+        """Describe anything that could read the table or its state unseen after the next step."""
         if self._views:
-            self.reader = "a view of it is in use, such as table[3] or np.asarray(table); copy that"
+            return "a view of it is in use, such as table[3] or np.asarray(table); copy that"
         # Reading the state catches the table up, so nobody holds the state of one that is behind.
-        elif not self.deferral.behind and (key := _held_slot(self.entry.state)):
-            self.reader = f"other code holds its state {key!r}; copy that"
+        if not self.deferral.behind and (key := _held_slot(self.entry.state)):
+            return f"other code holds its state {key!r}; copy that"
+        return None
+
+    def before_step(self, step: Step, index: int) -> TableStep:
+        self.deferral.refuse_capture(self.array)
+        setting, gradient = step.settings[index], step.grads[index]
+        can_lag = not setting.for_ndim(self.array.ndim).plan.program.ignores_zeros
+        self.note_reader(self._find_reader() if can_lag else None)
+        by_rows = None if gradient is None else isinstance(gradient, Rows)
+        return TableStep(self.array, self.entry.state, setting, by_rows)
+
+    def after_step(self, states: States) -> None:
+        self.deferral.stepped(self.entry.state)
+
+    def before_replacement(self, new: Array) -> None:
+        if self.deferral.behind:  # The new array may have been made from rows that were stale.
+            raise RuntimeError(
+                f"{self.entry.label} is behind; call catch_up() before you copy its rows"
+            )
+
+    def move_to(self, new: Array) -> None:
+        super().move_to(new)
+        self._views.clear()
 
 
-def _held_slot(state: dict[str, Any]) -> str | None:
+def _held_slot(state: State) -> str | None:
+    """Name a slot that other code refers to, itself or through a view."""
     for key in list(state):  # A variable for the value would count as a reference.
         if state[key].ndim and other_references(state, key):
             return key

@@ -1,8 +1,8 @@
 """Swapping the weights' average in for evaluation, all or nothing."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ContextDecorator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ContextDecorator
+from typing import NamedTuple
 
 from stepwell.engine.interrupts import HeldSignals
 from stepwell.formats.dtypes import compute_type
@@ -11,13 +11,18 @@ from stepwell.jobs.arrays import Framework, computing
 from stepwell.jobs.chunks import chunks
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.overwrites import fingerprint
+from stepwell.lifecycle.params import Param, Params
 from stepwell.lifecycle.writes import Write, write_all
-from stepwell.plan.average import AVERAGE, CLOCK, VISITS, caught_up
-from stepwell.plan.settings import Setting
+from stepwell.plan.average import AVERAGE, CLOCK, TIMES, VISITS, caught_up
+from stepwell.types import Array, StateView
 
 
-def current_average(framework: Framework, param: Any, state: Mapping[str, Any]) -> Any:
-    """Return a parameter's average as of the last step: the slot itself, unless it has lagged."""
+def current_average(framework: Framework, param: Array, state: StateView) -> Array:
+    """Return a parameter's average as of the last step.
+
+    That is the slot itself, unless the parameter or some of its rows have sat steps out. Their
+    average has then still to move toward the weights, and a copy is returned.
+    """
     average, buffer = state[AVERAGE], framework.describe(param)
     if state.get(CLOCK) is None or buffer.device == "meta":
         return average
@@ -37,23 +42,38 @@ def current_average(framework: Framework, param: Any, state: Mapping[str, Any]) 
         return current
 
 
+def catch_up_averages(params: Params, members: Sequence[Param]) -> None:
+    """Store the current averages of idle parameters and rows, whose weights are about to move."""
+
+    def writes() -> Iterator[Write]:
+        for _, array, state, _ in members:
+            parts = {name: params.local(value) for name, value in (state or {}).items()}
+            if AVERAGE in parts:
+                current = current_average(params.framework, params.local(array), parts)
+                if current is not parts[AVERAGE]:
+                    yield Write(parts[AVERAGE], ..., current)
+                    yield from (Write(parts[name], ..., 0) for name in TIMES if name in parts)
+
+    write_all(params.framework, writes)
+
+
 class Weight(NamedTuple):
     """A parameter that a swap may change. One that another process steps has no state here."""
 
     label: str
-    param: Any
-    state: Mapping[str, Any] | None
+    param: Array
+    state: StateView | None
 
 
 class _Trained(NamedTuple):
-    """A copy of a weight's rows. Those that it leaves out equal their averages."""
+    """A copy of a weight's trained rows. The rows that it leaves out equal their averages."""
 
     weight: Weight
-    rows: Any
-    values: Any
+    rows: Array
+    values: Array
 
 
-def _moved_rows(weight: Any, average: Any) -> Any:
+def _moved_rows(weight: Array, average: Array) -> Array:
     """Find the rows that differ from their averages, or ``...`` if most do."""
     xp, differs = namespace.of(weight), namespace.empty((len(weight),), "bool", weight)
     for rows in chunks(weight):
@@ -64,36 +84,39 @@ def _moved_rows(weight: Any, average: Any) -> Any:
 
 
 class Averaged(ContextDecorator):
-    """What ``averaged()`` returns. A front end overrides the methods that have no underscore."""
+    """The context that ``averaged()`` returns.
+
+    Args:
+        params: The optimizer's parameters.
+        access: Its lock, and the flag that says whether the averages are swapped in.
+        settled: Returns the lifecycle's gate for this operation.
+    """
 
     def __init__(
-        self, access: Access, framework: Framework, read: Callable[[], Iterable[Setting]]
+        self, params: Params, access: Access, settled: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._access, self._framework, self._read_settings = access, framework, read
-        self._trained: list[_Trained] | None = None  # Set while this block has them.
-        self._expected: list[Hashable] = []
+        self._params, self._access, self._settled = params, access, settled
+        self._framework = params.framework
+        self._trained: list[_Trained] | None = None  # Set while this block has swapped them out.
+        self._expected: list[Hashable] = []  # Each weight's version and fingerprint after the swap.
         self._last_resort: Iterator[None] | None = None
         # Holding signals from inside __exit__ would be too late for one that lands as it begins.
         self._signals = HeldSignals((Averaged.__enter__.__code__, Averaged.__exit__.__code__))
 
-    def weights(self) -> Sequence[Weight]:
-        """List the parameters that the swap changes, directly or through :meth:`publish`."""
-        raise NotImplementedError
-
-    def part(self, array: Any) -> Any:
-        """Return this process's part of a parameter or a slot."""
-        return array
-
-    def discard_copies(self) -> None:
-        """Have the model drop any copy that it keeps of the weights, which are about to change."""
-
-    def publish(self) -> None:
-        """Give the averages to the other processes."""
+    def _weights(self, params: Sequence[Param]) -> list[Weight]:
+        """List the parameters that the swap changes, in this process or through another one."""
+        # Under ZeRO a rank copies the whole model, so that it can leave without the other ranks.
+        others = self._params.other_ranks_arrays()
+        found = {id(array): Weight("a parameter of another rank", array, None) for array in others}
+        for label, array, state, _ in params:
+            if others or AVERAGE in (state or ()):
+                found[id(array)] = Weight(label, array, state)
+        return list(found.values())
 
     def __enter__(self) -> None:
         try:
             self._signals.start()
-            with self._access.lock:
+            with self._settled():
                 self._swap_in()
             self._signals.deliver()
         except BaseException:
@@ -109,7 +132,11 @@ class Averaged(ContextDecorator):
             )
 
     def _leave_when_dropped(self) -> Iterator[None]:
-        """Ctrl-C may land in what wraps the block, such as an ``ExitStack``, and drop it."""
+        """Swap the trained weights back if this generator is freed while they are still out.
+
+        Ctrl-C may land in code that wraps the block, such as an ``ExitStack``, so that
+        ``__exit__`` is never called.
+        """
         try:
             yield
         finally:
@@ -117,19 +144,21 @@ class Averaged(ContextDecorator):
                 self._leave()
 
     def _swap_in(self) -> None:
-        if not any(AVERAGE in setting.plan.slots for setting in self._read_settings()):
+        params, arrays = self._params.all(), self._params.arrays()
+        self._params.check_reaches_model(arrays, "averaged()")
+        if not any(AVERAGE in param.setting.plan.slots for param in params):
             raise RuntimeError("there is no average of the weights; set the option ema_decay")
         if self._access.swapped:  # An outer block has done it.
             return
-        self.discard_copies()
+        self._params.before_weights_change(arrays)
         self._overlook_writes = self._access.overwrites.excuse(self._framework)
         # All are copied before any is written, since parameters may overlap.
-        self._trained = list(map(self._copy, self.weights()))
+        self._trained = list(map(self._copy, self._weights(params)))
         self._access.swapped, self._expected = True, []
         self._last_resort = self._leave_when_dropped()
         next(self._last_resort)
         self._write(self._averages(self._trained))
-        self.publish()
+        self._params.after_weights_change()
         self._expected = [self._trace_of(one.weight.param) for one in self._trained]
 
     def _leave(self) -> str | None:
@@ -143,13 +172,13 @@ class Averaged(ContextDecorator):
     def _swap_out(self, trained: Sequence[_Trained]) -> str | None:
         written: list[_Trained] = []
         try:
-            self.discard_copies()
+            self._params.before_weights_change(self._params.arrays())
             pairs = zip(trained, self._expected, strict=False)
             written = [one for one, was in pairs if self._trace_of(one.weight.param) != was]
             return written[0].weight.label if written else None
         finally:
             unmoved = [
-                Write(weight.param, ..., self.part(weight.state[AVERAGE]))
+                Write(weight.param, ..., self._params.local(weight.state[AVERAGE]))
                 for weight, rows, _ in written
                 if weight.state and rows is not ...
             ]
@@ -158,21 +187,31 @@ class Averaged(ContextDecorator):
             self._overlook_writes()
             self._last_resort = None
 
-    def _trace_of(self, param: Any) -> Hashable:
-        return self._framework.version(param), fingerprint(self._framework, self.part(param))
+    def _trace_of(self, param: Array) -> Hashable:
+        """Return a value that changes when the parameter is written."""
+        return self._framework.version(param), fingerprint(
+            self._framework, self._params.local(param)
+        )
 
     def _copy(self, weight: Weight) -> _Trained:
-        framework, part, state = self._framework, self.part(weight.param), weight.state or {}
+        """Copy a weight. Of a sparsely trained table, copy only the rows that the swap changes."""
+        framework, part, state = (
+            self._framework,
+            self._params.local(weight.param),
+            weight.state or {},
+        )
         buffer, rows = framework.describe(part), ...
         with computing(framework, part, buffer):
             if VISITS[0] in state and not buffer.fallback_reason and 0 not in buffer.shape:
-                rows = _moved_rows(framework.real(part), framework.real(self.part(state[AVERAGE])))
+                rows = _moved_rows(
+                    framework.real(part), framework.real(self._params.local(state[AVERAGE]))
+                )
             return _Trained(weight, rows, namespace.copy(part) if rows is ... else part[rows])
 
     def _averages(self, trained: Sequence[_Trained]) -> Iterator[Write]:
         for (_, param, state), rows, values in trained:
             if state and AVERAGE in state:
-                parts = {name: self.part(value) for name, value in state.items()}
+                parts = {name: self._params.local(value) for name, value in state.items()}
                 if rows is not ...:
                     with computing(self._framework, values, self._framework.describe(values)):
                         parts |= {name: parts[name][rows] for name in (AVERAGE, *VISITS)}
@@ -181,7 +220,7 @@ class Averaged(ContextDecorator):
     def _write(self, writes: Iterable[Write]) -> None:
         def parts() -> Iterator[Write]:
             for param, rows, values in writes:
-                if (part := self.part(param)) is not param:
+                if (part := self._params.local(param)) is not param:
                     self._framework.note_writes([param])
                 yield Write(part, rows, values)
 

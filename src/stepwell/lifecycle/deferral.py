@@ -1,9 +1,8 @@
 """One deferred table: the steps that its rows have missed, and catching them up."""
 
 from array import array
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from stepwell.engine.engine import Engine
 from stepwell.engine.owner import ReadOnlyOwner
@@ -25,12 +24,13 @@ from stepwell.plan.deferred.plans import (
 from stepwell.plan.options import GUARDS, BackendName
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import SCALAR, specs_of
+from stepwell.types import Array, State, StateView
 
-# Added to a table's position, so that catching up does not repeat a step's noise.
+# Added to a table's position, so that catching up does not repeat a step's rounding noise.
 _NOISE_OFFSET = 1 << 24
 
 
-def check_deferrable(setting: Setting, label: str, param: Any) -> None:
+def check_deferrable(setting: Setting, label: str, param: Array) -> None:
     """Raise ``ValueError`` unless leaving a table's idle rows for later changes no result."""
     setting, cause = setting_for(setting, label, param), None
     if not param.ndim:
@@ -44,7 +44,25 @@ def check_deferrable(setting: Setting, label: str, param: Any) -> None:
         raise ValueError(f"{label} cannot be deferred under {setting.recipe.name}: {cause}")
 
 
+class TableStep(NamedTuple):
+    """A deferred table's part in one step.
+
+    Attributes:
+        weight: The table's values, as an array whose reads do not catch it up.
+        state: Its optimizer state, likewise.
+        setting: The setting of the dense step.
+        by_rows: True if the gradient lists rows, False if it is dense, and ``None`` without one.
+    """
+
+    weight: Array
+    state: StateView
+    setting: Setting
+    by_rows: bool | None
+
+
 class _Owner(ReadOnlyOwner):
+    """Names a table to the engine during a catch-up, which keeps no new state."""
+
     def __init__(self, label: str, position: int) -> None:
         super().__init__([label])
         self._position = position
@@ -53,12 +71,23 @@ class _Owner(ReadOnlyOwner):
         return Placement(self._position + _NOISE_OFFSET, shape)
 
 
+def _form_of(part: TableStep) -> tuple[object, ...]:
+    """Return all that a deferred table's plans and history depend on."""
+    weight = part.weight
+    device = getattr(weight, "device", None)
+    return part.setting, VISITS[0] in part.state, weight.shape, weight.dtype, device
+
+
 class Deferral:
-    """It keeps the arrays that the table's last step used, so it can catch up whatever has changed.
+    """The steps that one table's rows have missed.
+
+    A deferred step updates only the rows that its gradient lists, and adds its scalars to a
+    history. A row catches up by going through the history from where it stopped. This object keeps
+    the last step's arrays, so it can catch them up even after the user has replaced them.
 
     Attributes:
-        behind: Whether any row may have missed a step.
-        dense: Whether the last gradient was.
+        behind: True if any row may have missed a step.
+        dense: True if the last gradient was dense, so every row was updated.
     """
 
     def __init__(
@@ -69,49 +98,67 @@ class Deferral:
             Engine(framework, backend, counted=False, allow_overlap=True) for _ in range(2)
         ]
         self.behind = self.dense = False
-        self._steps = 0  # In the history, or more: a GPU skips a step without telling the host.
-        self._made_for: tuple[Any, ...] = ()
-        self._settings: list[Setting] = []  # For a step, for some rows and for all. Or none.
-        self._own: dict[str, Any] = {}
-        self._weight: Any = None
-        self._state: dict[str, Any] = {}
+        # The length of the history, or more: a GPU skips a step without telling the host.
+        self._steps = 0
+        self._made_for: tuple[object, ...] = ()  # What the plans and the history were made for.
+        # The settings of a step, of a catch-up of some rows, and of one of all rows. The list is
+        # empty for a rule that leaves idle rows as they are, which needs no history.
+        self._settings: list[Setting] = []
+        self._own: State = {}  # The history, its length, and the step that each row has reached.
+        self._weight: Array = None  # With `_state`, the arrays that are behind.
+        self._state: State = {}
+        self._stepping: Array = None  # The weight, during a step that leaves rows behind.
 
-    def prepare(
-        self, weight: Any, state: Mapping[str, Any], setting: Setting, *, sparse: bool | None
-    ) -> tuple[Mapping[str, Any], Setting]:
-        """Return the state and setting for a step. ``sparse`` is ``None`` without a gradient."""
-        if sparse is not None or setting.recipe.rule.policy.missing == "zeros":
-            self.dense = not sparse
-        device = getattr(weight, "device", None)
-        made_for = (setting, VISITS[0] in state, weight.shape, weight.dtype, device)
-        kept = all(state.get(key) is value for key, value in self._state.items())
-        if self.dense or not kept or made_for != self._made_for or self._steps >= HISTORY_LENGTH:
+    def _is_dense(self, part: TableStep) -> bool:
+        """Tell whether a step updates every row. Without a gradient, it is as the last step was."""
+        if part.by_rows is None and part.setting.recipe.rule.policy.missing != "zeros":
+            return self.dense
+        return not part.by_rows
+
+    def _history_fits(self, part: TableStep) -> bool:
+        """Tell whether the history has room for a step, and belongs to the arrays that it uses."""
+        same_state = all(part.state.get(key) is value for key, value in self._state.items())
+        return same_state and _form_of(part) == self._made_for and self._steps < HISTORY_LENGTH
+
+    def continues(self, part: TableStep) -> bool:
+        """Tell whether the table will be behind after a step exactly if it is behind now."""
+        if self._is_dense(part):
+            return not self.behind
+        return self._history_fits(part) and (self.behind or not self._settings)
+
+    def prepare(self, part: TableStep) -> tuple[StateView, Setting]:
+        """Get ready for a step, and return the state and the setting that the engine is to use."""
+        weight, state, setting, by_rows = part
+        self.dense, self._stepping = self._is_dense(part), None
+        if self.dense or not self._history_fits(part):
             self.catch_up()
-        if self.dense:
+            if not self.dense and _form_of(part) != self._made_for:
+                self._start(weight, setting, by_row=VISITS[0] in state)
+                self._made_for = _form_of(part)
+        if self.dense or not self._settings:
             return state, setting
-        if made_for != self._made_for:
-            self._start(weight, setting, by_row=VISITS[0] in state)
-            self._made_for = made_for
-        if not self._settings:
-            return state, setting
-        if not self._steps:  # So a resumed run draws the noise that an unbroken one does.
-            with computing(self.framework, weight, self.framework.describe(weight)):
+        if not self._steps:  # So a resumed run draws the rounding noise that an unbroken one does.
+            with computing(self.framework, weight, self._described):
                 self._count[...] = state.get("step", 0)
         self._settings[0].scheduled = setting.scheduled
-        self._weight, self._steps = weight, self._steps + bool(sparse)
+        self._weight, self._steps = weight, self._steps + bool(by_rows)
+        self._stepping = weight if by_rows else None
         return {**state, **self._own}, self._settings[0]
 
-    def stepped(self, state: Mapping[str, Any]) -> None:
-        """Take note of the state after a step, whether or not that has succeeded."""
+    def stepped(self, state: StateView) -> None:
+        """Record the state after a step, whether or not that step has succeeded."""
+        if self._stepping is not None:  # A signal's handler may have caught the table up meanwhile.
+            self._weight, self._steps, self._stepping = self._stepping, self._steps or 1, None
         slots = self._settings[0].plan.slots.keys() - self._own.keys() if self._settings else ()
         self.behind = self._steps > 0 and all(holds(state, name) for name in slots)
         self._state = {k: x for k, x in state.items() if k != "step"} if self.behind else {}
         self._weight = self._weight if self.behind else None
 
-    def is_capturing(self, weight: Any) -> bool:
+    def is_capturing(self, weight: Array) -> bool:
+        """Tell whether a CUDA graph is being captured on the weight's device."""
         return self.framework.device(weight).capturing()
 
-    def refuse_capture(self, weight: Any) -> None:
+    def refuse_capture(self, weight: Array) -> None:
         """Raise an error if a CUDA graph is being captured, whose replays would go unnoticed."""
         if self.is_capturing(weight):
             raise RuntimeError(
@@ -120,7 +167,8 @@ class Deferral:
                 "lookups and the optimizer's step outside the graph"
             )
 
-    def _start(self, weight: Any, setting: Setting, *, by_row: bool) -> None:
+    def _start(self, weight: Array, setting: Setting, *, by_row: bool) -> None:
+        """Plan the deferred step and its catch-ups, and allocate an empty history."""
         check_deferrable(setting, self.label, weight)
         dense, self._settings = setting.for_ndim(weight.ndim), []
         if dense.plan.program.ignores_zeros:
@@ -136,6 +184,7 @@ class Deferral:
         self._count = allocate(weight, SCALAR, "float64", 0)
         with computing(self.framework, weight, described):
             self._no_row = self.framework.zeros(weight[:1])
+        # A catch-up reads its scalars from the history, and has no gradient to clip or to monitor.
         quiet = {
             "numbers": array("d"),
             "on_device": {},
@@ -147,24 +196,33 @@ class Deferral:
         ]
 
     def catch_up(self) -> None:
-        """Bring every row up to date."""
-        if self.behind:
-            self._run(1, self._weight)  # No gradient is read, so the weight stands in for one.
+        """Bring every row up to date, and empty the history."""
+        self._run(None)
         self.behind, self._steps, self._state, self._weight = False, 0, {}, None
 
-    def catch_up_rows(self, ids: Any) -> None:
+    def catch_up_rows(self, ids: Array) -> None:
         """Bring some rows up to date. Their numbers are a contiguous int64 vector."""
-        if self.behind:
-            with computing(self.framework, self._weight, self._described):
-                sources = self.framework.zeros(ids)
-            self._run(0, Sparse(ids, self._no_row, tuple(self._weight.shape[:1]), sources))
+        self._run(ids)
 
-    def _run(self, which: int, gradient: Any) -> None:
-        self.refuse_capture(self._weight)
-        state = {**self._state, **self._own, "step": self._count}
-        step = Step([self._weight], [gradient], [state], [self._settings[1 + which]])
-        self._engines[which].step(self._owner, step)
-        self._engines[which].expect_replanning()
+    def _run(self, ids: Array | None) -> None:
+        """Run the kernel that catches up some rows, or all for ``None``.
+
+        A signal's handler may start another catch-up in the middle of this one. That is safe,
+        because this one then finds nothing left to do.
+        """
+        weight, state = self._weight, self._state
+        if not self.behind or weight is None:
+            return
+        self.refuse_capture(weight)
+        gradient = weight  # No gradient is read, so the weight stands in for a dense one.
+        if ids is not None:
+            with computing(self.framework, weight, self._described):
+                sources = self.framework.zeros(ids)
+            gradient = Sparse(ids, self._no_row, tuple(weight.shape[:1]), sources)
+        engine, setting = self._engines[ids is None], self._settings[1 + (ids is None)]
+        state = {**state, **self._own, "step": self._count}
+        engine.step(self._owner, Step([weight], [gradient], [state], [setting]))
+        engine.expect_replanning()
 
     def describe(self, why_dense: str) -> str:
         """Say for ``explain`` what deferring does for this table."""

@@ -1,94 +1,138 @@
-"""The switch of a schedule-free recipe between the weights to train and those to evaluate.
+"""A schedule-free recipe's two modes: the weights to train, and their average to evaluate.
 
 The mode is the hyperparameter ``train_mode``, so every front end's checkpoint holds it.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from stepwell.engine.owner import Owner, ReadOnlyOwner
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.engine.owner import ReadOnlyOwner
 from stepwell.engine.phases import Step
 from stepwell.graph.ops import Term
-from stepwell.jobs.arrays import Framework
+from stepwell.lifecycle.averaging import catch_up_averages
 from stepwell.lifecycle.overwrites import Overwrites, fingerprint
+from stepwell.lifecycle.params import Param, Params
+from stepwell.lifecycle.projections import projection_of
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.hyperparams import FINITE
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import EvaluationPoint, Rule, rule
 
 MODE = "train_mode"
-NOT_TRAINING = (
+_NOT_TRAINING = (
     "this schedule-free optimizer is in eval mode, as it is at the start and after eval(). Call "
     "the optimizer's train() before you compute gradients and step, which puts the point to train "
     "at in the weights. Call its eval() before you validate or save the model, which puts their "
     "average there"
 )
-
-
-class Switched(NamedTuple):
-    label: str
-    param: Any
-    state: Mapping[str, Any] | None
-    setting: Setting
+# How far loaded weights may be from where they are expected, as a share of the distance between
+# the two modes. It is this large because 16-bit weights round that distance.
+_TOLERANCE = 0.25
 
 
 def has_modes(recipe: Recipe) -> bool:
+    """Tell whether a recipe is schedule-free, and so has a train mode and an eval mode."""
     return recipe.rule.evaluation is not None
 
 
 def is_evaluating(setting: Setting) -> bool:
+    """Tell whether a setting is that of a schedule-free recipe in eval mode."""
     return has_modes(setting.recipe) and not setting.values[MODE]
 
 
-def switch(
-    take_step: Callable[[Owner, Step], None],
-    framework: Framework,
-    overwrites: Overwrites,
-    members: Sequence[Switched],
-    *,
-    training: bool,
-    part: Callable[[Any], Any] = lambda param: param,
-) -> None:
-    """Put the weights of all schedule-free ``members`` in one mode, all or none.
+def _with_modes(params: Params) -> list[Param]:
+    return [param for param in params.all() if has_modes(param.setting.recipe)]
 
-    ``take_step`` keeps no counts. ``part`` gives this process's part of a parameter.
-    """
-    moving = {  # One that is listed twice moves once.
-        id(m.param): m for m in members if m.state and is_evaluating(m.setting) == training
+
+@contextmanager
+def training(params: Params, overwrites: Overwrites) -> Iterator[None]:
+    """Surround a step: refuse it in eval mode, and record the weights that it leaves."""
+    if False in (modes := params.modes()):
+        raise RuntimeError(_NOT_TRAINING)
+    if not modes:
+        yield
+        return
+    overwrites.before_step(params.framework)
+    try:
+        yield
+    finally:
+        overwrites.note_own_write(params.framework, params.schedule_free_arrays())
+
+
+def switch(params: Params, overwrites: Overwrites, *, training: bool) -> None:
+    """Put the weights of all schedule-free recipes in one mode, or raise an error and move none."""
+    members, arrays = _with_modes(params), params.schedule_free_arrays()
+    params.check_reaches_model(arrays, "eval() and train()")
+    params.before_weights_change(arrays)
+    moving = {  # A parameter that is listed twice moves once.
+        id(one.array): one
+        for one in members
+        if one.state and is_evaluating(one.setting) == training
     }
 
     def whole_fingerprint() -> int:
-        return hash(
-            tuple(fingerprint(framework, part(param)) for _, param, state, _ in members if state)
-        )
+        stepped = (params.local(one.array) for one in members if one.state)
+        return hash(tuple(fingerprint(params.framework, weights) for weights in stepped))
 
     # Weights that were kept in eval mode and have been loaded again are an average already.
     if moving and (training or whole_fingerprint() not in overwrites.averages):
-        if written := set() if training else overwrites.written(framework) & moving.keys():
-            first = next(member for key, member in moving.items() if key in written)
+        written = set() if training else overwrites.written(params.framework)
+        if first := next((one for key, one in moving.items() if key in written), None):
             raise RuntimeError(
                 f"{first.label} was written since the last step, so the optimizer's "
                 "state no longer belongs to it, and eval() would shift it. Weights that were saved "
                 "in eval mode are ready to use as they are; otherwise call eval() before the "
                 "write, or load the optimizer's state with the weights"
             )
+        catch_up_averages(params, list(moving.values()))
         labels, moved, states, settings = map(list, zip(*moving.values(), strict=True))
         moves = {setting: _move(setting, training) for setting in set(settings)}
-        # The rule reads no gradient, so each weight stands in for its own.
+        # The move reads no gradient, so each weight stands in for its own.
         step = Step(moved, moved.copy(), states, [moves[setting] for setting in settings])
-        take_step(ReadOnlyOwner(labels), step)
+        params.update_without_counting(ReadOnlyOwner(labels), step)
         if not training:
             overwrites.averages.add(whole_fingerprint())
+    params.change_modes(lambda _: training)
+    params.after_weights_change()
+    overwrites.note_switch(params.framework, arrays)
 
 
-def point_of(setting: Setting) -> EvaluationPoint:
+def follow_loaded_weights(params: Params, overwrites: Overwrites) -> None:
+    """After a load, take on the mode that the weights were saved in, which may not be the state's.
+
+    The checkpoint has a projection of each weight, which a switch changes by a known amount. If the
+    weights fit neither mode, they belong to another run, and ``eval()`` will refuse to shift them.
+    """
+    if not overwrites.projections:
+        return
+    members, moved, one_switch = _with_modes(params), 0.0, 0.0
+    for _, array, state, setting in members:
+        now = projection_of(params.framework, setting.recipe.rule, array, state)
+        if now and id(array) in overwrites.projections:
+            moved += now.value() - overwrites.projections[id(array)]
+            sign = 1 if is_evaluating(setting) else -1
+            one_switch += sign * _point_of(setting).share(setting.given) * now.squared_length()
+    tolerance = _TOLERANCE * abs(one_switch)
+    with uninterrupted():
+        overwrites.projections = {}
+        if min(abs(moved), abs(moved - one_switch)) > tolerance > 0:
+            overwrites.note_foreign([member.array for member in members])
+        if abs(moved - one_switch) < tolerance:
+            params.change_modes(operator.not_)
+
+
+def _point_of(setting: Setting) -> EvaluationPoint:
     assert setting.recipe.rule.evaluation is not None
     return setting.recipe.rule.evaluation
 
 
 @functools.cache
 def _along(slot: str) -> Rule:
+    """Return a rule that subtracts ``lr`` times a slot from the weights."""
+
     @rule(state=slot, limits={"lr": FINITE})
     def toward_average(p: Term, g: Term, s: Term, t: Term, *, lr: Term) -> Term:
         return lr * getattr(s, slot)
@@ -97,9 +141,10 @@ def _along(slot: str) -> Rule:
 
 
 def _move(setting: Setting, training: bool) -> Setting:
-    slot, share = point_of(setting)
+    """Return the setting of the update that takes a schedule-free recipe's weights to a mode."""
+    slot, share = _point_of(setting)
     rate = share(setting.given) * (-1 if training else 1)
     recipe = Recipe(_along(slot), {"lr": rate}, setting.recipe.name)
-    # Noise would not cancel on the way back, but a residual keeps what either move rounds off.
+    # Stochastic rounding would not cancel on the way back. A residual keeps what either move loses.
     rounding = "compensated" if setting.rounding == "compensated" else "nearest"
     return SettingReader(recipe).read({**recipe.hyperparams, "rounding": rounding})

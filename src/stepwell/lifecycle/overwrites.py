@@ -74,10 +74,6 @@ class Overwrites:
         self.note_own_write(framework, params)
         self._steps = 0
 
-    def take_projections(self) -> dict[int, float]:
-        projections, self.projections = self.projections, {}
-        return projections
-
     def note_foreign(self, params: Sequence[Any]) -> None:
         """Take all of these weights to have been written by someone else."""
         self._params, self._versions, self._samples = params, [self] * len(params), None

@@ -2,72 +2,87 @@
 
 Some slots start as a copy of the weights, as an average does. Users write new weights before or
 after ``reset`` and ``replace``, so those slots are started again if the rows have changed since.
+A schedule-free recipe also takes such a write as belonging to the restart.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from stepwell.jobs import namespace
-from stepwell.jobs.arrays import Framework, computing
-from stepwell.lifecycle.overwrites import fingerprint
-from stepwell.lifecycle.restarts import FRESH, read_rows
-from stepwell.plan.settings import Setting
+from stepwell.jobs.arrays import computing
+from stepwell.lifecycle.modes import has_modes
+from stepwell.lifecycle.overwrites import Overwrites, fingerprint
+from stepwell.lifecycle.params import Param, Params
+from stepwell.lifecycle.resizing import beside, restart_of
+from stepwell.lifecycle.restarts import FRESH
 
-
-def fresh_rows(new: Any, rows: Any, old_height: int | None) -> np.ndarray:
-    """List the rows of a replacement that start afresh. ``rows`` is what ``replace`` was given."""
-    if rows is not None:
-        return np.flatnonzero(
-            read_rows("the replacement", rows, old_height, or_fresh=True) == FRESH
-        )
-    return np.arange(old_height or 0, len(new) if new.ndim else 0)
+_UNKNOWN = "unknown"  # Equal to no fingerprint.
 
 
 @dataclass
 class _Rows:
-    key: Any
+    """Some restarted rows of one parameter, or all for ``None``, and their weights' fingerprint."""
+
+    position: int
     rows: np.ndarray | None
     fingerprint: Hashable
 
 
 class Restarted:
-    """One optimizer's restarts. Its front end chooses the key by which a parameter is known."""
+    """The restarts that one optimizer has had since its last step."""
 
-    def __init__(self, framework: Framework) -> None:
-        self._framework, self._pending = framework, list[_Rows]()
-
-    def __bool__(self) -> bool:
-        return bool(self._pending)
+    def __init__(self, params: Params, overwrites: Overwrites) -> None:
+        self._params, self._overwrites, self._pending = params, overwrites, list[_Rows]()
 
     def clear(self) -> None:
         self._pending = []
 
-    def add(self, key: Any, weights: Any, setting: Setting, rows: np.ndarray | None) -> None:
-        """Note a restart of some rows, or of all for ``None``."""
-        slots = setting.for_ndim(weights.ndim).plan.slots.values()
-        if any(slot.from_weight for slot in slots) and (rows is None or len(rows)):
-            self._pending.append(_Rows(key, rows, self._fingerprint(weights, rows)))
+    def add(self, position: int, param: Param, rows: np.ndarray | None) -> None:
+        """Record a restart, unless a write to its rows would need nothing further."""
+        slots = param.setting.for_ndim(param.array.ndim).plan.slots.values()
+        matters = any(slot.from_weight for slot in slots) or has_modes(param.setting.recipe)
+        if matters and (rows is None or len(rows)):
+            self._pending.append(_Rows(position, rows, self._fingerprint(param, rows)))
 
-    def replace(self, key: Any, weights: Any, setting: Setting, rows: np.ndarray) -> None:
-        """Note the fresh rows of a replacement. Earlier row numbers no longer apply."""
-        self._pending = [one for one in self._pending if one.key != key]
-        self.add(key, weights, setting, rows)
+    def renumber(self, position: int, param: Param, sources: np.ndarray) -> None:
+        """Follow a ``replace``. ``sources`` has each new row's old number, or ``FRESH``."""
+        for one in [one for one in self._pending if one.position == position]:
+            one.fingerprint = _UNKNOWN  # The replacement may have other values in these rows.
+            if one.rows is not None:
+                one.rows = np.flatnonzero(np.isin(sources, one.rows))
+        self._pending = [one for one in self._pending if one.rows is None or len(one.rows)]
+        self.add(position, param, np.flatnonzero(sources == FRESH))
 
-    def written(self, weights_of: Callable[[Any], Any]) -> Iterator[tuple[Any, np.ndarray | None]]:
-        """Yield the key and the rows of each restart whose weights have changed."""
-        for one in list(self._pending):
-            weights = weights_of(one.key)
-            if one.rows is not None and one.rows.max() >= len(weights):
+    def export(self) -> list[tuple[int, np.ndarray | None, Hashable]]:
+        """Return the restarts as plain values, for a copy of the optimizer to :meth:`restore`."""
+        return [(one.position, one.rows, one.fingerprint) for one in self._pending]
+
+    def restore(self, exported: Iterable[tuple[int, np.ndarray | None, Hashable]]) -> None:
+        self._pending = [_Rows(*values) for values in exported]
+
+    def follow_weights(self, unstarted: Sequence[int]) -> None:
+        """Copy the present weights into such slots, wherever a restart's weights have changed.
+
+        ``unstarted`` lists more positions to do that for, whose state has never been stepped.
+        """
+        if not (unstarted or self._pending):
+            return
+        params = self._params.all()
+        for position in unstarted:
+            restart_of(self._params, params[position]).follow_weights()
+        for one in self._pending:
+            param = params[one.position]
+            if one.rows is not None and one.rows.max() >= len(param.array):
                 continue  # It was shrunk in place, and is about to be replaced.
-            if (now := self._fingerprint(weights, one.rows)) != one.fingerprint:
+            if (now := self._fingerprint(param, one.rows)) != one.fingerprint:
+                restart_of(self._params, param).follow_weights(one.rows)
+                self._overwrites.accept(self._params.framework, param.array, param.array)
                 one.fingerprint = now
-                yield one.key, one.rows
 
-    def _fingerprint(self, weights: Any, rows: np.ndarray | None) -> Hashable:
+    def _fingerprint(self, param: Param, rows: np.ndarray | None) -> Hashable:
+        framework, weights = self._params.framework, self._params.local(param.array)
         if rows is not None:
-            with computing(self._framework, weights, self._framework.describe(weights)):
-                weights = weights[namespace.convert(rows, "int64", weights)]
-        return fingerprint(self._framework, weights)
+            with computing(framework, weights, framework.describe(weights)):
+                weights = weights[beside(self._params, param, rows)]
+        return fingerprint(framework, weights)

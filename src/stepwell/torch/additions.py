@@ -230,7 +230,8 @@ class Prodigy(Addition):
         shown = live if live is None else float(live) if live.is_cpu else live.clone()
         self._shown = shown
         for group in self.param_groups:
-            group["d"], self._groups_read = group["d0"] if shown is None else shown, None
+            group["d"] = group["d0"] if shown is None else shown
+        self._lifecycle.params.reader.forget()
 
     def _take_edited_estimate(self) -> None:
         """Give the state a ``"d"`` that the user has written in the groups, as prodigyopt would."""

@@ -339,6 +339,7 @@ def zero_publish_groups(zero: Any) -> None:
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_dispatch: Any = torch._C._DisableTorchDispatch
+FOREACH_ZERO = torch.ops.aten._foreach_zero_.default
 AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 

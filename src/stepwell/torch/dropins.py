@@ -214,7 +214,9 @@ class Adagrad(DropIn, torch.optim.Adagrad):
     ) -> None:
         self._construct(locals())
         # torch has made the accumulators. Remake those that we would have made differently.
-        for group, setting in zip(self.param_groups, self._read_settings(), strict=True):
+        for group, setting in zip(
+            self.param_groups, self._lifecycle.params.read_groups().of_groups, strict=True
+        ):
             for param in group["params"]:
                 state, dtype = self.state[param], type_name(param.dtype.to_real())
                 if dtype in FLOAT_TYPES and (
@@ -226,7 +228,7 @@ class Adagrad(DropIn, torch.optim.Adagrad):
 
     def share_memory(self) -> None:
         """Put the state in shared memory. As in torch, each process counts its own steps."""
-        self._share_memory(counts=False)
+        self._lifecycle.share_memory(self._run, counts=False)
 
     def _hyperparams_of(self, group: Group) -> Mapping[str, Any]:
         # torch starts every accumulator at the constructor's value, whatever its group says.

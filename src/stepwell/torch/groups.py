@@ -1,24 +1,29 @@
-"""Parameter groups: places in them, and noticing cheaply that they are as they were."""
+"""Reading a torch optimizer's parameter groups: labels, inherited options and settings."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, repeat
-from typing import Any
+from operator import itemgetter
 
-from stepwell.plan.options import CLIPPING, SHARED, leading
+from torch import Tensor
+
+from stepwell.plan.options import CLIPPING, SHARED, leading, skipping_together
 from stepwell.plan.settings import Setting, SettingReader
-from stepwell.torch.transient import Transient
-from stepwell.types import Group
+from stepwell.rules.recipe import Recipe
+from stepwell.types import Group, GroupView
+
+_get_params = itemgetter("params")
 
 
 def label(number: int, group: Group, position: int) -> str:
+    """Name a parameter for a message: by its name if it has one, or else by its place."""
     names = group.get("param_names", ())
     if position < len(names):
         return f"parameter {names[position]!r}"
     return f"parameter {position} of group {number}"
 
 
-def listed(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
+def listed(groups: Sequence[Group]) -> Iterator[tuple[str, Tensor]]:
     """Yield each parameter with its label."""
     for number, group in enumerate(groups):
         for position, param in enumerate(group["params"]):
@@ -26,35 +31,84 @@ def listed(groups: Sequence[Group]) -> Iterator[tuple[str, Any]]:
 
 
 def inherited(groups: Sequence[Group], added: Group) -> Group:
-    """Return the options that an added group takes from the others, which may have been edited."""
+    """Return the options that an added group takes from the existing groups.
+
+    The optimizer's defaults would not do, because the groups may have been edited since.
+    """
     names = list(SHARED)
     if added.keys().isdisjoint(CLIPPING):
         names += [k for k in CLIPPING if all(g.get(k) == groups[0].get(k) for g in groups)]
     return {name: group[name] for group in groups[:1] for name in names if name in group}
 
 
-class GroupSettings(Transient):
-    """The groups as last read, and each parameter's setting."""
+class GroupSettings:
+    """The settings that were read from an optimizer's groups at one time.
 
-    def __init__(
-        self, groups: Sequence[Group], settings: Sequence[Setting], readers: Sequence[SettingReader]
-    ) -> None:
-        self._sizes = [len(group["params"]) for group in groups]
-        self._starts = [0, *accumulate(self._sizes)]
-        self.settings = list(chain.from_iterable(map(repeat, settings, self._sizes)))
-        self.options = leading([setting.values for setting in settings])
-        # A tensor's value can change while its group stays the same.
-        # And autograd must see a tensor that takes the place of an equal number.
-        settled = all(r.settled for r in readers) and not any(s.differentiable for s in settings)
-        self._copies = list(map(dict, groups)) if settled else None
+    Attributes:
+        of_groups: Each group's setting.
+        settings: Each parameter's setting, in the order of all groups' parameters.
+        options: The options that decide clipping and skipping for the whole step.
+    """
 
-    def holds(self, groups: Sequence[Group], members: Sequence[Sequence[Any]]) -> bool:
-        try:
-            return groups == self._copies and list(map(len, members)) == self._sizes
-        except (ValueError, RuntimeError):  # An array was replaced, and has no one truth value.
-            return False
+    def __init__(self, groups: Sequence[Group], of_groups: Sequence[Setting]) -> None:
+        self.of_groups, self.sizes = of_groups, [len(group["params"]) for group in groups]
+        self._starts = [0, *accumulate(self.sizes)]
+        self.settings = list(chain.from_iterable(map(repeat, of_groups, self.sizes)))
+        self.options = leading([setting.values for setting in of_groups])
 
     def find(self, index: int) -> tuple[int, int]:
-        """Return a parameter's group, and its position there."""
+        """Return a parameter's group number, and its position in that group."""
         number = bisect_right(self._starts, index) - 1
         return number, index - self._starts[number]
+
+
+class GroupReader:
+    """Reads an optimizer's groups, and notices cheaply when they have not changed since."""
+
+    def __init__(self) -> None:
+        self._readers: list[SettingReader] = []
+        self._last: GroupSettings | None = None
+        self._copies: list[Group] = []  # The groups as they were for `_last`.
+
+    def forget(self) -> None:
+        """Have the next step read the groups, without comparing them with their earlier values."""
+        self._last = None
+
+    def unchanged(self, groups: Sequence[Group]) -> GroupSettings | None:
+        """Return the last settings, if the groups still have the same values and sizes."""
+        last = self._last
+        try:
+            same = (
+                last
+                and groups == self._copies
+                and [*map(len, map(_get_params, groups))] == last.sizes
+            )
+        except (ValueError, RuntimeError):  # An array was replaced, and has no one truth value.
+            return None
+        return last if same else None
+
+    def read(
+        self,
+        groups: Sequence[Group],
+        recipes: Sequence[Recipe],
+        hyperparams: Sequence[GroupView],
+        *,
+        differentiable: bool,
+    ) -> GroupSettings:
+        """Check each group's hyperparameters against its recipe, and return the settings."""
+        self._last = None  # Reading changes the settings in place, and may fail half way.
+        if [reader.recipe for reader in self._readers] != recipes:
+            pairs = zip(chain(self._readers, repeat(None)), recipes, strict=False)
+            self._readers = [
+                old
+                if old and old.recipe == new
+                else SettingReader(new, differentiable=differentiable)
+                for old, new in pairs
+            ]
+        given = skipping_together(hyperparams)
+        found = GroupSettings(groups, list(map(SettingReader.read, self._readers, given)))
+        # A tensor's value can change while its group stays the same. And autograd must see a
+        # tensor that takes the place of an equal number. So those are read at every step.
+        if not differentiable and all(reader.settled for reader in self._readers):
+            self._copies, self._last = list(map(dict, groups)), found
+        return found

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from stepwell.engine.explain import Explanation
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.jobs.job import prefix_errors
+from stepwell.lifecycle.operations import Op
 from stepwell.plan.settings import Setting
 from stepwell.rules.adam import adamw
 from stepwell.rules.matched_muon import cuts, matched_muon, read_layout
@@ -114,10 +115,10 @@ class MuonAdamW(FusedOptimizer):
         """Add a group, divided by role as the constructor's groups are."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        if inner := self._wrapped():
+        if (inner := self._lifecycle.params.reference()) is not self:  # Only it has the roles.
             inner.add_param_group(param_group)
             return
-        if not self._built:  # The constructor has divided it.
+        if not self._lifecycle.is_built:  # The constructor has divided it.
             self._add(param_group)
             return
         groups, known = self.param_groups, len(self.param_groups)
@@ -166,7 +167,8 @@ class MuonAdamW(FusedOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load as torch does. If the checkpoint has other groups or roles, take those on too."""
-        if inner := self._wrapped():
+        lifecycle = self._lifecycle
+        if (inner := lifecycle.params.reference()) is not self:
             inner.load_state_dict(state_dict)
             return
         live, regrouped, sources = self.param_groups, list[Group](), list[int]()
@@ -181,7 +183,11 @@ class MuonAdamW(FusedOptimizer):
                 sources.extend(match.source for match in matches)
                 self.param_groups = regrouped
 
-        with self._access.lock, uninterrupted(), self.register_load_state_dict_pre_hook(regroup):
+        with (
+            lifecycle.settled(Op.LOAD),
+            uninterrupted(),
+            self.register_load_state_dict_pre_hook(regroup),
+        ):
             before = [param for _, param in listed(live)]
             try:
                 super().load_state_dict(state_dict)
@@ -190,9 +196,10 @@ class MuonAdamW(FusedOptimizer):
                     self.param_groups = live
             for index, (_, param) in enumerate(listed(self.param_groups)):
                 if param is not before[index]:
-                    self._note_replacement(index, param)
+                    lifecycle.params.original_shapes.replace(index, param)
+                    lifecycle.forget(index)
             if sources and sources != list(range(len(live))):
-                self._model_parallel.regroup(sources)
+                lifecycle.params.model_parallel.regroup(sources)
                 saved_groups.regroup_schedulers(self.param_groups, sources, len(live))
 
     def _restore_group(self, live: Group, saved: Group) -> Group:

@@ -44,9 +44,9 @@ class WithScalars(FusedOptimizer):
             return
         wanting = [
             (param, setting, name)
-            for param, setting in zip(params, settings, strict=True)
+            for param, grad, setting in zip(params, update.grads(), settings, strict=True)
             for name in self._scalars
-            if param.grad is not None and name not in state.get(param, ())
+            if grad is not None and name not in state.get(param, ())
         ]
         fresh = {param for param, _, _ in wanting if not state.get(param)}
         try:

@@ -1,6 +1,6 @@
 """Putting state in shared memory, where other processes step it too."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from stepwell.types import Group
 
 
 class Sharing:
-    """What an optimizer whose state is shared must see to before a step.
+    """The record of ``share_memory()``. Pickles name this class, so it keeps its module.
 
     Args:
         early: The positions of the parameters whose state was made only in order to be shared.
@@ -33,15 +33,15 @@ class Sharing:
         self.early, self._started = early, count_tensor(0, torch.float32).share_memory_()
 
     def note_start(self) -> None:
-        """Take the state to belong to a run from now on, in every process."""
+        """Record, for every process, that the state now belongs to a run."""
         self._started.fill_(1)
 
-    def follow_weights(self, follow: Callable[[int], None]) -> None:
-        """Until a run starts, the weights may be loaded or drawn anew, and slots copy them."""
-        if self.early and self._started:
-            self.early = ()
-        for position in self.early:
-            follow(position)
+    def unstarted(self) -> list[int]:
+        """List the early positions, until any process has stepped or loaded.
+
+        Until then the weights may be loaded or drawn anew, and slots that copy them must follow.
+        """
+        return [] if self._started else list(self.early)
 
     def check_covers(self, groups: Sequence[Group], states: Mapping[Any, Any]) -> None:
         for param in (param for group in groups for param in group["params"]):

@@ -142,7 +142,11 @@ def test_a_copy_just_after_a_load_follows_the_mode_of_the_weights(build, duplica
     twin = duplicate(loaded)
     for one in (optimizer, twin):
         one.train()
-    weights = twin._params if isinstance(twin, sw.Optimizer) else twin.param_groups[0]["params"]
+    weights = (
+        twin._lifecycle.params.arrays()
+        if isinstance(twin, sw.Optimizer)
+        else twin.param_groups[0]["params"]
+    )
     assert_equal(list(map(torch.as_tensor, weights)), params)
 
 

@@ -90,7 +90,7 @@ def test_kept_rows_go_on_and_others_start_afresh(recipe, case, tmp_path):
         options = case.options | {"ema_decay": decay}
         table, opt = trained(recipe, dtype=case.dtype, **options)
         unbroken = copy.deepcopy(opt)
-        whole, before = unbroken._params[0], by_rows(opt)
+        whole, before = unbroken._lifecycle.params.arrays()[0], by_rows(opt)
 
         sources, kept, fresh = [4, -1, 0, 4, 2, -1, 1], [0, 2, 3, 4], [1, 5, 6]
         table = table[sources]
@@ -256,7 +256,7 @@ def test_a_refused_call_changes_nothing(call, error, words):
     for one in (opt, unbroken):
         one.step([draw(5, table.shape)])
     assert_same_state(opt, unbroken)
-    assert_same(table, unbroken._params[0])
+    assert_same(table, unbroken._lifecycle.params.arrays()[0])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

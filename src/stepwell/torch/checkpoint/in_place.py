@@ -16,7 +16,7 @@ from torch import Tensor
 from stepwell.formats.noise import SALT
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.torch import compat
-from stepwell.torch.checkpoint.loading import Vetted
+from stepwell.torch.checkpoint.loading import NoCast
 from stepwell.torch.tensors.addresses import address_of
 from stepwell.torch.tensors.framework import TORCH
 from stepwell.torch.tensors.large_state import is_placed_by_user
@@ -59,7 +59,7 @@ def held_arrays(states: Mapping[Any, Any], *, only_shared: bool) -> Held:
 def check_fits(name: str, live: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
     """Refuse a loaded state that cannot be copied into the shared arrays of the live one."""
     for key, old in live.items():
-        new: Any = loaded[key].tensor if isinstance(loaded.get(key), Vetted) else loaded.get(key)
+        new: Any = loaded[key].tensor if isinstance(loaded.get(key), NoCast) else loaded.get(key)
         if new is None and key in VISITS and AVERAGE in loaded:
             continue  # Every row is then as far behind as the whole tensor.
         if key == SALT:

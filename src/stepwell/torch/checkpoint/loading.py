@@ -30,7 +30,7 @@ from stepwell.torch.tensors.framework import TORCH, keeps_scalars
 
 
 @dataclass
-class Vetted:
+class NoCast:
     """Carries a tensor past torch's casts, which leave an unknown object alone."""
 
     tensor: Tensor
@@ -55,7 +55,7 @@ def vet(
     if "step" in saved:
         state["step"] = _copy_of_count(name, saved["step"], param, saved_group)
     if saved.get(SALT) is not None:
-        state[SALT] = Vetted(salt_array(param, read_salt(name, saved[SALT])))
+        state[SALT] = NoCast(salt_array(param, read_salt(name, saved[SALT])))
     steppable = param.is_floating_point() or param.is_complex()
     keys = [key for key in saved if steppable and key in specs and saved[key] is not None]
     for key in saved.keys() - keys:
@@ -71,7 +71,7 @@ def vet(
             value = value.short() if value.shape == param.shape else value  # See settle().
         state[key] = builder.copy(builder.spec(setting, key), what, value)
     builder.convert(setting, state, saved_group)
-    return {k: Vetted(x) if k in specs and x is not None else x for k, x in state.items()}
+    return {k: NoCast(x) if k in specs and x is not None else x for k, x in state.items()}
 
 
 def _copy_of_count(name: str, count: Any, param: Tensor, saved_group: Mapping[str, Any]) -> Any:
@@ -81,7 +81,7 @@ def _copy_of_count(name: str, count: Any, param: Tensor, saved_group: Mapping[st
         torch_casts = saved_group.get("capturable") or saved_group.get("fused")
         if torch_casts and (on_gpu(param) or value >= FLOAT32_STEPS):
             beside = param if keeps_scalars(param) else None
-            return Vetted(update.count_tensor(value, torch.float64, beside))
+            return NoCast(update.count_tensor(value, torch.float64, beside))
     return count.clone() if isinstance(count, Tensor) else count
 
 
@@ -114,7 +114,7 @@ def vet_shard(
     placement = Placement(0, _real_shape(param), split=split)
     state = vet(setting, name, shards.local(param), parts, saved_group, counted, placement)
     for key, value in state.items():
-        if isinstance(value, Vetted) and key in specs:
+        if isinstance(value, NoCast) and key in specs:
             value.tensor = shards.wrap(param, value.tensor, specs[key])
     return state
 
@@ -147,4 +147,4 @@ def decode_averages(states: Mapping[Any, Any]) -> None:
 def unwrap(states: Mapping[Any, Any]) -> None:
     for state in states.values():
         if isinstance(state, dict):
-            state.update({k: v.tensor for k, v in state.items() if isinstance(v, Vetted)})
+            state.update({k: v.tensor for k, v in state.items() if isinstance(v, NoCast)})

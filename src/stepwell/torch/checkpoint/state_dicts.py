@@ -22,13 +22,12 @@ from stepwell.torch.encoded import EncodedState
 from stepwell.torch.groups import label
 from stepwell.torch.interop import callers
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.torch.transient import Transient
 from stepwell.types import Group, State
 
 _MOMENTUM = "momentum_buffer"
 
 
-class GivenOut(Transient):
+class GivenOut:
     """Recognises a plain state dict that torch.distributed.checkpoint has loaded into.
 
     That loads only the keys which the dict has already, and replaces each group's list of

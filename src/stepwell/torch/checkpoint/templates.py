@@ -14,7 +14,11 @@ from stepwell.formats.registry import holds
 from stepwell.torch.distributed import shards
 from stepwell.torch.stepping.update import Update
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.torch.transient import Transient
+
+
+def _stand_in(param: Tensor) -> Tensor:
+    """Return a tensor like the parameter's gradient. Making state reads none of its values."""
+    return param.detach().to(getattr(param, "grad_dtype", None) or param.dtype)
 
 
 def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tensor, dict[str, Any]]:
@@ -23,21 +27,17 @@ def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tenso
     Neither the optimizer nor a weight is changed.
     """
     optimizer, params, live = update.optimizer, update.params, update.optimizer.state
-    grads = [param.grad for param in params]
+    update.stand_ins = [
+        _stand_in(param) if live.get(param) or param.requires_grad else None for param in params
+    ]
     made: defaultdict[Tensor, Any] = defaultdict(
         dict, {p: dict(live[p]) for p in params if p in live}
     )
     try:
         optimizer.state = made
-        for param in params:  # No gradient is read, so each weight stands in for its own.
-            wanted = live.get(param) or param.requires_grad
-            dtype = getattr(param, "grad_dtype", None) or param.dtype
-            param.grad = param.detach().to(dtype) if wanted else None
         make(update)
     finally:
         optimizer.state = live
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
     return {param: state for param, state in made.items() if state}
 
 
@@ -52,7 +52,7 @@ def _version(value: Any) -> Hashable:
     return TORCH.version(shards.local(value)) if isinstance(value, Tensor) else None
 
 
-class Template(Transient):
+class Template:
     """What was added to an optimizer's state so that a checkpoint has places to go.
 
     Attributes:

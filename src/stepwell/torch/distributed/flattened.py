@@ -20,7 +20,7 @@ from stepwell.torch.distributed.model_parallel import has_other_ranks
 _DEEPSPEED = "a wrapper such as DeepSpeed's ZeRO"
 
 
-class Given:
+class OriginalShapes:
     """Records the shapes of the parameters that an optimizer was given, to detect a later swap."""
 
     def __init__(self) -> None:

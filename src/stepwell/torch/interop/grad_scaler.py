@@ -1,7 +1,7 @@
 """The work that ``GradScaler`` leaves to an optimizer with ``fused=True``."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -59,16 +59,24 @@ class ScalingFlag:
 
     The scaler reads it as it begins a step. So that is the moment to clear what it has left behind
     if Ctrl-C landed in its own code, where nothing of ours could catch it.
+
+    Args:
+        joins_other_ranks: Tells whether an optimizer has ``model_parallel``. Such an optimizer
+            makes the offer even without ``fused=True``. Otherwise the scaler would omit the step
+            of a rank whose gradients overflow, and the other ranks would wait for its sums.
     """
+
+    def __init__(self, joins_other_ranks: Callable[[Any], bool]) -> None:
+        self._joins_other_ranks = joins_other_ranks
 
     def __get__(self, optimizer: object, owner: type | None = None) -> bool:
         if optimizer is None:
             return False
-        if SCALING_FLAG not in vars(optimizer):
+        if SCALING_FLAG not in vars(optimizer) and not self._joins_other_ranks(optimizer):
             raise AttributeError(SCALING_FLAG)
         if "found_inf" in vars(optimizer) and _caller() is _SCALER_STEP:
             forget_scale(optimizer)
-        return bool(vars(optimizer)[SCALING_FLAG])
+        return bool(vars(optimizer).get(SCALING_FLAG, True))
 
     def __set__(self, optimizer: object, value: object) -> None:
         vars(optimizer)[SCALING_FLAG] = value

@@ -86,6 +86,14 @@ class _LightningHooks:
 
     package: str
 
+    def setup(self, trainer: Any, *_: object, **__: object) -> None:
+        """Come before the user's callbacks, which may export, average or overwrite the weights."""
+        trainer.callbacks = [self, *(one for one in trainer.callbacks if one is not self)]
+
+    def on_exception(self, trainer: Any, _: object, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt) and trainer.world_size == 1:
+            self.on_train_end(trainer)
+
     def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         if _optimizers_of(trainer):
             _wrap_saves(trainer, "save_checkpoint")
@@ -98,7 +106,8 @@ class _LightningHooks:
         for optimizer in _optimizers_of(trainer):
             optimizer.eval()
 
-    on_validation_start = on_test_start = on_predict_start = on_train_end
+    on_fit_start = on_train_batch_start  # The tuner trains from there, with callbacks of its own.
+    on_train_epoch_end = on_validation_start = on_test_start = on_predict_start = on_train_end
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _lightning_callback, (self.package,)  # Spawned processes get a pickled trainer.

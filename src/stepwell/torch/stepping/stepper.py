@@ -8,16 +8,15 @@ from stepwell.engine.phases import Step
 from stepwell.plan.options import BackendName
 from stepwell.torch import compat
 from stepwell.torch.distributed import shards
-from stepwell.torch.distributed.flattened import Given, refuse_flattened
+from stepwell.torch.distributed.flattened import OriginalShapes, refuse_flattened
 from stepwell.torch.distributed.model_parallel import ModelParallel, has_other_ranks
 from stepwell.torch.distributed.ranks import Partition
 from stepwell.torch.distributed.shard_salts import ShardHashes
 from stepwell.torch.distributed.sharded_steps import Sharding, sums_over_model
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.torch.transient import Transient
 
 
-class Stepper(Transient):
+class Stepper:
     """Takes repeated steps of one list of parameters.
 
     Plain tensors pay nothing for DTensor support. A DTensor fails the engine's replay check, and
@@ -27,7 +26,7 @@ class Stepper(Transient):
         counted: True if each parameter keeps a step count.
         partition: Set if ``ZeroRedundancyOptimizer`` gives other parameters to other ranks.
         parts: The optimizer's ``model_parallel``, if these are all of its parameters.
-        given: The parameters' original shapes, to detect that a wrapper has flattened them.
+        shapes: The parameters' original shapes, to detect that a wrapper has flattened them.
         state_only: True to allocate the state that a step would start from, and take no step.
 
     Attributes:
@@ -41,14 +40,14 @@ class Stepper(Transient):
         counted: bool,
         partition: Partition | None = None,
         parts: ModelParallel | None = None,
-        given: Given | None = None,
+        shapes: OriginalShapes | None = None,
         state_only: bool = False,
     ) -> None:
         self.engine = Engine(TORCH, backend, counted=counted, allow_overlap=True)
         self.shard_hashes = ShardHashes()
         self.cache: dict[type, list[Tensor]] = {}
         self._sharding = Sharding(partition, parts) if partition else None
-        self._parts, self._given, self._state_only = parts, given, state_only
+        self._parts, self._shapes, self._state_only = parts, shapes, state_only
 
     def step(self, owner: Owner, step: Step) -> None:
         """Take a step. On several ranks, an error here cancels the step on all of them."""
@@ -64,7 +63,7 @@ class Stepper(Transient):
             in_parts = self._parts is not None and self._parts.groups
             if not (observed or in_parts) and self.engine.repeat(owner, step):
                 return
-            if wrapper := self._given and self._given.flattener(step.params):
+            if wrapper := self._shapes and self._shapes.flattener(step.params):
                 refuse_flattened(wrapper, owner, step.settings)
                 # The wrapper may step one group at a time, which no replay fits.
                 self.engine.expect_replanning()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter, is_
 from typing import Any
 
@@ -13,6 +14,8 @@ from stepwell.engine.state import apply
 from stepwell.formats.dtypes import FLOAT32_STEPS
 from stepwell.formats.noise import SALT
 from stepwell.jobs.placement import Placement
+from stepwell.lifecycle.params import raw_state
+from stepwell.lifecycle.tables import DeferredTables
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat, encoded
@@ -21,7 +24,6 @@ from stepwell.torch.groups import GroupSettings, label
 from stepwell.torch.interop import callers
 from stepwell.torch.interop.grad_scaler import Scaling
 from stepwell.torch.stepping.stepper import Stepper
-from stepwell.torch.tables.deferring import Tables
 from stepwell.torch.tensors.framework import keeps_scalars
 from stepwell.types import Group
 
@@ -36,6 +38,7 @@ class Update:
         first: The position, in the whole optimizer, of the first of ``params``.
         tables: Those that are deferred, if any.
         scaling: Set if ``GradScaler`` has left its work to the optimizer.
+        stand_ins: Set to be used in place of the parameters' ``grad`` attributes.
     """
 
     optimizer: torch.optim.Optimizer
@@ -44,8 +47,12 @@ class Update:
     params: list[Tensor]
     settings: list[Setting]
     first: int = 0
-    tables: Tables | None = None
+    tables: DeferredTables | None = None
     scaling: Scaling | None = None
+    stand_ins: list[Tensor | None] | None = None
+
+    def grads(self) -> list[Tensor | None]:
+        return self.stand_ins or list(map(_get_grad, self.params))
 
     def states(self) -> list[Any]:
         state, params = self.optimizer.state, self.params
@@ -54,15 +61,14 @@ class Update:
         return list(state.values() if in_order else map(state.get, params))
 
     def run(self) -> None:
-        grads = list(map(_get_grad, self.params))
+        grads = self.grads()
         step = Step(self.params, grads, self.states(), self.settings, options=self.groups.options)
         if self.scaling:
             step.found_inf = self.scaling.found_inf
             step.grads = list(map(self.scaling.widen, grads)) if self.scaling.widened else grads
-        if not self.tables:
-            self.stepper.step(self, step)
-            return
-        with self.tables.stepping(step, self.optimizer.state):
+        if self.tables:
+            self.tables.step(step, self.optimizer.state, partial(self.stepper.step, self))
+        else:
             self.stepper.step(self, step)
 
     def _find(self, index: int) -> tuple[int, Group, int]:
@@ -102,7 +108,10 @@ class Update:
         return hash_local()
 
     def keep(self, index: int, made: dict[str, Any]) -> None:
-        apply(self.optimizer.state[self.params[index]], made)
+        state = self.optimizer.state[self.params[index]]
+        apply(changed := raw_state(state), made)
+        dict.clear(state)  # A deferred table's own methods would catch it up, in mid-step.
+        dict.update(state, changed)
         if SALT in made:
             self.stepper.shard_hashes.by_index.pop(index, None)
         encoded.mark(self.optimizer.state, self.params[index])

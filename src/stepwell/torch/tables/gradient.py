@@ -149,6 +149,10 @@ class TableGradient(Tensor):
         kwargs, first = kwargs or {}, args[0]
         if func is compat.AMP_UNSCALE:
             return _scale(func, [first], *args[1:])
+        if func is compat.FOREACH_ZERO:  # A fused optimizer's zero_grad(set_to_none=False).
+            for gradient in first:
+                gradient.zero_()
+            return None
         if isinstance(first, cls):
             if func in (aten.detach.default, aten.alias.default):
                 return cls(first.shape, first, first.content)

@@ -13,13 +13,21 @@ from typing import Any
 from torch import nn
 
 
+class _LayerReference(weakref.ref[nn.Module]):
+    """A hook's weak reference to its layer. A cycle would keep a large table alive for longer."""
+
+    def __deepcopy__(self, memo: dict[int, nn.Module]) -> "_LayerReference":
+        """Refer to the layer's copy. A parametrized layer copies its attributes, hooks included."""
+        return _LayerReference(memo[id(self())]) if id(self()) in memo else self
+
+
 def _is_hook(value: object) -> bool:
     return isinstance(value, partial) and value.func in _METHODS.values()
 
 
 def install_hooks(layer: nn.Module, catch_up: Callable[[nn.Module], None]) -> None:
     """Give a layer the methods. ``catch_up`` brings a layer's own deferred weights up to date."""
-    reference = weakref.ref(layer)  # A cycle would keep a large table alive until a collection.
+    reference = _LayerReference(layer)
     for name, method in _METHODS.items():
         # TorchScript would try to compile a function, or an instance of a class of ours.
         vars(layer).setdefault(name, partial(method, reference, catch_up))

@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral
+from stepwell.lifecycle.tables import DeferredTable
 from stepwell.torch import compat
 from stepwell.torch.encoded import EncodedState
 from stepwell.torch.interop import callers
@@ -45,98 +46,88 @@ _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 WAS_DEFERRED = "stepwell_was_deferred"
 
 
-class Table:
-    """Connects a weight to its deferral, and catches the deferral up under the optimizer's lock.
+class Table(DeferredTable):
+    """Watches the reads of a deferred weight, which is a :class:`DeferredParameter` meanwhile.
 
     Attributes:
-        weight: The parameter. It is a :class:`DeferredParameter` from :meth:`attach` onwards.
-        busy: True during the table's own step or catch-up, whose reads must not start another.
         layers: The modules that are known to hold the weight.
-        reader: What made the last step dense by being able to read the weight unseen, if anything.
-        steps_with_reader: How many steps in a row have been dense for that reason.
         check_read: If set, it is called before each read of the weight, and may refuse that.
     """
 
-    def __init__(self, deferral: Deferral, access: Access) -> None:
-        self.deferral, self._access = deferral, access
-        self.weight: Any = None
+    def __init__(self, weight: Tensor, deferral: Deferral, access: Access) -> None:
+        super().__init__(weight, deferral, access)
         self.layers = weakref.WeakSet[Module]()
-        self.reader: str | None = None
-        self.steps_with_reader = 0
         self.check_read: Callable[[Tensor], None] | None = None
-        self.busy = self._orphaned = self._was_looked_up = False
+        self._uses = 0  # The reads under way, during which the weight must keep its class.
+        self._orphaned = self._was_looked_up = False
 
-    def attach(self, weight: Any) -> None:
-        """Start to watch a weight's reads, in place of any table that has done so until now."""
+    def attach(self) -> None:
+        """Start to watch the weight's reads, in place of any table that has done so until now."""
+        weight: Any = self.array
         if earlier := table_of(weight):
             earlier.catch_up()
         compat.watch_data_assignments(_catch_up_weight)
-        self.weight, weight.table, weight.__class__ = weight, self, DeferredParameter
+        weight.table, weight.__class__ = self, DeferredParameter
         vars(weight).pop(WAS_DEFERRED, None)
 
     def detach(self) -> None:
         """Make the weight a plain parameter again. It must have caught up."""
-        if table_of(weight := self.weight) is self:
+        if table_of(weight := self.array) is self:
             weight.__class__ = Parameter
             del weight.table
-        self.weight = None
 
     @contextmanager
     def posing_as_plain(self) -> Iterator[None]:
         """Hide a current weight's class from tracers, which refuse unknown classes."""
-        with self._access.lock:
-            if table_of(weight := self.weight) is not self or self.deferral.behind:
+        with self.access.lock:
+            if table_of(weight := self.array) is not self or self.deferral.behind:
                 yield
                 return
+            self._uses += 1
             try:
-                weight.__class__, self.busy = Parameter, True
+                weight.__class__ = Parameter
                 yield
             finally:
-                weight.__class__, self.busy = DeferredParameter, False
+                weight.__class__ = DeferredParameter
+                self._uses -= 1
 
     def add_layer(self, layer: Module) -> None:
+        """Have a module that holds the weight catch it up when it is evaluated or scripted."""
         self.layers.add(layer)
         install_hooks(layer, _catch_up_layer)
 
     def note_lookup(self) -> None:
         """Find the layer of a weight that was deferred without its module, at its first lookup."""
-        if not (self._was_looked_up or self.layers) and self.weight is not None:
-            layer = callers.calling_layer(self.weight)
+        if not (self._was_looked_up or self.layers):
+            layer = callers.calling_layer(self.array)
             if layer is not None:
                 self.add_layer(layer)
         self._was_looked_up = True
 
     def before_read(self, ids: Tensor | None = None) -> None:
         """Get some rows, or by default all, ready for a function of torch's to read."""
-        if (weight := self.weight) is not None:
-            self.deferral.refuse_capture(weight)
-            if self.check_read:
-                self.check_read(weight)
-            self.catch_up(ids)
+        self.deferral.refuse_capture(self.array)
+        if self.check_read:
+            self.check_read(self.array)
+        self.catch_up(ids)
 
     def catch_up(self, ids: Tensor | None = None) -> None:
-        """Bring some rows up to date, or by default all."""
         if self.deferral.behind:
-            with self._access.lock, compat.outside_tracers():
-                if self.busy:
-                    return
+            with self.access.lock, compat.outside_tracers():
+                self._uses += 1
                 try:
-                    self.busy = True
-                    if ids is None:
-                        self.deferral.catch_up()
-                        self._access.overwrites.resample(self.deferral.framework, self.weight)
-                    else:
-                        self.deferral.catch_up_rows(ids)
+                    super().catch_up(ids)
                 finally:
-                    self.finish_work()
+                    self._uses -= 1
+                    if ids is None:
+                        self.update_dispatch()
         if self._orphaned:
             self.release()
 
-    def finish_work(self) -> None:
-        """End a step or a catch-up. While any row is behind, even C++ ops must tell the table."""
-        self.busy = False
-        if table_of(self.weight) is self:
-            compat.set_python_dispatch(self.weight, self.deferral.behind)
+    def update_dispatch(self) -> None:
+        """Have even C++ ops on the weight tell this table, exactly while any row is behind."""
+        if table_of(self.array) is self:
+            compat.set_python_dispatch(self.array, self.deferral.behind)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def release(self) -> None:
@@ -146,15 +137,13 @@ class Table:
         the weight finishes the work.
         """
         self._orphaned = True
-        if self.weight is None or self.busy or torch.compiler.is_compiling():
+        if self._uses or torch.compiler.is_compiling() or self.deferral.is_capturing(self.array):
             return
-        if self.deferral.is_capturing(self.weight):
-            return
-        with self._access.lock:
+        with self.access.lock:
             self._orphaned = False
             self.catch_up()
-            if table_of(self.weight) is self:
-                setattr(self.weight, WAS_DEFERRED, True)
+            if table_of(self.array) is self:
+                setattr(self.array, WAS_DEFERRED, True)
             self.detach()
             for layer in list(self.layers):
                 if not any(map(table_of, layer.parameters(recurse=False))):
@@ -188,6 +177,8 @@ def _deferred_in(value: Any) -> Iterator[DeferredParameter]:
 def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call one of torch's functions, after catching up the rows that it may read."""
     with compat.without_subclasses():
+        if func in BLIND:  # Under torch.compile, these come here too.
+            return func(*args, **kwargs)
         if func in LOOKUPS and _needs_only_rows(args[1], args[0], kwargs.values()):
             # A copy, since a loop may reuse its buffer before the step.
             ids = args[0].to(torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1)
@@ -327,11 +318,6 @@ class DeferredState(EncodedState):
     __setitem__, __delitem__, __repr__ = map(
         _catching_up, ("__setitem__", "__delitem__", "__repr__")
     )
-
-
-def as_it_is(state: dict[str, Any] | None) -> dict[str, Any]:
-    """Copy a parameter's state without catching it up."""
-    return dict(dict.items(state or {}))
 
 
 def unwatched(weight: Tensor) -> Tensor:

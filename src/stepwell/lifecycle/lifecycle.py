@@ -1,0 +1,217 @@
+"""The state of an optimizer between steps, and the one gate through which it is reached."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from threading import get_ident
+from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
+
+from stepwell.engine.engine import Engine
+from stepwell.engine.explain import Explanation, explanation
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.engine.norms import NOT_MONITORED, Norms
+from stepwell.lifecycle import modes, resizing
+from stepwell.lifecycle.access import Access
+from stepwell.lifecycle.averaging import Averaged
+from stepwell.lifecycle.operations import SKIPPED, Op, Precondition
+from stepwell.lifecycle.params import Params, raw_state
+from stepwell.lifecycle.restarted import Restarted
+from stepwell.lifecycle.tables import DeferredTables
+from stepwell.types import Array
+
+P = TypeVar("P", bound=Params)
+Arguments = TypeVarTuple("Arguments")
+
+
+class Template(Protocol):
+    """Placeholders that were added to the state, for a distributed checkpoint to load into."""
+
+    def drop(self, *, if_unused: bool = True) -> None:
+        """Take the placeholders out again. By default they stay if a load has filled any."""
+
+
+class SharedMemory(Protocol):
+    """The record of ``share_memory()``, after which other processes step the same state."""
+
+    def unstarted(self) -> list[int]:
+        """List the positions whose state was made ahead of time, until any process has stepped."""
+
+    def note_start(self) -> None:
+        """Record, for every process, that the state now belongs to a run."""
+
+
+class Lifecycle(Generic[P]):
+    """Everything that an optimizer keeps beside its parameters, hyperparameters and slots.
+
+    Outside a step, code reaches the weights and the state only inside :meth:`settled`.
+
+    Attributes:
+        params: The front end's adapter.
+        access: The lock, and what a deferred table needs to know of this optimizer.
+        engine: The engine that takes ordinary steps. torch makes it at the first one.
+        single_engines: For ``step_in_backward``, an engine for each parameter.
+        stepped_singly: True if the last step ran on those.
+        tables: The deferred tables.
+        restarted: The rows that were restarted since the last step.
+        template: Set while the state holds placeholders for a distributed checkpoint.
+        sharing: Set once the state is in shared memory.
+    """
+
+    def __init__(self, params: P) -> None:
+        self.params, self.access = params, Access()
+        self.engine: Engine | None = None
+        self.single_engines: list[Engine] = []
+        self.stepped_singly = False
+        self.tables, self.restarted = DeferredTables(), Restarted(params, self.access.overwrites)
+        self.template: Template | None = None
+        self.sharing: SharedMemory | None = None
+        # Any operation may leave work for the next step, so each sets this and the step clears it.
+        self._unsettled = True
+
+    @contextmanager
+    def settled(self, op: Op) -> Iterator[None]:
+        """Hold the lock for an operation, after meeting its preconditions in their fixed order."""
+        with self.access.lock:
+            self._unsettled = True
+            self._settle(op)
+            yield
+
+    def _settle(self, op: Op) -> None:
+        skipped, access = SKIPPED.get(op, ()), self.access
+        if Precondition.NOT_SWAPPED not in skipped:
+            access.check_unswapped()
+        if not access.swapped:  # These two compare the state with the trained weights.
+            if Precondition.MODE_KNOWN not in skipped:
+                modes.follow_loaded_weights(self.params, access.overwrites)
+            if Precondition.STARTS_CURRENT not in skipped:
+                self.restarted.follow_weights(self.sharing.unstarted() if self.sharing else [])
+        if Precondition.CAUGHT_UP not in skipped:
+            self.tables.catch_up()
+        if Precondition.NO_TEMPLATE not in skipped and self.template:
+            template, self.template = self.template, None
+            template.drop()
+
+    def step(self, update: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        """Call a function that updates the parameters, while nothing else may use the state."""
+        access = self.access
+        with access.lock:
+            if self._unsettled:
+                self._settle(Op.STEP)
+                self._start_stepping()
+            access.stepping_threads.add(get_ident())
+            if self.params.may_have_modes:
+                with modes.training(self.params, access.overwrites):
+                    update(*arguments)
+            else:
+                update(*arguments)
+
+    def _start_stepping(self) -> None:
+        """End the time in which new slots follow the weights, since a step is about to use them."""
+        self.restarted.clear()
+        if self.sharing:
+            self.sharing.note_start()
+        self._unsettled = False
+
+    def note_load(self, projections: dict[int, float]) -> None:
+        """Record that a checkpoint's state has been installed, inside ``settled(Op.LOAD)``.
+
+        ``projections`` holds what it saved to tell a schedule-free run's mode, by each array's id.
+        """
+        self.restarted.clear()
+        for engine in self._engines():
+            engine.drop_replay()
+        self.access.overwrites.note_load(projections)
+        if self.sharing:
+            self.sharing.note_start()
+
+    def set_mode(self, *, training: bool) -> None:
+        """Put the weights of every schedule-free recipe in train mode or in eval mode."""
+        with self.settled(Op.ASK_MODE):
+            if self.params.modes() - {training}:
+                with self.settled(Op.SWITCH_MODE), uninterrupted():
+                    modes.switch(self.params, self.access.overwrites, training=training)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return a context in which the parameters hold their ``ema_decay`` averages."""
+        return Averaged(self.params, self.access, lambda: self.settled(Op.AVERAGE))
+
+    def reset(self, key: Hashable, rows: object) -> None:
+        """Restart a parameter's state from its present weights, in some rows or in all."""
+        with self.settled(Op.RESET), uninterrupted():
+            position = self.params.positions(key)[0]
+            param, restarted_rows = resizing.reset(self.params, self.tables, position, rows)
+            self.restarted.add(position, param, restarted_rows)
+            self.access.overwrites.accept(self.params.framework, param.array, param.array)
+
+    def replace(self, key: Hashable, new: Array, rows: object) -> None:
+        """Put an array of another height in a parameter's place, with the state of its rows."""
+        with self.settled(Op.REPLACE), uninterrupted():
+            positions = self.params.positions(key)
+            old, sources = resizing.replace(self.params, self.tables, positions, new, rows)
+            self.restarted.renumber(positions[0], old._replace(array=new), sources)
+            self.access.overwrites.accept(self.params.framework, old.array, new)
+            for position in positions:
+                self.forget(position)
+
+    def forget(self, position: int) -> None:
+        """Drop what the engines have cached for a position, which now has another parameter."""
+        self.single_engines = []
+        if self.engine:
+            self.engine.forget(position)
+
+    def _engines(self) -> list[Engine]:
+        return list(filter(None, [self.engine, *self.single_engines]))
+
+    @property
+    def grad_norm(self) -> float | None:
+        return self.engine.grad_norm if self.engine else None
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.engine.skipped_steps if self.engine else 0
+
+    def norms(self) -> list[Norms]:
+        """Return each parameter's norms in the last step, in the parameters' order."""
+        with self.settled(Op.INSPECT):
+            params = self.params.all()
+            if not any(param.setting.plan.guards.monitor for param in params):
+                raise AttributeError(NOT_MONITORED)
+            found = self.engine.norms.read() if self.engine else {}
+            if self.stepped_singly:
+                alone = enumerate(engine.norms.read() for engine in self.single_engines)
+                found = {position: norms[0] for position, norms in alone if norms}
+            return [found.get(position, Norms()) for position in range(len(params))]
+
+    def explain(self) -> Explanation:
+        with self.settled(Op.INSPECT):
+            params, array_type = self.params.all(), self.params.framework.array_type
+            slots = (
+                self.params.local(value)
+                for param in params
+                for name, value in raw_state(param.state).items()
+                if name != "step" and isinstance(value, array_type)
+            )
+            engines = self._engines()
+            found = explanation(
+                frozenset(backend for engine in engines for backend in engine.ran),
+                [summary for engine in engines for summary in engine.summaries],
+                dict.fromkeys(param.setting for param in params),
+                slots,
+                sum(engine.planned_steps for engine in engines),
+            )
+            return found.followed_by(self.tables.describe())
+
+    def for_copy(self) -> dict[str, object]:
+        """Return what a copy or a pickle of the optimizer keeps, inside ``settled(Op.COPY)``.
+
+        Caches are left out, since the copy's first step rebuilds them.
+        """
+        overwrites = self.access.overwrites.export(self.params.framework, self.params.arrays())
+        restarted = self.restarted.export()
+        return {"backend": self.params.backend, "overwrites": overwrites, "restarted": restarted}
+
+    def restore(self, kept: Mapping[str, Any]) -> None:
+        """Take on what :meth:`for_copy` gave. Earlier releases kept fewer of its keys."""
+        self.params.backend = kept.get("backend")
+        self.restarted.restore(kept.get("restarted", ()))
+        if overwrites := kept.get("overwrites"):
+            self.access.overwrites.restore(self.params.arrays(), overwrites)

@@ -1,0 +1,83 @@
+"""``reset`` and ``replace``: restarting a parameter's rows, and changing how many it has.
+
+``restarts.py`` works out the new state. This module makes the checks, and installs the result.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepwell.engine.state import StateBuilder
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import computing
+from stepwell.jobs.job import describe
+from stepwell.lifecycle.params import Param, Params, raw_state
+from stepwell.lifecycle.restarts import FRESH, Restart, check_replacement, height_of, read_rows
+from stepwell.lifecycle.tables import DeferredTables
+from stepwell.types import Array
+
+
+def restart_of(params: Params, param: Param) -> Restart:
+    """Return the object that edits this process's part of a parameter's state."""
+    framework, weights = params.framework, params.local(param.array)
+    builder = StateBuilder(
+        framework, param.label, weights, describe(framework, weights, param.label)
+    )
+    state = {key: params.local(value) for key, value in raw_state(param.state).items()}
+    return Restart(builder, param.setting, state)
+
+
+def beside(params: Params, param: Param, rows: np.ndarray) -> Array:
+    """Return row numbers as an int64 array of the parameter's library, on its device."""
+    framework, weights = params.framework, params.local(param.array)
+    with computing(framework, weights, framework.describe(weights)):
+        return namespace.convert(rows, "int64", weights)
+
+
+def reset(
+    params: Params, tables: DeferredTables, position: int, rows: object
+) -> tuple[Param, np.ndarray | None]:
+    """Restart some rows of a parameter's state, or all for ``None``. Returns it and those rows."""
+    param, checked = params.all()[position], None
+    if rows is not None:
+        params.check_whole(position, "reset with rows")
+        checked = read_rows(param.label, params.to_host(rows), height_of(param.label, param.array))
+    if table := tables.of(param.array):
+        table.catch_up(None if checked is None else beside(params, param, checked))
+    if changes := restart_of(params, param).reset(checked):
+        params.keep(position, changes)
+    return param, checked
+
+
+def replace(
+    params: Params, tables: DeferredTables, positions: Sequence[int], new: Array, rows: object
+) -> tuple[Param, np.ndarray]:
+    """Put an array in a parameter's place.
+
+    Returns the old parameter, and for each new row the old one that it continues, or ``FRESH``.
+    """
+    param, framework = params.all()[positions[0]], params.framework
+    old, label, rows = param.array, param.label, params.to_host(rows)
+    params.check_whole(positions[0], "replace")
+    params.check_replacement(positions[0], new)
+    if new is not old and any(new is array for array in params.arrays()):
+        raise ValueError(f"the replacement of {label} is a parameter of this optimizer already")
+    if table := tables.of(old):
+        table.before_replacement(new)
+    check_replacement(
+        label,
+        describe(framework, params.local(old), label),
+        describe(framework, params.local(new), f"the replacement of {label}"),
+    )
+    restart = restart_of(params, param._replace(array=new))
+    # A parameter that was resized in place no longer shows how tall it was.
+    height = len(old) if old.ndim and new is not old else restart.height()
+    state = restart.moved(rows, height)
+    if rows is None:
+        sources = np.arange(len(new) if new.ndim else 0)
+        sources[height or 0 :] = FRESH
+    else:
+        sources = read_rows(label, rows, height, or_fresh=True)
+    params.put(positions, new, state)
+    tables.move(old, new)
+    return param, sources

@@ -1,0 +1,69 @@
+"""The steps that come before and after torch's own ``state_dict`` and ``load_state_dict``."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from stepwell.lifecycle.projections import PROJECTION, with_projection
+from stepwell.plan.options import OPTIONS
+from stepwell.rules.recipe import Recipe
+from stepwell.torch.arguments import plain_values
+from stepwell.torch.checkpoint import earlier_layouts, in_place, loading, manifests, state_dicts
+from stepwell.torch.checkpoint.templates import Template
+from stepwell.torch.lifecycle import TorchLifecycle
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.types import Group, State
+
+
+def finish_state_dict(
+    lifecycle: TorchLifecycle,
+    state_dict: dict[str, Any],
+    template: Template | None,
+    saved: Callable[[State], State],
+    recipe_of: Callable[[Group], Recipe],
+) -> None:
+    """Turn the dict that torch has made of the live state into a checkpoint.
+
+    Args:
+        lifecycle: The optimizer's.
+        state_dict: The dict, which is changed in place.
+        template: Set if torch.distributed.checkpoint has asked for the dict.
+        saved: Returns one parameter's state as the optimizer's class wants it saved.
+        recipe_of: Returns a group's recipe. Its hyperparameters are not checked here, so that a
+            run can still be saved after a bad value has stopped it.
+    """
+    params, states = lifecycle.params, state_dict["state"]
+    live_groups = params.reference().param_groups
+    if lifecycle.access.stepped_elsewhere:
+        states = state_dict["state"] = state_dicts.snapshot(states)
+    state_dicts.settle(states, saved, distributed=template is not None)
+    in_place.lend(states)
+    if template:
+        manifests.attach(live_groups, state_dict, template.unstepped, counted=lifecycle.counted)
+        earlier_layouts.adapt_on_load(state_dict, params.read_groups().of_groups)
+    for live, group in zip(live_groups, state_dict["param_groups"], strict=True):
+        recipe = recipe_of(live)
+        # A scheduler may have set NumPy numbers, which torch.load would refuse.
+        group |= plain_values(group, [*recipe.hyperparams, *OPTIONS, "initial_lr"])
+        # ZeRO's ranks must agree on the mode, and a distributed checkpoint takes no further key.
+        if recipe.rule.evaluation and not (template or params.partition):
+            for key, param in zip(group["params"], live["params"], strict=True):
+                if key in states:
+                    states[key] = with_projection(TORCH, recipe.rule, param, states[key])
+    lifecycle.given_out = None if template else state_dicts.GivenOut(state_dict)
+
+
+def finish_load(lifecycle: TorchLifecycle, held: in_place.Held) -> None:
+    """Move the state that torch has installed into ``held``, the tensors from before the load."""
+    states = lifecycle.params.reference().state
+    loading.unwrap(states)  # For a subclass whose __setstate__ does not call ours.
+    in_place.put_back(states, held)
+    lifecycle.state_has_twin = False
+    projections = {
+        id(param): float(state.pop(PROJECTION))
+        for param, state in states.items()
+        if isinstance(param, Tensor) and PROJECTION in state
+    }
+    if states:  # Accelerate loads a new optimizer's own empty state, which starts no run.
+        lifecycle.note_load(projections)

@@ -1,0 +1,178 @@
+"""What a torch optimizer's lifecycle does beyond an array optimizer's.
+
+That is the two kinds of step, choosing deferred tables, the placeholders that a distributed
+checkpoint loads into, and putting the state in shared memory.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.engine.interrupts import uninterrupted
+from stepwell.lifecycle.lifecycle import Lifecycle
+from stepwell.lifecycle.operations import Op
+from stepwell.torch import compat, encoded, sharing
+from stepwell.torch.checkpoint import manifests
+from stepwell.torch.checkpoint.state_dicts import GivenOut
+from stepwell.torch.checkpoint.templates import Template, starting_state
+from stepwell.torch.distributed.model_parallel import ModelParallel
+from stepwell.torch.distributed.ranks import Partition
+from stepwell.torch.interop import callers
+from stepwell.torch.interop.grad_scaler import is_scaled, unscaled
+from stepwell.torch.params import TorchParams
+from stepwell.torch.stepping.backward import ALREADY_STEPPED, step_in_backward
+from stepwell.torch.stepping.stepper import Stepper
+from stepwell.torch.stepping.update import Update
+from stepwell.torch.tables.deferring import defer_weights
+from stepwell.types import State
+
+Run = Callable[[Update], None]  # An optimizer's `_run`, through which its class sees each update.
+
+
+class TorchLifecycle(Lifecycle[TorchParams]):
+    """The one private attribute of every stepwell optimizer for torch.
+
+    Args:
+        params: The adapter over the optimizer's groups and state.
+        counted: Whether each parameter's state has a ``"step"``.
+
+    Attributes:
+        is_built: False until the optimizer's constructor has added its groups and options.
+        given_out: Recognises the last plain state dict, if a distributed load fills it.
+        state_has_twin: True if ``copy.copy`` has given another optimizer the same state tensors.
+    """
+
+    sharing: sharing.Sharing | None
+
+    def __init__(self, params: TorchParams, *, counted: bool) -> None:
+        super().__init__(params)
+        self.counted, self.is_built, self.state_has_twin = counted, False, False
+        self.given_out: GivenOut | None = None
+        self._stepper: Stepper | None = None
+        self._single_steppers: list[Stepper] = []
+        self._has_warned_of_frozen = False
+
+    def _new_stepper(
+        self, partition: Partition | None = None, parts: ModelParallel | None = None
+    ) -> Stepper:
+        backend, shapes = self.params.backend, self.params.original_shapes
+        return Stepper(
+            backend, counted=self.counted, partition=partition, parts=parts, shapes=shapes
+        )
+
+    def _update_of_all(self, stepper: Stepper) -> Update:
+        params, groups = self.params, self.params.read_groups()
+        return Update(params.reference(), groups, stepper, params.arrays(), groups.settings)
+
+    def _next_update(self) -> Update:
+        """Return the next step of all parameters. If a setting is bad, tell the other ranks."""
+        params = self.params
+        if self.sharing:
+            self.sharing.check_covers(params.reference().param_groups, params.reference().state)
+        if self._stepper is None:
+            params.partition = callers.confirmed(params.partition, params.reference())
+            self._stepper = self._new_stepper(params.partition, params.model_parallel)
+            self.engine = self._stepper.engine
+        try:
+            update = self._update_of_all(self._stepper)
+        except Exception as error:
+            self._stepper.fail(error)
+            raise
+        update.tables = self.tables
+        return update
+
+    def update_from_gradients(self, run: Run) -> None:
+        """Update the parameters from their ``grad`` attributes. Pass this to :meth:`step`."""
+        update = self._next_update()
+        if self.stepped_singly:
+            if all(param.grad is None for param in update.params):
+                raise RuntimeError(ALREADY_STEPPED)
+            self.stepped_singly = False
+        if is_scaled(update.optimizer):
+            with uninterrupted(), unscaled(update.optimizer, update.params) as update.scaling:
+                run(update)
+        else:
+            run(update)
+        if not (update.stepper.engine.ran or self._has_warned_of_frozen):
+            self._warn_if_frozen(update.params)
+
+    def _warn_if_frozen(self, weights: Sequence[Tensor]) -> None:
+        """Warn of a step that could train nothing, as after a model has been given adapters."""
+        has_whole_model = not (self.params.partition or self.params.model_parallel.groups)
+        frozen = all(isinstance(p, torch.nn.Parameter) and not p.requires_grad for p in weights)
+        if weights and has_whole_model and frozen and all(p.grad is None for p in weights):
+            self._has_warned_of_frozen = True
+            warnings.warn(
+                "stepwell: this step trained nothing, because all of the optimizer's parameters "
+                "are frozen. If the model was given adapters such as LoRA's after the optimizer "
+                "was built, build the optimizer again. Under Trainer, pass "
+                "optimizer_cls_and_kwargs in place of optimizers",
+                stacklevel=1,
+            )
+
+    def update_in_backward(self, loss: Tensor, run: Run) -> None:
+        """Update each parameter as the backward pass reaches it. Pass this to :meth:`step`."""
+        update = self._next_update()
+        kept = self._single_steppers[: min(len(self.single_engines), len(update.params))]
+        self._single_steppers = kept + [self._new_stepper() for _ in update.params[len(kept) :]]
+        self.single_engines = [stepper.engine for stepper in self._single_steppers]
+        step_in_backward(loss, update, self._single_steppers, run, self.access)
+        self.stepped_singly = True
+        compat.note_step(update.optimizer)
+
+    def defer(self, tables: torch.nn.Module | Tensor | Iterable[Tensor]) -> None:
+        with self.settled(Op.DEFER):
+            defer_weights(tables, self.params, self.tables, self.access)
+
+    def _starting_state(self, run: Run) -> dict[Tensor, State]:
+        """Return the state that the next step would start from, without taking that step."""
+        stepper = Stepper(None, counted=self.counted, state_only=True)
+        return starting_state(self._update_of_all(stepper), run)
+
+    def add_template(self, run: Run) -> Template:
+        """Make state for a distributed checkpoint to load into, while settled for ``TEMPLATE``."""
+        optimizer = self.params.reference()
+        made = manifests.without_lone_counts(
+            optimizer.param_groups, self._starting_state(run), counted=self.counted
+        )
+        self.template = template = Template(optimizer.state, made)
+        return template
+
+    def share_memory(self, run: Run, *, counts: bool) -> None:
+        """Make the whole state now, in shared memory, with the step counts if ``counts``."""
+        with self.settled(Op.SHARE):
+            params, states = self.params.all(), self.params.reference().state
+            for label, param, state, setting in params:
+                sharing.check_shareable(label, param, setting, state or {})
+            made, early = (
+                self._starting_state(run),
+                self.sharing.unstarted() if self.sharing else [],
+            )
+            for position, (label, param, state, _) in enumerate(params):
+                if param in made:
+                    made[param] = sharing.shared(label, param, made[param], counts=counts)
+                    if not state:
+                        early.append(position)
+            for param in self.params.arrays():
+                if param.requires_grad or param in made:
+                    states[param] = made.get(param, {})  # An empty dict shows that it is covered.
+                    encoded.mark(states, param)
+            self.sharing = sharing.Sharing(early)
+
+    def for_copy(self) -> dict[str, object]:
+        parts = self.params.model_parallel
+        parts.read(self.params.reference().param_groups)  # In case a group was given it just now.
+        return super().for_copy() | {"sharing": self.sharing, "model_parallel": parts}
+
+    def restore(self, kept: Mapping[str, Any]) -> None:
+        super().restore(kept)
+        self.sharing, self.is_built = kept.get("sharing"), True
+        self.params.model_parallel = ModelParallel.restored(kept.get("model_parallel"))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Become what :meth:`for_copy` returns, if a subclass pickles all of its attributes."""
+        with self.settled(Op.COPY):
+            return dict, (self.for_copy(),)

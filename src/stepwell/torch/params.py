@@ -1,0 +1,169 @@
+"""A torch optimizer's parameters, as its lifecycle needs them."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from stepwell.engine.owner import Owner
+from stepwell.engine.phases import Step
+from stepwell.engine.state import Changes, apply
+from stepwell.jobs.arrays import Framework
+from stepwell.lifecycle.modes import MODE, has_modes
+from stepwell.lifecycle.params import Param, raw_state
+from stepwell.plan.options import BackendName
+from stepwell.rules.recipe import Recipe
+from stepwell.torch import encoded
+from stepwell.torch.distributed import shards
+from stepwell.torch.distributed.flattened import OriginalShapes
+from stepwell.torch.distributed.model_parallel import ModelParallel
+from stepwell.torch.distributed.ranks import Partition
+from stepwell.torch.groups import GroupReader, GroupSettings, listed
+from stepwell.torch.interop import callers
+from stepwell.torch.stepping.stepper import Stepper
+from stepwell.torch.tables.parameter import unwatched
+from stepwell.torch.tensors.framework import TORCH
+from stepwell.types import Array, Group, GroupView, State
+
+
+class ReadsGroups(Protocol):
+    """An optimizer whose class says which recipe and hyperparameters each group has."""
+
+    param_groups: list[Group]
+    defaults: Group
+    state: dict[Tensor, State]
+
+    def _recipe_of(self, group: Group) -> Recipe: ...
+
+    def _hyperparams_of(self, group: Group) -> GroupView: ...
+
+
+class TorchParams:
+    """Implements the lifecycle's ``Params`` over an optimizer's ``param_groups`` and ``state``.
+
+    Attributes:
+        reference: The optimizer. A strong reference would keep its state alive until a collection.
+        reader: Turns the groups into settings, and remembers the last ones.
+        original_shapes: The shapes that the optimizer was given, which show a wrapper's stand-ins.
+        model_parallel: The ranks that hold other parts of the model.
+        partition: Set if ``ZeroRedundancyOptimizer`` built this optimizer.
+    """
+
+    framework: Framework = TORCH
+
+    def __init__(self, optimizer: torch.optim.Optimizer, *, may_have_modes: bool) -> None:
+        self.reference: Callable[[], Array] = weakref.ref(optimizer)
+        self.may_have_modes = may_have_modes
+        self.backend: BackendName | None = None
+        self.reader, self.original_shapes = GroupReader(), OriginalShapes()
+        self.model_parallel = ModelParallel()
+        self.partition: Partition | None = None
+
+    def read_groups(self) -> GroupSettings:
+        """Read and check every group's hyperparameters, unless all are as they last were."""
+        optimizer: ReadsGroups = self.reference()
+        groups = optimizer.param_groups
+        if known := self.reader.unchanged(groups):
+            return known
+        self.model_parallel.read(groups)
+        return self.reader.read(
+            groups,
+            list(map(optimizer._recipe_of, groups)),  # noqa: SLF001
+            list(map(optimizer._hyperparams_of, groups)),  # noqa: SLF001
+            differentiable=bool(optimizer.defaults.get("differentiable")),
+        )
+
+    def all(self) -> list[Param]:
+        optimizer: ReadsGroups = self.reference()
+        pairs = zip(listed(optimizer.param_groups), self.read_groups().settings, strict=True)
+        return [Param(name, p, optimizer.state.get(p), setting) for (name, p), setting in pairs]
+
+    def arrays(self) -> list[Tensor]:
+        return list(chain.from_iterable(g["params"] for g in self.reference().param_groups))
+
+    def positions(self, key: Hashable) -> list[int]:
+        if found := [position for position, param in enumerate(self.arrays()) if param is key]:
+            return found
+        raise ValueError("the tensor is not a parameter of this optimizer")
+
+    def local(self, array: Array) -> Array:
+        return shards.local(unwatched(array))
+
+    def to_host(self, rows: object) -> object:
+        return rows.detach().cpu().numpy() if isinstance(rows, Tensor) else rows
+
+    def keep(self, position: int, changes: Changes) -> None:
+        apply(self.reference().state[self.arrays()[position]], changes)
+
+    def check_whole(self, position: int, action: str) -> None:
+        label, param, _, _ = self.all()[position]
+        if shards.is_dtensor(param):
+            raise ValueError(f"{action} needs all the rows of {label}, but it is a DTensor")
+        if wrapper := self.original_shapes.flattener(self.arrays()):
+            raise ValueError(
+                f"{action} needs all the rows of {label}, but {wrapper} has flattened it"
+            )
+
+    def check_replacement(self, position: int, new: Array) -> None:
+        label, _, state, setting = self.all()[position]
+        name = f"the replacement of {label}"
+        if self.partition:
+            raise ValueError("ZeroRedundancyOptimizer would not know of the replacement")
+        if not isinstance(new, Tensor) or shards.is_dtensor(new):
+            raise TypeError(f"{name} is a {type(new).__name__}, not a plain tensor")
+        if not (new.is_leaf or new.retains_grad or setting.differentiable):
+            raise ValueError(f"{name} is not a leaf; wrap it in torch.nn.Parameter")
+        if any(map(TORCH.is_shared, raw_state(state).values())):
+            raise ValueError(
+                f"the state of {label} is in shared memory, and other processes would go on "
+                "with the old one"
+            )
+
+    def put(self, positions: Sequence[int], new: Array, state: State) -> None:
+        optimizer: ReadsGroups = self.reference()
+        old, states = self.arrays()[positions[0]], optimizer.state
+        for group in optimizer.param_groups:
+            group["params"][:] = [new if param is old else param for param in group["params"]]
+        items = [(new, state) if key is old else (key, held) for key, held in states.items()]
+        states.clear()  # A step is quickest while the states are in the parameters' order.
+        states.update(items)
+        if new in states:
+            encoded.mark(states, new)
+        for position in positions:
+            self.original_shapes.replace(position, new)
+
+    def schedule_free_groups(self) -> list[Group]:
+        optimizer: ReadsGroups = self.reference()
+        recipe_of = optimizer._recipe_of  # noqa: SLF001
+        return [group for group in optimizer.param_groups if has_modes(recipe_of(group))]
+
+    def modes(self) -> set[bool]:
+        return {bool(group[MODE]) for group in self.schedule_free_groups()}
+
+    def schedule_free_arrays(self) -> list[Tensor]:
+        return [param for group in self.schedule_free_groups() for param in group["params"]]
+
+    def change_modes(self, change: Callable[[bool], bool]) -> None:
+        for group in self.schedule_free_groups():
+            group[MODE] = change(bool(group[MODE]))
+        if self.partition:
+            callers.publish_groups(self.partition)
+
+    def update_without_counting(self, owner: Owner, step: Step) -> None:
+        Stepper(self.backend, counted=False).step(owner, step)
+
+    def other_ranks_arrays(self) -> Sequence[Tensor]:
+        return callers.all_parameters(self.partition) if self.partition else ()
+
+    def check_reaches_model(self, arrays: Sequence[Tensor], action: str) -> None:
+        self.original_shapes.check_swappable(arrays, action)
+
+    def before_weights_change(self, arrays: Sequence[Tensor]) -> None:
+        shards.discard_gathered(arrays)
+
+    def after_weights_change(self) -> None:
+        if self.partition:
+            callers.publish_weights(self.partition)

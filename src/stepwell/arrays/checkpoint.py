@@ -1,6 +1,6 @@
-"""An array optimizer's state as plain data, and back again with every value checked."""
+"""Exports an array optimizer's state as plain data, and validates such data when loading it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,33 +10,35 @@ from stepwell.jobs.arrays import computing
 from stepwell.lifecycle.projections import PROJECTION, with_projection
 from stepwell.plan.options import OPTIONS, STORAGE, clean_option
 from stepwell.rules.matched_muon import saved_layout
+from stepwell.types import Group, GroupView, State, StateView
 
 FORMAT_VERSION = 1
 
 
-def _numbers(entry: Entry, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Read any hyperparameter that is on a GPU."""
+def _on_host(entry: Entry, values: GroupView) -> Group:
+    """Return the values with each hyperparameter as a Python value, even one on a GPU."""
     return {k: v if k in OPTIONS else entry.recipe.clean(k, v) for k, v in values.items()}
 
 
 def export(entries: Sequence[Entry]) -> dict[str, Any]:
-    """Return a checkpoint that refers to the live slots."""
+    """Return a checkpoint whose arrays are the live optimizer state, not copies."""
     return {
         "format_version": FORMAT_VERSION,
         "params": {
             entry.key: {
                 "recipe": entry.recipe.name,
                 "shape": entry.param.shape,
-                "hyperparams": _numbers(entry, entry.inherited),
-                "overrides": _numbers(entry, entry.overrides),
+                "hyperparams": _on_host(entry, entry.inherited),
+                "overrides": _on_host(entry, entry.overrides),
             }
             for entry in entries
         },
-        "state": {entry.key: _stored(entry, entry.state) for entry in entries},
+        "state": {entry.key: _as_saved(entry, entry.state) for entry in entries},
     }
 
 
-def _stored(entry: Entry, state: dict[str, Any]) -> dict[str, Any]:
+def _as_saved(entry: Entry, state: State) -> State:
+    """Return a parameter's state as it is saved: an int step count, and any projection added."""
     state = with_projection(entry.framework, entry.recipe.rule, entry.param, state)
     return {name: int(value) if name == "step" else value for name, value in state.items()}
 
@@ -49,7 +51,7 @@ def check_version(version: object) -> None:
 
 
 def restore(entries: Sequence[Entry], checkpoint: Mapping[str, Any]) -> list[Entry]:
-    """Return new entries that hold a checkpoint's content. Nothing given is changed."""
+    """Validate a checkpoint and return new entries with its content. No argument is changed."""
     if not isinstance(checkpoint, Mapping) or "format_version" not in checkpoint:
         raise ValueError("it is not the state of a stepwell.Optimizer")
     check_version(checkpoint["format_version"])
@@ -62,14 +64,17 @@ def restore(entries: Sequence[Entry], checkpoint: Mapping[str, Any]) -> list[Ent
             raise ValueError(f"it lacks parameter {min(lacking)}")
         if extra := (params.keys() | states.keys()) - keys:
             raise ValueError(f"it has parameter {min(extra)}, which the optimizer lacks")
-        shared: dict[Any, dict[str, Any]] = {}
+        shared: dict[Hashable, Group] = {}
         return [_restore(e, params[str(e.key)], states[str(e.key)], shared) for e in entries]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"its content is malformed: {error}") from error
 
 
 def projections(entries: Sequence[Entry], checkpoint: Mapping[str, Any]) -> dict[int, float]:
-    """Return those of a checkpoint that :func:`restore` has taken, by each parameter's ``id``."""
+    """Return a validated checkpoint's projections, by the ``id`` of each parameter.
+
+    A projection tells whether schedule-free weights were saved in train mode or in eval mode.
+    """
     states = {str(key): value for key, value in checkpoint["state"].items()}
     found = ((entry, states[str(entry.key)].get(PROJECTION)) for entry in entries)
     return {id(entry.param): float(value) for entry, value in found if value is not None}
@@ -78,14 +83,14 @@ def projections(entries: Sequence[Entry], checkpoint: Mapping[str, Any]) -> dict
 def _restore(
     live: Entry,
     saved: Mapping[str, Any],
-    state: Mapping[str, Any],
-    shared: dict[Any, dict[str, Any]],
+    state: StateView,
+    shared: dict[Hashable, Group],
 ) -> Entry:
     if saved["recipe"] != live.recipe.name:
         raise ValueError(f"{live.label} was saved by {saved['recipe']}, not by {live.recipe.name}")
     if (shape := tuple(saved["shape"])) != live.param.shape:
         raise ValueError(f"{live.label} was saved with shape {shape}, but has {live.param.shape}")
-    inherited = _numbers(live, live.inherited)
+    inherited = _on_host(live, live.inherited)
     for name, value in saved["hyperparams"].items():
         if name in STORAGE and inherited[name] is not None:
             continue
@@ -105,7 +110,7 @@ def _restore(
         inherited=shared.setdefault((live.recipe, *inherited.items()), inherited),
         overrides={name: live.clean(name, value) for name, value in overrides.items()},
     )
-    # By the loaded hyperparameters, which may decide a slot's shape.
+    # Validate the state against the loaded hyperparameters, which may decide a slot's shape.
     entry.state = {k: entry.clean_state(k, value) for k, value in state.items() if k != PROJECTION}
     check_complete(entry.setting(), entry.label, entry.state, counted=True)
     entry.builder.convert(entry.setting(), entry.state, saved["hyperparams"] | saved["overrides"])
@@ -113,7 +118,10 @@ def _restore(
 
 
 def reuse_arrays(live: Entry, loaded: Entry) -> None:
-    """Copy a restored entry's state into the live arrays that it fits, and have it hold those."""
+    """Copy loaded slots into the live arrays of the same shape and dtype.
+
+    ``loaded`` then holds those arrays, so a load does not move the state in memory.
+    """
     for name, new in loaded.state.items():
         old = live.state.get(name)
         # Scalars are left out, since parameters may share one.

@@ -1,11 +1,11 @@
-"""CuPy, as the engine sees it. Whatever is not a CuPy array is left to NumPy."""
+"""The engine's adapter for CuPy arrays. Any other array is handled by the NumPy adapter."""
 
 import functools
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -14,13 +14,17 @@ from stepwell.engine.rows import Rows
 from stepwell.graph.levels import Level
 from stepwell.jobs.arrays import Buffer, Device, Sample, Samples, Sparse, sample_stride
 from stepwell.plan.storage import SCALAR, ArraySpec
+from stepwell.types import Array
 
 _get_address = attrgetter("data.ptr")
 _get_form = attrgetter("dtype", "shape", "strides", "data.device_id")
 
 
-def framework_of(arrays: Iterable[Any]) -> NumPy:
-    """Choose the framework for some arrays. Whoever holds a CuPy array has imported CuPy."""
+def framework_of(arrays: Iterable[object]) -> NumPy:
+    """Return the CuPy adapter if any of the arrays is a CuPy array, and otherwise NumPy's.
+
+    CuPy is never imported here: a caller that has a CuPy array has imported CuPy already.
+    """
     cupy = sys.modules.get("cupy")
     if cupy is not None and any(isinstance(array, cupy.ndarray) for array in arrays):
         return _framework(cupy)
@@ -28,14 +32,17 @@ def framework_of(arrays: Iterable[Any]) -> NumPy:
 
 
 class Gpu(Host):
-    captures_ops = False  # The pool would lend their temporaries to others afterwards.
+    """One GPU, as the CUDA back end uses it through CuPy."""
 
-    def __init__(self, cupy: Any, number: int) -> None:
+    # A CUDA graph cannot capture CuPy's ops: the memory pool would reuse their temporaries later.
+    captures_ops = False
+
+    def __init__(self, cupy: ModuleType, number: int) -> None:
         self._xp, self._number, self.name = cupy, number, f"cuda:{number}"
         self.platform = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 
-    def current(self) -> AbstractContextManager[Any]:
-        device: AbstractContextManager[Any] = self._xp.cuda.Device(self._number)
+    def current(self) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self._xp.cuda.Device(self._number)
         return device
 
     def stream(self) -> int:
@@ -47,13 +54,13 @@ class Gpu(Host):
         # The default stream is never captured, and asking it during another's capture is an error.
         return bool(self.stream() and self._xp.cuda.get_current_stream().is_capturing())
 
-    def pinned(self, words: int) -> Any:
+    def pinned(self, words: int) -> np.ndarray:
         return np.frombuffer(self._xp.cuda.alloc_pinned_memory(8 * words), np.int64, words)
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
-    def bring(self, array: Any) -> Any:
+    def bring(self, array: Array) -> Array:
         if array.device.id == self._number:
             return array
         cupy = self._xp
@@ -65,43 +72,47 @@ class Gpu(Host):
         copy.data.copy_from_device_async(array.data, array.nbytes, here)
         copied = here.record()
         with array.device:
-            there.wait_event(copied)  # Or its next step could overwrite the array too soon.
+            # Otherwise the other GPU's next step could overwrite the array before it is copied.
+            there.wait_event(copied)
         return copy
 
     def wait(self) -> None:
         self._xp.cuda.Device(self._number).synchronize()
 
-    def read(self, array: Any) -> Any:
+    def read(self, array: Array) -> Array:
         return array.get()
 
 
 class CuPy(NumPy):
-    def __init__(self, cupy: Any) -> None:
+    """Implements the engine's ``Framework`` for CuPy arrays, which may be mixed with NumPy's."""
+
+    def __init__(self, cupy: ModuleType) -> None:
         self._cupy, self.array_type = cupy, (np.ndarray, cupy.ndarray)
         self._gpu = functools.cache(functools.partial(Gpu, cupy))
-        self._zeros: dict[Hashable, Any] = {}  # Never freed, since a graph may read them.
+        # Never freed, since a captured CUDA graph may read these arrays.
+        self._zeros: dict[Hashable, Array] = {}
 
-    def _owns(self, value: Any) -> bool:
+    def _is_cupy(self, value: object) -> bool:
         return isinstance(value, self._cupy.ndarray)
 
-    def describe(self, array: Any) -> Buffer:
-        if not self._owns(array):
+    def describe(self, array: Array) -> Buffer:
+        if not self._is_cupy(array):
             return super().describe(array)
         name = self.device(array).name
         return Buffer(array.dtype.name, array.shape, array.strides, array.data.ptr, True, name)
 
-    def device(self, array: Any) -> Device:
-        return self._gpu(array.device.id) if self._owns(array) else super().device(array)
+    def device(self, array: Array) -> Device:
+        return self._gpu(array.device.id) if self._is_cupy(array) else super().device(array)
 
-    def gradient(self, value: Any, param: Any) -> Any:
+    def gradient(self, value: object, param: Array) -> Array:
         if not isinstance(value, Rows):
-            return value if self._owns(value) else super().gradient(value, param)
-        if not self._owns(value.values):
+            return value if self._is_cupy(value) else super().gradient(value, param)
+        if not self._is_cupy(value.values):
             return super().gradient(Rows(to_host(value.ids), value.values), param)
         cupy, values = self._cupy, value.values
-        ids: Any = value.ids if self._owns(value.ids) else np.asarray(value.ids)
+        ids: Array = value.ids if self._is_cupy(value.ids) else np.asarray(value.ids)
         check_rows(ids, values, param.shape)
-        if self._owns(ids) and ids.device.id != values.device.id:
+        if self._is_cupy(ids) and ids.device.id != values.device.id:
             raise ValueError(f"has row numbers on cuda:{ids.device.id}, apart from their values")
         with values.device:
             return Sparse(
@@ -110,33 +121,37 @@ class CuPy(NumPy):
                 param.shape[:1],
             )
 
-    def rows(self, ids: Any, param: Any) -> Any:
-        """Those on the GPU are checked there, and only if the table is behind."""
-        if not self._owns(param):
+    def rows(self, ids: Array, param: Array) -> Array:
+        """Return row numbers as contiguous int64, on the parameter's device.
+
+        Row numbers that are already on a GPU are not range-checked here. The catch-up kernel checks
+        them, and runs only if the table is deferred and behind.
+        """
+        if not self._is_cupy(param):
             return super().rows(to_host(ids), param)
-        if self._owns(ids) and ids.dtype.kind not in "iu":
+        if self._is_cupy(ids) and ids.dtype.kind not in "iu":
             raise TypeError(f"has row numbers of dtype {ids.dtype}, not integers")
         with param.device:
-            given = ids if self._owns(ids) else self._cupy.asarray(super().rows(ids, param))
+            given = ids if self._is_cupy(ids) else self._cupy.asarray(super().rows(ids, param))
             return self._cupy.ascontiguousarray(given, np.int64).reshape(given.shape)
 
-    def listed_rows(self, index: Any, param: Any) -> Any:
-        if not self._owns(param):
+    def listed_rows(self, index: Array, param: Array) -> Array:
+        if not self._is_cupy(param):
             return super().listed_rows(index, param)
-        if not self._owns(index):
+        if not self._is_cupy(index):
             ids = super().listed_rows(index, param)
             return None if ids is None else self.rows(ids, param)
         with param.device:  # CuPy wraps row numbers that are out of range.
             return self.rows(index, param) % len(param) if index.dtype.kind in "iu" else None
 
-    def untied_view(self, array: Any) -> Any:
-        if not self._owns(array):
+    def untied_view(self, array: Array) -> Array:
+        if not self._is_cupy(array):
             return super().untied_view(array)
         return self._cupy.lib.stride_tricks.as_strided(array)
 
     def locate(self, gradient: Sparse) -> tuple[int, int, Hashable]:
         ids, values, leading, _, _ = gradient
-        if not self._owns(values):
+        if not self._is_cupy(values):
             return super().locate(gradient)
         form = (values.dtype, values.shape[1:], leading, values.device.id)
         return ids.data.ptr, values.data.ptr, form
@@ -144,37 +159,39 @@ class CuPy(NumPy):
     def probe(self) -> None:
         return None
 
-    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
+    def layouts(self, arrays: Sequence[Array]) -> tuple[list[int], list[Hashable]]:
         if {*map(type, arrays)} <= {self._cupy.ndarray}:
             return list(map(_get_address, arrays)), list(map(_get_form, arrays))
         alone = [
-            ([array.data.ptr], [_get_form(array)]) if self._owns(array) else NUMPY.layouts([array])
+            ([array.data.ptr], [_get_form(array)])
+            if self._is_cupy(array)
+            else NUMPY.layouts([array])
             for array in arrays
         ]
         return [address for (address,), _ in alone], [form for _, (form,) in alone]
 
-    def allocate(self, param: Any, spec: ArraySpec, dtype: str, value: float) -> Any:
-        if not self._owns(param):
+    def allocate(self, param: Array, spec: ArraySpec, dtype: str, value: float) -> Array:
+        if not self._is_cupy(param):
             return super().allocate(param, spec, dtype, value)
         with param.device:
             if spec.level is Level.ELEMENT:
                 return self._cupy.full_like(param, value, dtype)
             return self._cupy.full(spec.shape(param.shape), value, dtype)
 
-    def new_count(self, param: Any, value: float) -> Any:
+    def new_count(self, param: Array, value: float) -> Array:
         return self.allocate(param, SCALAR, "float64", value)
 
-    def adopt(self, value: Any, param: Any) -> Any:
-        if not self._owns(param):
+    def adopt(self, value: object, param: Array) -> Array:
+        if not self._is_cupy(param):
             return super().adopt(value, param)
         with param.device:
-            return self._cupy.asarray(value if self._owns(value) else as_array(value))
+            return self._cupy.asarray(value if self._is_cupy(value) else as_array(value))
 
-    def real(self, array: Any) -> Any:
-        return array if self._owns(array) else super().real(array)
+    def real(self, array: Array) -> Array:
+        return array if self._is_cupy(array) else super().real(array)
 
-    def zeros(self, like: Any, *, shared: bool = False) -> Any:
-        if not self._owns(like):
+    def zeros(self, like: Array, *, shared: bool = False) -> Array:
+        if not self._is_cupy(like):
             return super().zeros(like, shared=shared)
         with like.device:
             if not shared:
@@ -184,21 +201,21 @@ class CuPy(NumPy):
                 self.device(like).wait()  # Any stream may read it from now on.
         return self._cupy.broadcast_to(self._zeros[key], like.shape)
 
-    def sample(self, arrays: Sequence[Any]) -> Samples:
-        def copy(array: Any) -> Any:
+    def sample(self, arrays: Sequence[Array]) -> Samples:
+        def copy(array: Array) -> Array:
             with array.device:
                 return self._cupy.ravel(array, "K")[:: sample_stride(array.size)].copy()
 
-        copies = [(x.shape, copy(x)) if self._owns(x) else None for x in arrays]
+        copies = [(x.shape, copy(x)) if self._is_cupy(x) else None for x in arrays]
         return lambda: [pair and Sample(pair[0], pair[1].tolist()) for pair in copies]
 
-    def scalar(self, array: Any) -> Any:
-        return array.reshape(()).copy() if self._owns(array) else super().scalar(array)
+    def scalar(self, array: Array) -> Array:
+        return array.reshape(()).copy() if self._is_cupy(array) else super().scalar(array)
 
-    def merge(self, ids: Any, values: Any) -> tuple[Any, Any]:
-        if not self._owns(values):
+    def merge(self, ids: Array, values: Array) -> tuple[Array, Array]:
+        if not self._is_cupy(values):
             return super().merge(ids, values)
-        # CuPy would add duplicates in any order.
+        # Sum on the host, because CuPy would add duplicate rows in an unpredictable order.
         distinct, summed = super().merge(ids.get(), values.get())
         return self._cupy.asarray(distinct), self._cupy.asarray(summed)
 

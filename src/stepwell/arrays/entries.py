@@ -1,6 +1,14 @@
 """One parameter of an array optimizer, and the live mappings that users edit it through."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Hashable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import product
@@ -25,20 +33,25 @@ from stepwell.plan.settings import Setting, SettingReader
 from stepwell.plan.totals import shared_slots
 from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe
+from stepwell.types import Array, Group, GroupView, StateView
 
 
 @dataclass(eq=False)
 class Entry:
-    """A parameter with all that belongs to it. Entries with one recipe share ``inherited``."""
+    """One parameter with its recipe, hyperparameters and optimizer state.
 
-    key: Any
-    param: Any
+    Entries with the same recipe share one ``inherited`` dict of hyperparameters and options.
+    ``overrides`` holds the values that were set for this parameter alone.
+    """
+
+    key: Hashable
+    param: Array
     recipe: Recipe
-    inherited: dict[str, Any]
-    overrides: dict[str, Any] = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)
+    inherited: Group
+    overrides: Group = field(default_factory=dict)
+    state: dict[str, Array] = field(default_factory=dict)
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
+    def __setstate__(self, fields: dict[str, object]) -> None:
         vars(self).update(fields)
         decode_average(self.framework, self.param, self.state)
 
@@ -62,8 +75,11 @@ class Entry:
             .for_ndim(self.param.ndim)
         )
 
-    def clean(self, name: str, value: Any) -> Any:
-        """Check a value that may differ from parameter to parameter. One on a GPU stays there."""
+    def clean(self, name: str, value: Any) -> object:
+        """Validate and return a hyperparameter or a per-parameter option.
+
+        A value on a GPU is left there.
+        """
         if name in PER_PARAMETER:
             return clean_option(name, value)
         if name not in self.recipe.hyperparams:
@@ -74,8 +90,8 @@ class Entry:
         clean = self.recipe.clean(name, visible)
         return (value if on_gpu(value) else tuple(value)) if hidden else clean
 
-    def clean_state(self, name: str, value: Any) -> Any:
-        """Check a value for a slot or the count, and copy it."""
+    def clean_state(self, name: str, value: Array) -> Array:
+        """Validate a value for the state key ``name``, and return a copy for the state to hold."""
         framework = self.framework
         if name == "step":
             return framework.new_count(self.param, read_count(self.label, value))
@@ -94,19 +110,19 @@ class Entry:
 
 
 class EntryOwner(ReadOnlyOwner):
-    """Gives the engine's new state to the entries."""
+    """The engine's ``Owner`` for arrays: stores the state that a step creates in the entries."""
 
     def __init__(self, entries: Sequence[Entry], framework: NumPy) -> None:
         super().__init__([entry.label for entry in entries])
         self._entries, self._framework = entries, framework
 
-    def new_count(self, index: int, value: float, *, beside: bool = False) -> Any:
+    def new_count(self, index: int, value: float, *, beside: bool = False) -> Array:
         return self._framework.new_count(self._entries[index].param, value)
 
     def weight_hash(self, index: int, hash_local: Callable[[], int]) -> int:
         return hash_local()
 
-    def keep(self, index: int, made: dict[str, Any]) -> None:
+    def keep(self, index: int, made: dict[str, Array]) -> None:
         apply(self._entries[index].state, made)
 
 
@@ -119,7 +135,10 @@ class _View(MutableMapping[str, Any]):
 
 
 class Hyperparams(_View):
-    """``opt.hyperparams``. With several recipes it lists the values on which they agree."""
+    """The mapping behind ``opt.hyperparams``.
+
+    With several recipes, iteration lists only the hyperparameters on which all of them agree.
+    """
 
     def __init__(self, entries: Collection[Entry], changed: Callable[[], None]) -> None:
         self._all, self._changed = entries, changed
@@ -143,7 +162,7 @@ class Hyperparams(_View):
             raise KeyError(f"the recipes differ in {name!r}; read opt.overrides[key][{name!r}]")
         return first
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         cleaned = [
             (entry, clean_option(name, value) if name in OPTIONS else entry.clean(name, value))
             for entry in self._holders(name)
@@ -160,7 +179,11 @@ class Hyperparams(_View):
 
 
 class Overrides(_View):
-    """``opt.overrides[key]``. It lists the overrides, but reading any name gives its value."""
+    """The mapping behind ``opt.overrides[key]``.
+
+    Iteration lists only the overrides. Reading a name that is not overridden gives the inherited
+    value.
+    """
 
     def __init__(self, entry: Entry, changed: Callable[[], None]) -> None:
         self._entry, self._changed = entry, changed
@@ -171,7 +194,7 @@ class Overrides(_View):
     def __contains__(self, name: object) -> bool:
         return name in self._entry.overrides
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         self._entry.overrides[name] = self._entry.clean(name, value)
         self._changed()
 
@@ -182,31 +205,32 @@ class Overrides(_View):
     def __iter__(self) -> Iterator[str]:
         return iter(self._entry.overrides)
 
-    def pop(self, name: str, *default: Any) -> Any:
+    def pop(self, name: str, *default: object) -> object:
         self._changed()
         return self._entry.overrides.pop(name, *default)
 
-    def setdefault(self, name: str, default: Any = None) -> Any:
+    def setdefault(self, name: str, default: object = None) -> Any:
         if name not in self:
             self[name] = default
         return self[name]
 
-    def replace(self, values: Mapping[str, Any]) -> None:
+    def replace(self, values: GroupView) -> None:
         self._entry.overrides = {name: self._entry.clean(name, values[name]) for name in values}
         self._changed()
 
 
-def _frozen(copy: Any) -> Any:
+def _frozen(copy: Array) -> Array:
     if isinstance(copy, np.ndarray):
-        copy.flags.writeable = False  # A write to it would be lost.
+        copy.flags.writeable = False  # A write to a copy would not reach the state.
     return copy
 
 
 class State(_View):
-    """``opt.state[key]``: the live slots by name, and ``"step"`` as an int.
+    """The mapping behind ``opt.state[key]``: the live slots by name, and ``"step"`` as an int.
 
-    An encoded slot is listed as its codes and scales. Its own name gives a decoded copy. An average
-    with idle steps to catch up is given as a copy too, so the times that it keeps are not listed.
+    An 8-bit slot is listed under the keys of its codes and scales. Reading the slot's own name
+    gives a decoded copy. A weight average that lags behind is also read as an up-to-date copy, so
+    the timestamps that track the lag are not listed.
     """
 
     def __init__(
@@ -215,16 +239,17 @@ class State(_View):
         everyone: Collection[Entry],
         settled: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """``settled`` returns the lifecycle's gate, inside which the slots may be used."""
+        """``settled`` returns a context that locks the state and brings it up to date."""
         self._entry, self._everyone, self._settled = entry, everyone, settled
 
-    def __getitem__(self, name: str) -> Any:
-        if name == "step" and name in self._entry.state:  # No table has to catch up for it.
+    def __getitem__(self, name: str) -> Array:
+        # Reading the count needs no catch-up of deferred tables.
+        if name == "step" and name in self._entry.state:
             return int(self._entry.state[name])
         with self._settled():
             return self._read(name)
 
-    def _read(self, name: str) -> Any:
+    def _read(self, name: str) -> Array:
         entry, held = self._entry, self._entry.state
         if isinstance(name, str) and encoding_of(held, name):
             return _frozen(entry.builder.read(entry.setting(), held, name))
@@ -236,7 +261,7 @@ class State(_View):
             raise KeyError(unknown_name(self._entry.label, "slot", name, held) + hint)
         return held[name]
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         self._write(self._entry.state, {name: value})
 
     def __delitem__(self, name: str) -> None:
@@ -252,18 +277,18 @@ class State(_View):
         return (key for key in self._entry.state if key not in TIMES)
 
     def update(self, other: Any = (), /, **more: Any) -> None:
-        """Set all of these or none. Codes and their scales make sense only together."""
+        """Set all the given slots or none, so that 8-bit codes and scales change together."""
         self._write(self._entry.state, dict(other, **more))
 
-    def replace(self, values: Mapping[str, Any]) -> None:
+    def replace(self, values: StateView) -> None:
         self._write({}, values)
 
-    def _write(self, kept: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-        """Make the state ``kept`` with ``values`` over it, or raise an error and change nothing."""
+    def _write(self, kept: StateView, values: StateView) -> None:
+        """Set the state to ``kept | values``, or raise an error and change nothing."""
         with self._settled():
             self._install(kept, values)
 
-    def _install(self, kept: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    def _install(self, kept: StateView, values: StateView) -> None:
         entry = self._entry
         held = {**kept, **{name: entry.clean_state(name, values[name]) for name in values}}
         for slot, encoding in product(entry.recipe.rule.state, ENCODINGS.values()):
@@ -272,9 +297,10 @@ class State(_View):
                 if lacking := pair - held.keys():
                     raise ValueError(f"the state of {entry.label} would lack {lacking.pop()!r}")
                 held.pop(slot, None)
-        if AVERAGE in values:  # It is given as of now.
+        if AVERAGE in values:  # An assigned average is up to date, so drop the record of its lag.
             held = {key: array for key, array in held.items() if key not in TIMES}
-        fresh = bool(held) and not kept  # State is whole or absent, so start the rest of it too.
+        # State must be complete or empty, so setting one slot of an empty state creates the others.
+        fresh = bool(held) and not kept
         if fresh:
             held.setdefault("step", entry.framework.new_count(entry.param, 0.0))
         entry.builder.convert(entry.setting(), held, entry.setting().values, whole=fresh)
@@ -285,7 +311,10 @@ class State(_View):
                 self._share(name, key, given=name in values)
 
     def _share(self, name: str, key: object, *, given: bool) -> None:
-        """Give a per-optimizer slot's new value to all that have it, or else take on theirs."""
+        """Keep a slot that has one value per optimizer equal across all parameters.
+
+        If the user has ``given`` the value, copy it to the other parameters. Otherwise copy theirs.
+        """
         ours = self._entry.state[name]
         for other in self._everyone:
             if name in other.state and (other.recipe.rule.owner_of(name), name) == key:
@@ -296,23 +325,23 @@ class State(_View):
 V = TypeVar("V", Overrides, State)
 
 
-class PerParameter(Mapping[Any, V]):
-    """A view for each parameter, by its position or name. Assigning replaces a view's content."""
+class PerParameter(Mapping[Hashable, V]):
+    """Maps each parameter's key to a live view. Assigning to a key replaces the view's content."""
 
-    def __init__(self, entries: Mapping[Any, Entry], view: Callable[[Entry], V]) -> None:
+    def __init__(self, entries: Mapping[Hashable, Entry], view: Callable[[Entry], V]) -> None:
         self._entries = entries
         self._view: Callable[[Entry], V] = view
 
-    def __getitem__(self, key: Any) -> V:
+    def __getitem__(self, key: Hashable) -> V:
         if key not in self._entries:
             known = [str(known) for known in self._entries]
             raise KeyError(unknown_name("the optimizer", "parameter", key, known))
         return self._view(self._entries[key])
 
-    def __setitem__(self, key: Any, values: Mapping[str, Any]) -> None:
+    def __setitem__(self, key: Hashable, values: Mapping[str, object]) -> None:
         self[key].replace(values)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Hashable]:
         return iter(self._entries)
 
     def __len__(self) -> int:

@@ -16,17 +16,20 @@ import safetensors.numpy
 from stepwell.arrays.checkpoint import check_version
 from stepwell.arrays.entries import Entry
 from stepwell.arrays.ndarrays import to_host
+from stepwell.types import Array
 
-_SPARE_BYTES = 1 << 20  # So that another small model's file is read, and its mismatch named.
-_MOST_HEADER_BYTES = 100_000_000  # safetensors reads no more.
+# Slack in the size limit, so that another small model's checkpoint is read and the error can name
+# the mismatch.
+_SPARE_BYTES = 1 << 20
+_MOST_HEADER_BYTES = 100_000_000  # safetensors refuses a larger header.
 _TOO_MANY = (
     "cannot save {}: the list of its parameters is over safetensors' limit of 100 MB, so it could "
     "not be loaded; join small parameters, or pickle the optimizer"
 )
-_SPARE_SLOTS = 6  # For the arrays that options keep beside a rule's own.
+_SPARE_SLOTS = 6  # Slots that options such as ema_decay add to a rule's own.
 
 
-def _checksum(description: str, tensors: Mapping[str, Any]) -> str:
+def _checksum(description: str, tensors: Mapping[str, Array]) -> str:
     crc = zlib.crc32(description.encode())
     for name in sorted(tensors):
         crc = zlib.crc32(f"{name} {tensors[name].dtype.name}".encode(), crc)
@@ -35,7 +38,10 @@ def _checksum(description: str, tensors: Mapping[str, Any]) -> str:
 
 
 def _check_replaceable(target: Path) -> None:
-    """A rename asks only the folder's permission, and would replace a device or a pipe too."""
+    """Raise ``OSError`` if the target exists and is not a writable regular file.
+
+    A rename checks only the folder's permissions, and would also replace a device or a pipe.
+    """
     if not target.exists():
         return
     if not target.is_file():
@@ -52,7 +58,7 @@ def _check_loadable(draft: Path, path: object) -> None:
 
 
 def write(path: str | os.PathLike[str], checkpoint: Mapping[str, Any]) -> None:
-    """Write a file whole, or leave what was there."""
+    """Write a checkpoint atomically. After an error, any old file is unchanged."""
     params, tensors = {}, {}
     for position, (key, saved) in enumerate(checkpoint["params"].items()):
         params[str(key)] = saved
@@ -71,7 +77,7 @@ def write(path: str | os.PathLike[str], checkpoint: Mapping[str, Any]) -> None:
         # A folder, since safetensors makes a temporary file of its own beside the one it writes.
         with tempfile.TemporaryDirectory(".stepwell.tmp", ".", target.parent) as folder:
             draft = Path(folder, "draft")
-            draft.touch()  # Gives the usual permissions.
+            draft.touch()  # Creates the file with the default permissions.
             mode = (target if target.exists() else draft).stat().st_mode
             safetensors.numpy.save_file(tensors, draft, metadata)
             with draft.open("rb+") as file:
@@ -80,15 +86,18 @@ def write(path: str | os.PathLike[str], checkpoint: Mapping[str, Any]) -> None:
             draft.chmod(mode)
             draft.replace(target)
     except safetensors.SafetensorError as error:
-        if "header too large" in str(error).lower():  # Its later versions check as they write.
+        if "header too large" in str(error).lower():  # Newer safetensors checks this on writing.
             raise ValueError(_TOO_MANY.format(path)) from error
         raise OSError(f"cannot save {path}: {error}") from error
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
 
 
-def _most_bytes(entry: Entry) -> int:
-    """Bound a parameter's share of a file: its arrays as float64, and its text with escapes."""
+def _max_file_bytes(entry: Entry) -> int:
+    """Return an upper bound on the bytes that one parameter takes in a checkpoint file.
+
+    The bound counts every array as float64, and allows for JSON escapes in the text.
+    """
     arrays = len(entry.recipe.rule.state) + _SPARE_SLOTS
     elements = math.prod(max(size, 1) for size in entry.param.shape)
     shaped = (slot.shape for slot in entry.setting().plan.slots.values() if slot.shape)
@@ -97,13 +106,13 @@ def _most_bytes(entry: Entry) -> int:
 
 
 def read(path: str | os.PathLike[str], entries: Collection[Entry]) -> dict[str, Any]:
-    """Read a file. Raises ``ValueError`` with a clause that says what is wrong with it.
+    """Read a checkpoint file, or raise ``ValueError`` with a clause that says what is wrong.
 
-    One that is too large to be the state of ``entries`` is refused before it takes any memory.
+    A file that is too large to be the state of ``entries`` is refused before it is loaded.
     """
-    with Path(path).open("rb") as raw:  # For the usual errors too, which name the path.
+    with Path(path).open("rb") as raw:  # Also raises the usual OSError, which names the path.
         size = os.fstat(raw.fileno()).st_size
-    if size > _SPARE_BYTES + sum(map(_most_bytes, entries)):
+    if size > _SPARE_BYTES + sum(map(_max_file_bytes, entries)):
         raise ValueError(f"its {size:,} bytes are more than these parameters' state could take")
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
@@ -125,7 +134,9 @@ def read(path: str | os.PathLike[str], entries: Collection[Entry]) -> dict[str, 
         params = {**json.loads(metadata["params"])}
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"its list of parameters is malformed: {error}") from error
-    states: dict[str, dict[str, Any]] = {str(position): {} for position in range(len(params))}
+    states: dict[str, dict[str, np.ndarray]] = {
+        str(position): {} for position in range(len(params))
+    }
     for name, tensor in tensors.items():
         position, _, slot = name.partition("/")
         if position not in states:

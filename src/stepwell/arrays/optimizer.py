@@ -31,7 +31,7 @@ from stepwell.types import Array, GroupView
 def _new_lifecycle(
     entries: Sequence[Entry], tree: trees.Tree, backend: BackendName | None
 ) -> Lifecycle[ArrayParams]:
-    """Check that some entries can be stepped together, and give them an engine."""
+    """Check that the entries can be stepped together, and return a lifecycle with an engine."""
     lifecycle = Lifecycle(params := ArrayParams(entries, tree, backend))
     lifecycle.engine = Engine(params.framework, backend)
     check_alike({setting_for(one.setting, one.label, one.array): None for one in params.all()})
@@ -53,7 +53,7 @@ class Optimizer:
 
     Args:
         params: Arrays with any strides, in lists, tuples and dicts. A parameter's key is its
-            position or its name; in an inner container, the tuple of those that lead to it.
+            position or its name. In nested containers, the key is the path as a tuple.
         recipe: One recipe for all, or containers like ``params`` that hold recipes.
         **options: ``lazy``, ``clip_norm``, ``clip_value``, ``skip_nonfinite``, ``rounding``,
             ``state_dtype``, ``seed``, ``ema_decay``, ``monitor`` and ``backend``.
@@ -103,18 +103,21 @@ class Optimizer:
 
         Args:
             grads: Containers like ``params`` that hold, for each parameter, an array,
-                :class:`Rows`, or ``None`` to leave it out of this step, unless its dialect says
-                otherwise. They are only read.
+                :class:`Rows`, or ``None``. ``None`` skips the parameter in this step, unless the
+                recipe's dialect treats a missing gradient differently. Gradients are never
+                modified.
         """
         lifecycle = self._lifecycle
         lifecycle.step(_update, lifecycle, lifecycle.params.nesting.in_order(grads, "gradients"))
 
     def defer(self, key: Hashable) -> DeferredArray:
-        """Give a table the dense result at the cost of the rows that its gradients list.
+        """Defer a table: each step updates only the rows that the gradient lists.
+
+        Other rows fall behind and are caught up when read, so the result is the dense optimizer's.
 
         Returns:
-            The table to use from now on. It is indexed like an array, and is always current. The
-            array that was given to the optimizer lags behind it until :meth:`catch_up`.
+            The table to use from now on. It is indexed like an array, and is always up to date. The
+            original array lags behind until :meth:`catch_up`.
         """
         lifecycle, params = self._lifecycle, self._lifecycle.params
         with lifecycle.settled(Op.DEFER):
@@ -138,18 +141,19 @@ class Optimizer:
             return entry.param[ids]
 
     def catch_up(self) -> None:
-        """Bring every row of the deferred tables up to date, in the arrays that were given too."""
+        """Bring every row of the deferred tables up to date, also in the original arrays."""
         self._lifecycle.tables.catch_up()
 
     def reset(self, key: Hashable, rows: Array = None) -> None:
-        """Start a parameter afresh from its present values, as a new optimizer would.
+        """Reset a parameter's optimizer state, as if a new optimizer started from its values.
 
-        With ``rows``, row numbers or a mask, only those rows restart, and the step count goes on.
+        With ``rows`` (row numbers or a mask), only those rows are reset, and the step count is
+        kept.
         """
         self._lifecycle.reset(key, rows)
 
     def replace(self, key: Hashable, new: Array, rows: Array = None) -> None:
-        """Put an array of another height in a parameter's place, with the state of its rows.
+        """Replace a parameter by an array with another number of rows, keeping the rows' state.
 
         Args:
             key: The key of the parameter to replace.
@@ -160,15 +164,21 @@ class Optimizer:
         self._lifecycle.replace(key, new, rows)
 
     def train(self) -> None:
-        """Let a schedule-free recipe step. Call this at the start, and after :meth:`eval`."""
+        """Switch a schedule-free recipe to train mode, which :meth:`step` requires.
+
+        Call this at the start, and after :meth:`eval`.
+        """
         self._lifecycle.set_mode(training=True)
 
     def eval(self) -> None:
-        """Put a schedule-free recipe's average in its weights. Other recipes' are left alone."""
+        """Switch a schedule-free recipe to eval mode, in which the weights hold their average.
+
+        Parameters with other recipes are not changed.
+        """
         self._lifecycle.set_mode(training=False)
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Give the parameters their ``ema_decay`` averages until the ``with`` block ends."""
+        """Swap the ``ema_decay`` averages into the parameters until the ``with`` block ends."""
         return self._lifecycle.averaged()
 
     @property
@@ -211,7 +221,7 @@ class Optimizer:
             return copy.deepcopy(checkpoint.export(self._entries()))
 
     def load_state_dict(self, state_dict: GroupView) -> None:
-        """Take on a copy of a :meth:`state_dict`, or raise ``ValueError`` and change nothing."""
+        """Load a copy of a :meth:`state_dict`, or raise ``ValueError`` and change nothing."""
         try:
             self._restore(state_dict)
         except ValueError as error:
@@ -224,7 +234,7 @@ class Optimizer:
             files.write(path, checkpoint.export(self._entries()))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Take on what :meth:`save` wrote, or raise an error and change nothing."""
+        """Load a file that :meth:`save` wrote, or raise an error and change nothing."""
         try:
             self._restore(files.read(path, self._entries()))
         except ValueError as error:
@@ -251,7 +261,8 @@ class Optimizer:
         return self._lifecycle.explain()
 
     def __setattr__(self, name: str, value: object) -> None:
-        # Keras and Chainer set a rate as an attribute, which here would do nothing.
+        # Keras and Chainer users set the learning rate as an attribute, which would silently do
+        # nothing here.
         if not name.startswith("_") and "_lifecycle" in vars(self):
             names = {"learning_rate"}.union(*(entry.inherited for entry in self._entries()))
             if name in names:
@@ -269,16 +280,17 @@ class Optimizer:
         twin.__setstate__(self._snapshot(memo))
         return twin
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Pickle reads the state only later, when another thread may be stepping again, so copy it.
         return self._snapshot({id(entry.param): entry.param for entry in self._entries()})
 
-    def _snapshot(self, memo: dict[int, object]) -> dict[str, Any]:
-        """Return a deep copy of all that a copy or a pickle keeps. ``memo`` is ``deepcopy``'s."""
+    def _snapshot(self, memo: dict[int, object]) -> dict[str, object]:
+        """Return a deep copy of the state to pickle or copy. ``memo`` is ``deepcopy``'s."""
         lifecycle, entries = self._lifecycle, self._entries()
         with lifecycle.access.lock:
             tables = {e.key: table for e in entries if (table := lifecycle.tables.of(e.param))}
-            # The array itself may have been copied before its optimizer, while rows were behind.
+            # deepcopy or pickle may have copied a table before reaching this optimizer, while its
+            # rows were behind. So save the caught-up values too.
             behind = {key: table for key, table in tables.items() if table.deferral.behind}
             with lifecycle.settled(Op.COPY):
                 return lifecycle.for_copy() | {
@@ -290,7 +302,7 @@ class Optimizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         entries = state["entries"]
-        for entry in entries:  # It may have been pickled before an option existed.
+        for entry in entries:  # An old pickle lacks the options that were added since.
             entry.inherited |= {name: entry.inherited.get(name) for name in OPTIONS}
             values = entry.inherited | entry.overrides
             entry.overrides |= saved_layout(entry.recipe, values, entry.param.ndim)

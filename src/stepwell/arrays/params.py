@@ -1,4 +1,4 @@
-"""An array optimizer's parameters, as its lifecycle needs them."""
+"""The adapter through which the lifecycle reaches an array optimizer's parameters."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -20,12 +20,13 @@ from stepwell.types import Array, State
 
 
 class ArrayParams:
-    """The lifecycle's ``Params`` for NumPy and CuPy arrays, which one process holds whole.
+    """Implements the lifecycle's ``Params`` for NumPy and CuPy arrays, which are never sharded.
 
     Attributes:
         entries: Each parameter's entry, by its key.
-        nesting: Lists gradients that come in containers like the parameters'.
-        owner: Names the parameters to the engine, and keeps the state that it makes.
+        nesting: Flattens nested gradients into a list, in the parameters' order.
+        owner: Gives the engine the parameters' labels, and stores the state that the engine
+            creates.
         states: Each entry's state, in order, ready for a step.
     """
 
@@ -44,7 +45,7 @@ class ArrayParams:
     def settings(self) -> list[Setting]:
         """Return each parameter's setting. Hyperparameters are read again only after an edit."""
         if not self._settings:
-            # Entries without overrides are read as one, if they inherit the same values.
+            # Entries that share their inherited values and have no overrides share one setting.
             keys = [entry if entry.overrides else id(entry.inherited) for entry in self._in_order]
             distinct = dict(zip(keys, self._in_order, strict=True))
             given = skipping_together([e.inherited | e.overrides for e in distinct.values()])
@@ -61,7 +62,7 @@ class ArrayParams:
         self._settings = []
 
     def note_load(self) -> None:
-        """Follow a load, which has given every entry new hyperparameters and a new state dict."""
+        """Drop cached values after a load, which replaces every entry's dicts."""
         self.states = [entry.state for entry in self._in_order]
         self._readers, self._settings = {}, []
 
@@ -100,7 +101,7 @@ class ArrayParams:
 
     def put(self, positions: Sequence[int], new: Array, state: State) -> None:
         (position,) = positions
-        self.states[position].clear()  # It stays the same dict, which users' views refer to.
+        self.states[position].clear()  # Keep the same dict, since users' views refer to it.
         self.states[position].update(state)
         self._in_order[position].param = self._arrays[position] = new
 

@@ -1,11 +1,12 @@
-"""A deferred NumPy or CuPy array, and the table through which its user reads and writes it."""
+"""Deferred tables for NumPy and CuPy, and the array-like object that users access them by."""
 
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from stepwell.arrays.entries import Entry
 from stepwell.engine.phases import Step
@@ -16,12 +17,15 @@ from stepwell.lifecycle.references import other_references
 from stepwell.lifecycle.tables import DeferredTable, States
 from stepwell.types import Array, State
 
-# The attributes of an array that say nothing of its values.
+if TYPE_CHECKING:
+    from stepwell.arrays.optimizer import Optimizer
+
+# Array attributes that do not depend on the values, so reading them needs no catch-up.
 _METADATA = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "device")
 
 
 class DeferredEntry(DeferredTable):
-    """A deferred array. It knows which views of the array have been given out."""
+    """A deferred NumPy or CuPy array, which tracks the views that its user holds."""
 
     why_dense = "its gradient was not sw.Rows"
 
@@ -32,7 +36,9 @@ class DeferredEntry(DeferredTable):
 
     def catch_up(self, ids: Array | None = None) -> None:
         if self.deferral.behind:
-            with self.access.lock:  # NumPy's stand-in for a version would show a foreign write.
+            # NumPy's version is a sample of the values, so the catch-up would look like a write by
+            # other code.
+            with self.access.lock:
                 overlook = self.access.overwrites.excuse(self.entry.framework)
                 super().catch_up(None if ids is None else ids.reshape(-1))
                 overlook()
@@ -44,10 +50,11 @@ class DeferredEntry(DeferredTable):
         return view
 
     def _find_reader(self) -> str | None:
-        """Describe anything that could read the table or its state unseen after the next step."""
+        """Describe any reference that could read stale rows or state without a catch-up."""
         if self._views:
             return "a view of it is in use, such as table[3] or np.asarray(table); copy that"
-        # Reading the state catches the table up, so nobody holds the state of one that is behind.
+        # Reading the state catches the table up, so no code holds the state of a table that is
+        # behind.
         if not self.deferral.behind and (key := _held_slot(self.entry.state)):
             return f"other code holds its state {key!r}; copy that"
         return None
@@ -75,7 +82,7 @@ class DeferredEntry(DeferredTable):
 
 
 def _held_slot(state: State) -> str | None:
-    """Name a slot that other code refers to, itself or through a view."""
+    """Return the name of a slot that other code refers to, directly or through a view."""
     for key in list(state):  # A variable for the value would count as a reference.
         if state[key].ndim and other_references(state, key):
             return key
@@ -94,11 +101,11 @@ class DeferredArray(NDArrayOperatorsMixin):
     ``table[3]`` or ``table[:10]``, each step updates every row, so that the view is current too.
     """
 
-    def __init__(self, optimizer: Any, key: Any, deferred: DeferredEntry) -> None:
+    def __init__(self, optimizer: "Optimizer", key: Hashable, deferred: DeferredEntry) -> None:
         self._optimizer, self._key, self._deferred = optimizer, key, deferred
 
-    def _catch_up_for(self, index: Any) -> bool:
-        """Catch up the rows that an index selects. Returns whether it certainly selects a copy."""
+    def _catch_up_for(self, index: object) -> bool:
+        """Catch up the rows that an index selects. Return True if indexing surely copies them."""
         entry = self._deferred.entry
         self._deferred.deferral.refuse_capture(entry.param)
         first = index[0] if isinstance(index, tuple) and index else index
@@ -106,13 +113,13 @@ class DeferredArray(NDArrayOperatorsMixin):
         self._deferred.catch_up(ids)
         return ids is not None and ids.ndim > 0
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Array:
         deferred = self._deferred
         with deferred.access.lock:
             copies = self._catch_up_for(index)
             return (deferred.entry.param if copies else deferred.new_view())[index]
 
-    def __setitem__(self, index: Any, values: Any) -> None:
+    def __setitem__(self, index: object, values: object) -> None:
         with self._deferred.access.lock:
             self._catch_up_for(index)
             self._deferred.entry.param[index] = _plain(values)
@@ -120,33 +127,37 @@ class DeferredArray(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return len(self._deferred.entry.param)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Array]:
         yield from self[...]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # NumPy must not find the memory's address this way.
+        # Hides __array_interface__, through which NumPy would read the memory without a catch-up.
+        if name.startswith("_"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._deferred.entry.param if name in _METADATA else self[...], name)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: Any
+    ) -> Array:
         outputs = keywords.get("out", ())
         if outputs:
             keywords["out"] = tuple(map(_plain, outputs))
         result = getattr(ufunc, method)(*map(_plain, inputs), **keywords)
         return outputs[0] if len(outputs) == 1 else result  # So `table *= 2` leaves a table.
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> Array:
         return self[...].copy()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self._optimizer).defer, (self._optimizer, self._key)
 
     def __repr__(self) -> str:
         return f"DeferredArray({self[...]!r})"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Array:
+    """Return a deferred array's up-to-date values as an ordinary array. Other values pass."""
     return value[...] if isinstance(value, DeferredArray) else value

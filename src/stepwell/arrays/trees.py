@@ -1,26 +1,28 @@
-"""Parameters in lists, tuples and dicts. One in an inner container is keyed by its path."""
+"""Flattening of parameters in nested lists, tuples and dicts. A nested key is a path tuple."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import NoneType
 from typing import Any
 
-Tree = dict[Any, "Tree | None"]  # What a container holds under each key. An array is None.
+from stepwell.types import Array
+
+Tree = dict[Hashable, "Tree | None"]  # The structure of nested containers. None marks an array.
 _CONTAINERS = (Mapping, list, tuple)
 
 
-def _children(container: Any) -> dict[Any, Any]:
+def _children(container: Iterable[object]) -> dict[Hashable, object]:
     return dict(container if isinstance(container, Mapping) else enumerate(container))
 
 
-def _key(path: tuple[Any, ...]) -> Any:
+def _key(path: tuple[Hashable, ...]) -> Hashable:
     return path if len(path) > 1 else path[0]
 
 
-def flatten(params: Any) -> tuple[Tree, list[tuple[Any, Any]]]:
-    """Return the shape of some containers, and each array with its key."""
+def flatten(params: Iterable[object]) -> tuple[Tree, list[tuple[Hashable, Array]]]:
+    """Return the structure of nested containers, and each array with its key."""
     leaves = []
 
-    def visit(container: Any, path: tuple[Any, ...]) -> Tree:
+    def visit(container: Iterable[object], path: tuple[Hashable, ...]) -> Tree:
         tree: Tree = {}
         for name, child in _children(container).items():
             tree[name] = visit(child, (*path, name)) if isinstance(child, _CONTAINERS) else None
@@ -36,21 +38,25 @@ def _count(tree: Tree | None) -> int:
 
 
 class Nesting:
-    """Lists what containers of the parameters' shape hold for each parameter."""
+    """Flattens values, such as gradients, that are nested like the parameters."""
 
     def __init__(self, tree: Tree, array_type: type | tuple[type, ...]) -> None:
         self.tree, self._array_type = tree, array_type
         self._flat = all(child is None for child in tree.values())
 
-    def in_order(self, values: Any, what: str, for_all: type = NoneType) -> list[Any]:
-        """One value of the type ``for_all`` may stand in the place of an inner container."""
+    def in_order(self, values: object, what: str, for_all: type = NoneType) -> list[Any]:
+        """Return one value for each parameter. ``what`` names the values in error messages.
+
+        A single value of the type ``for_all`` may replace an inner container, and then applies to
+        every parameter in that container.
+        """
         if self._flat:
             return self._level(self.tree, values, what, ())
         return list(self._leaves(self.tree, values, what, for_all, ()))
 
     def _leaves(
-        self, tree: Tree, values: Any, what: str, for_all: type, path: tuple[Any, ...]
-    ) -> Iterator[Any]:
+        self, tree: Tree, values: object, what: str, for_all: type, path: tuple[Hashable, ...]
+    ) -> Iterator[object]:
         pairs = zip(tree.items(), self._level(tree, values, what, path), strict=True)
         for (name, child), value in pairs:
             if child is None or isinstance(value, for_all):
@@ -58,7 +64,9 @@ class Nesting:
             else:
                 yield from self._leaves(child, value, what, for_all, (*path, name))
 
-    def _level(self, tree: Tree, values: Any, what: str, path: tuple[Any, ...]) -> list[Any]:
+    def _level(
+        self, tree: Tree, values: object, what: str, path: tuple[Hashable, ...]
+    ) -> list[object]:
         where = f" under {_key(path)!r}" if path else ""
         if isinstance(values, Mapping):
             if extra := values.keys() - tree.keys():

@@ -1,1 +1,1 @@
-"""What an optimizer does between steps, for torch and for arrays alike."""
+"""Everything that an optimizer does between steps, shared by the torch and array front ends."""

@@ -1,4 +1,7 @@
-"""The part of a lifecycle that deferred tables refer to, without keeping their optimizer alive."""
+"""The lock and flags that an optimizer shares with its deferred tables.
+
+They are kept apart from the lifecycle so that a table does not keep its optimizer alive.
+"""
 
 import threading
 from contextlib import AbstractContextManager
@@ -8,12 +11,12 @@ from stepwell.lifecycle.overwrites import Overwrites
 
 
 class Access:
-    """Keeps one optimizer's steps, saves, loads and swaps of weights out of each other's way.
+    """Keeps one optimizer's steps, saves, loads and weight swaps from running at the same time.
 
     Attributes:
         lock: Held by whatever reads or writes the optimizer state.
         swapped: True inside ``averaged()``, while the parameters hold their averages.
-        overwrites: What is known of other code's writes to a schedule-free recipe's weights.
+        overwrites: Detects writes by other code to a schedule-free recipe's weights.
         stepping_threads: The identifier of each thread that has taken a step.
     """
 
@@ -24,7 +27,11 @@ class Access:
         self.stepping_threads: set[int] = set()
 
     def check_unswapped(self) -> None:
-        """Refuse an operation that needs the trained weights, or that their return would undo."""
+        """Raise an error inside ``averaged()``.
+
+        Call this before an operation that needs the trained weights, or whose effect would be
+        undone when they are swapped back.
+        """
         if self.swapped:
             raise RuntimeError(
                 "the averaged weights are swapped in; leave `with optimizer.averaged():` first"

@@ -1,4 +1,4 @@
-"""Swapping the weights' average in for evaluation, all or nothing."""
+"""``averaged()``: swaps the weights' moving averages in for evaluation, all or nothing."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ContextDecorator
@@ -18,10 +18,10 @@ from stepwell.types import Array, StateView
 
 
 def current_average(framework: Framework, param: Array, state: StateView) -> Array:
-    """Return a parameter's average as of the last step.
+    """Return a parameter's ``ema_decay`` average as of the last step.
 
-    That is the slot itself, unless the parameter or some of its rows have sat steps out. Their
-    average has then still to move toward the weights, and a copy is returned.
+    Usually that is the slot itself. If the parameter or some of its rows had no gradient in recent
+    steps, the stored average lags behind, and an up-to-date copy is returned.
     """
     average, buffer = state[AVERAGE], framework.describe(param)
     if state.get(CLOCK) is None or buffer.device == "meta":
@@ -43,7 +43,7 @@ def current_average(framework: Framework, param: Array, state: StateView) -> Arr
 
 
 def catch_up_averages(params: Params, members: Sequence[Param]) -> None:
-    """Store the current averages of idle parameters and rows, whose weights are about to move."""
+    """Bring lagging averages up to date in the state. Call this before the weights change."""
 
     def writes() -> Iterator[Write]:
         for _, array, state, _ in members:
@@ -58,7 +58,7 @@ def catch_up_averages(params: Params, members: Sequence[Param]) -> None:
 
 
 class Weight(NamedTuple):
-    """A parameter that a swap may change. One that another process steps has no state here."""
+    """A parameter that a swap may change. ``state`` is ``None`` if another rank steps it."""
 
     label: str
     param: Array
@@ -66,7 +66,7 @@ class Weight(NamedTuple):
 
 
 class _Trained(NamedTuple):
-    """A copy of a weight's trained rows. The rows that it leaves out equal their averages."""
+    """A backup of a weight's trained values. Rows that equal their averages may be left out."""
 
     weight: Weight
     rows: Array
@@ -88,8 +88,8 @@ class Averaged(ContextDecorator):
 
     Args:
         params: The optimizer's parameters.
-        access: Its lock, and the flag that says whether the averages are swapped in.
-        settled: Returns the lifecycle's gate for this operation.
+        access: The optimizer's lock, and the flag that says whether the averages are swapped in.
+        settled: Returns the context of ``Lifecycle.settled`` for this operation.
     """
 
     def __init__(
@@ -97,15 +97,17 @@ class Averaged(ContextDecorator):
     ) -> None:
         self._params, self._access, self._settled = params, access, settled
         self._framework = params.framework
-        self._trained: list[_Trained] | None = None  # Set while this block has swapped them out.
+        self._trained: list[_Trained] | None = None  # The backups, while averages are swapped in.
         self._expected: list[Hashable] = []  # Each weight's version and fingerprint after the swap.
-        self._last_resort: Iterator[None] | None = None
-        # Holding signals from inside __exit__ would be too late for one that lands as it begins.
+        self._finalizer: Iterator[None] | None = None
+        # Signals are held back whenever __enter__ or __exit__ is running. Starting to hold them
+        # inside __exit__ would miss one that arrives just as __exit__ begins.
         self._signals = HeldSignals((Averaged.__enter__.__code__, Averaged.__exit__.__code__))
 
     def _weights(self, params: Sequence[Param]) -> list[Weight]:
         """List the parameters that the swap changes, in this process or through another one."""
-        # Under ZeRO a rank copies the whole model, so that it can leave without the other ranks.
+        # Under ZeRO each rank backs up the whole model, so that it can restore the weights without
+        # waiting for the other ranks.
         others = self._params.other_ranks_arrays()
         found = {id(array): Weight("a parameter of another rank", array, None) for array in others}
         for label, array, state, _ in params:
@@ -132,7 +134,7 @@ class Averaged(ContextDecorator):
             )
 
     def _leave_when_dropped(self) -> Iterator[None]:
-        """Swap the trained weights back if this generator is freed while they are still out.
+        """Restore the trained weights if this generator is freed while the averages are in.
 
         Ctrl-C may land in code that wraps the block, such as an ``ExitStack``, so that
         ``__exit__`` is never called.
@@ -148,21 +150,21 @@ class Averaged(ContextDecorator):
         self._params.check_reaches_model(arrays, "averaged()")
         if not any(AVERAGE in param.setting.plan.slots for param in params):
             raise RuntimeError("there is no average of the weights; set the option ema_decay")
-        if self._access.swapped:  # An outer block has done it.
+        if self._access.swapped:  # An outer averaged() block has swapped them already.
             return
         self._params.before_weights_change(arrays)
         self._overlook_writes = self._access.overwrites.excuse(self._framework)
         # All are copied before any is written, since parameters may overlap.
         self._trained = list(map(self._copy, self._weights(params)))
         self._access.swapped, self._expected = True, []
-        self._last_resort = self._leave_when_dropped()
-        next(self._last_resort)
+        self._finalizer = self._leave_when_dropped()
+        next(self._finalizer)
         self._write(self._averages(self._trained))
         self._params.after_weights_change()
-        self._expected = [self._trace_of(one.weight.param) for one in self._trained]
+        self._expected = [self._version_and_fingerprint(one.weight.param) for one in self._trained]
 
     def _leave(self) -> str | None:
-        """Put the trained weights back. Returns the label of any that the user had written."""
+        """Restore the trained weights. Return the label of a weight that the user wrote, if any."""
         try:
             with self._access.lock:
                 return None if self._trained is None else self._swap_out(self._trained)
@@ -174,7 +176,9 @@ class Averaged(ContextDecorator):
         try:
             self._params.before_weights_change(self._params.arrays())
             pairs = zip(trained, self._expected, strict=False)
-            written = [one for one, was in pairs if self._trace_of(one.weight.param) != was]
+            written = [
+                one for one, was in pairs if self._version_and_fingerprint(one.weight.param) != was
+            ]
             return written[0].weight.label if written else None
         finally:
             unmoved = [
@@ -185,16 +189,16 @@ class Averaged(ContextDecorator):
             self._write([*unmoved, *(Write(w.param, rows, values) for w, rows, values in trained)])
             self._trained, self._access.swapped = None, False
             self._overlook_writes()
-            self._last_resort = None
+            self._finalizer = None
 
-    def _trace_of(self, param: Array) -> Hashable:
+    def _version_and_fingerprint(self, param: Array) -> Hashable:
         """Return a value that changes when the parameter is written."""
         return self._framework.version(param), fingerprint(
             self._framework, self._params.local(param)
         )
 
     def _copy(self, weight: Weight) -> _Trained:
-        """Copy a weight. Of a sparsely trained table, copy only the rows that the swap changes."""
+        """Back up a weight. For a sparsely trained table, copy only rows that the swap changes."""
         framework, part, state = (
             self._framework,
             self._params.local(weight.param),

@@ -1,4 +1,7 @@
-"""One deferred table: the steps that its rows have missed, and catching them up."""
+"""Records the steps that a deferred table's rows have missed, and catches the rows up.
+
+A deferred table is an embedding table whose untouched rows fall behind until they are read.
+"""
 
 from array import array
 from dataclasses import replace
@@ -31,7 +34,7 @@ _NOISE_OFFSET = 1 << 24
 
 
 def check_deferrable(setting: Setting, label: str, param: Array) -> None:
-    """Raise ``ValueError`` unless leaving a table's idle rows for later changes no result."""
+    """Raise ``ValueError`` unless deferring this table gives the dense optimizer's result."""
     setting, cause = setting_for(setting, label, param), None
     if not param.ndim:
         cause = "it has no rows"
@@ -45,11 +48,11 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
 
 
 class TableStep(NamedTuple):
-    """A deferred table's part in one step.
+    """A deferred table's inputs to one step.
 
     Attributes:
         weight: The table's values, as an array whose reads do not catch it up.
-        state: Its optimizer state, likewise.
+        state: The table's optimizer state, also readable without a catch-up.
         setting: The setting of the dense step.
         by_rows: True if the gradient lists rows, False if it is dense, and ``None`` without one.
     """
@@ -61,7 +64,7 @@ class TableStep(NamedTuple):
 
 
 class _Owner(ReadOnlyOwner):
-    """Names a table to the engine during a catch-up, which keeps no new state."""
+    """The engine's ``Owner`` during a catch-up, which creates no new state."""
 
     def __init__(self, label: str, position: int) -> None:
         super().__init__([label])
@@ -71,8 +74,8 @@ class _Owner(ReadOnlyOwner):
         return Placement(self._position + _NOISE_OFFSET, shape)
 
 
-def _form_of(part: TableStep) -> tuple[object, ...]:
-    """Return all that a deferred table's plans and history depend on."""
+def _plan_key(part: TableStep) -> tuple[object, ...]:
+    """Return everything that a deferred table's plans and history depend on, as a cache key."""
     weight = part.weight
     device = getattr(weight, "device", None)
     return part.setting, VISITS[0] in part.state, weight.shape, weight.dtype, device
@@ -81,9 +84,10 @@ def _form_of(part: TableStep) -> tuple[object, ...]:
 class Deferral:
     """The steps that one table's rows have missed.
 
-    A deferred step updates only the rows that its gradient lists, and adds its scalars to a
-    history. A row catches up by going through the history from where it stopped. This object keeps
-    the last step's arrays, so it can catch them up even after the user has replaced them.
+    A deferred step updates only the rows that its gradient lists, and appends its scalars, such as
+    the learning rate, to a history. A row catches up by applying the history from the last step
+    that it had. This object keeps the last step's arrays, so it can catch them up even after the
+    user has replaced them.
 
     Attributes:
         behind: True if any row may have missed a step.
@@ -98,30 +102,31 @@ class Deferral:
             Engine(framework, backend, counted=False, allow_overlap=True) for _ in range(2)
         ]
         self.behind = self.dense = False
-        # The length of the history, or more: a GPU skips a step without telling the host.
+        # An upper bound on the history's length: a GPU may skip a step without telling the host.
         self._steps = 0
-        self._made_for: tuple[object, ...] = ()  # What the plans and the history were made for.
+        self._planned_key: tuple[object, ...] = ()  # What the plans and the history were made for.
         # The settings of a step, of a catch-up of some rows, and of one of all rows. The list is
         # empty for a rule that leaves idle rows as they are, which needs no history.
         self._settings: list[Setting] = []
-        self._own: State = {}  # The history, its length, and the step that each row has reached.
+        # The history, its length, and the step that each row has reached.
+        self._history_state: State = {}
         self._weight: Array = None  # With `_state`, the arrays that are behind.
         self._state: State = {}
         self._stepping: Array = None  # The weight, during a step that leaves rows behind.
 
     def _is_dense(self, part: TableStep) -> bool:
-        """Tell whether a step updates every row. Without a gradient, it is as the last step was."""
+        """Tell whether a step updates every row. A skipped table keeps the last step's answer."""
         if part.by_rows is None and part.setting.recipe.rule.policy.missing != "zeros":
             return self.dense
         return not part.by_rows
 
     def _history_fits(self, part: TableStep) -> bool:
-        """Tell whether the history has room for a step, and belongs to the arrays that it uses."""
+        """Tell whether the history has room for this step, and was made for the same arrays."""
         same_state = all(part.state.get(key) is value for key, value in self._state.items())
-        return same_state and _form_of(part) == self._made_for and self._steps < HISTORY_LENGTH
+        return same_state and _plan_key(part) == self._planned_key and self._steps < HISTORY_LENGTH
 
     def continues(self, part: TableStep) -> bool:
-        """Tell whether the table will be behind after a step exactly if it is behind now."""
+        """Tell whether this step will leave ``behind`` unchanged and can keep the history."""
         if self._is_dense(part):
             return not self.behind
         return self._history_fits(part) and (self.behind or not self._settings)
@@ -132,24 +137,30 @@ class Deferral:
         self.dense, self._stepping = self._is_dense(part), None
         if self.dense or not self._history_fits(part):
             self.catch_up()
-            if not self.dense and _form_of(part) != self._made_for:
+            if not self.dense and _plan_key(part) != self._planned_key:
                 self._start(weight, setting, by_row=VISITS[0] in state)
-                self._made_for = _form_of(part)
+                self._planned_key = _plan_key(part)
         if self.dense or not self._settings:
             return state, setting
-        if not self._steps:  # So a resumed run draws the rounding noise that an unbroken one does.
+        # Start the history at the real step count, so that a resumed run draws the same rounding
+        # noise as an uninterrupted one.
+        if not self._steps:
             with computing(self.framework, weight, self._described):
                 self._count[...] = state.get("step", 0)
         self._settings[0].scheduled = setting.scheduled
         self._weight, self._steps = weight, self._steps + bool(by_rows)
         self._stepping = weight if by_rows else None
-        return {**state, **self._own}, self._settings[0]
+        return {**state, **self._history_state}, self._settings[0]
 
     def stepped(self, state: StateView) -> None:
         """Record the state after a step, whether or not that step has succeeded."""
         if self._stepping is not None:  # A signal's handler may have caught the table up meanwhile.
             self._weight, self._steps, self._stepping = self._stepping, self._steps or 1, None
-        slots = self._settings[0].plan.slots.keys() - self._own.keys() if self._settings else ()
+        slots = (
+            self._settings[0].plan.slots.keys() - self._history_state.keys()
+            if self._settings
+            else ()
+        )
         self.behind = self._steps > 0 and all(holds(state, name) for name in slots)
         self._state = {k: x for k, x in state.items() if k != "step"} if self.behind else {}
         self._weight = self._weight if self.behind else None
@@ -159,7 +170,7 @@ class Deferral:
         return self.framework.device(weight).capturing()
 
     def refuse_capture(self, weight: Array) -> None:
-        """Raise an error if a CUDA graph is being captured, whose replays would go unnoticed."""
+        """Raise an error during CUDA graph capture, since replays would not catch the rows up."""
         if self.is_capturing(weight):
             raise RuntimeError(
                 f"{self.label} is deferred, so a CUDA graph cannot capture a read or a step of it: "
@@ -180,7 +191,9 @@ class Deferral:
         described = self._described = describe(self.framework, weight, self.label)
         specs = specs_of(plans.step, len(described.shape))
         dtypes = {HISTORY: "float64", LENGTH: "float64", REACHED: compute_type(described.dtype)}
-        self._own = {key: allocate(weight, specs[key], dtype, 0) for key, dtype in dtypes.items()}
+        self._history_state = {
+            key: allocate(weight, specs[key], dtype, 0) for key, dtype in dtypes.items()
+        }
         self._count = allocate(weight, SCALAR, "float64", 0)
         with computing(self.framework, weight, described):
             self._no_row = self.framework.zeros(weight[:1])
@@ -201,7 +214,7 @@ class Deferral:
         self.behind, self._steps, self._state, self._weight = False, 0, {}, None
 
     def catch_up_rows(self, ids: Array) -> None:
-        """Bring some rows up to date. Their numbers are a contiguous int64 vector."""
+        """Bring the rows ``ids`` up to date. ``ids`` is a contiguous int64 vector."""
         self._run(ids)
 
     def _run(self, ids: Array | None) -> None:
@@ -220,7 +233,7 @@ class Deferral:
                 sources = self.framework.zeros(ids)
             gradient = Sparse(ids, self._no_row, tuple(weight.shape[:1]), sources)
         engine, setting = self._engines[ids is None], self._settings[1 + (ids is None)]
-        state = {**state, **self._own, "step": self._count}
+        state = {**state, **self._history_state, "step": self._count}
         engine.step(self._owner, Step([weight], [gradient], [state], [setting]))
         engine.expect_replanning()
 
@@ -230,7 +243,7 @@ class Deferral:
         if self.dense:
             return f"{self.label} is deferred, but its last step was dense: {why_dense}"
         if plan is None:
-            idle = ", and idle rows do not change" if self._made_for else ""
+            idle = ", and idle rows do not change" if self._planned_key else ""
             return f"{self.label} is deferred{idle}"
         short = plan.life is not None
         how = "closed forms, once its steps die away" if short else "replaying every step"

@@ -1,4 +1,4 @@
-"""The state of an optimizer between steps, and the one gate through which it is reached."""
+"""The lifecycle: an optimizer's bookkeeping between steps, and the lock that guards it."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -26,17 +26,20 @@ class Template(Protocol):
     """Placeholders that were added to the state, for a distributed checkpoint to load into."""
 
     def drop(self, *, if_unused: bool = True) -> None:
-        """Take the placeholders out again. By default they stay if a load has filled any."""
+        """Remove the placeholders. With ``if_unused``, keep them if a load has filled any."""
 
 
 class SharedMemory(Protocol):
     """The record of ``share_memory()``, after which other processes step the same state."""
 
     def unstarted(self) -> list[int]:
-        """List the positions whose state was made ahead of time, until any process has stepped."""
+        """List the positions of parameters whose state was created only in order to be shared.
+
+        The list is empty once any process has stepped or loaded.
+        """
 
     def note_start(self) -> None:
-        """Record, for every process, that the state now belongs to a run."""
+        """Tell every process that the shared state has been stepped or loaded."""
 
 
 class Lifecycle(Generic[P]):
@@ -45,11 +48,11 @@ class Lifecycle(Generic[P]):
     Outside a step, code reaches the weights and the state only inside :meth:`settled`.
 
     Attributes:
-        params: The front end's adapter.
+        params: The adapter through which the front end (torch or arrays) gives its parameters.
         access: The lock, and what a deferred table needs to know of this optimizer.
-        engine: The engine that takes ordinary steps. torch makes it at the first one.
+        engine: The engine that takes ordinary steps. The torch front end creates it at the first.
         single_engines: For ``step_in_backward``, an engine for each parameter.
-        stepped_singly: True if the last step ran on those.
+        stepped_singly: True if the last step ran on ``single_engines``.
         tables: The deferred tables.
         restarted: The rows that were restarted since the last step.
         template: Set while the state holds placeholders for a distributed checkpoint.
@@ -64,12 +67,12 @@ class Lifecycle(Generic[P]):
         self.tables, self.restarted = DeferredTables(), Restarted(params, self.access.overwrites)
         self.template: Template | None = None
         self.sharing: SharedMemory | None = None
-        # Any operation may leave work for the next step, so each sets this and the step clears it.
+        # True if the next step must meet its preconditions again. Every other operation sets this.
         self._unsettled = True
 
     @contextmanager
     def settled(self, op: Op) -> Iterator[None]:
-        """Hold the lock for an operation, after meeting its preconditions in their fixed order."""
+        """Hold the lock for an operation, after meeting each ``Precondition`` that it needs."""
         with self.access.lock:
             self._unsettled = True
             self._settle(op)
@@ -91,7 +94,7 @@ class Lifecycle(Generic[P]):
             template.drop()
 
     def step(self, update: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
-        """Call a function that updates the parameters, while nothing else may use the state."""
+        """Call ``update(*arguments)``, which updates the parameters, while holding the lock."""
         access = self.access
         with access.lock:
             if self._unsettled:
@@ -105,16 +108,17 @@ class Lifecycle(Generic[P]):
                 update(*arguments)
 
     def _start_stepping(self) -> None:
-        """End the time in which new slots follow the weights, since a step is about to use them."""
+        """Stop refreshing new slots from the weights, since a step is about to use them."""
         self.restarted.clear()
         if self.sharing:
             self.sharing.note_start()
         self._unsettled = False
 
     def note_load(self, projections: dict[int, float]) -> None:
-        """Record that a checkpoint's state has been installed, inside ``settled(Op.LOAD)``.
+        """Record that a checkpoint's state has been installed. Call inside ``settled(Op.LOAD)``.
 
-        ``projections`` holds what it saved to tell a schedule-free run's mode, by each array's id.
+        ``projections`` maps each parameter's ``id`` to the saved number that tells which mode its
+        schedule-free weights were saved in.
         """
         self.restarted.clear()
         for engine in self._engines():
@@ -143,7 +147,7 @@ class Lifecycle(Generic[P]):
             self.access.overwrites.accept(self.params.framework, param.array, param.array)
 
     def replace(self, key: Hashable, new: Array, rows: object) -> None:
-        """Put an array of another height in a parameter's place, with the state of its rows."""
+        """Replace a parameter by an array with another number of rows, keeping the rows' state."""
         with self.settled(Op.REPLACE), uninterrupted():
             positions = self.params.positions(key)
             old, sources = resizing.replace(self.params, self.tables, positions, new, rows)
@@ -210,7 +214,7 @@ class Lifecycle(Generic[P]):
         return {"backend": self.params.backend, "overwrites": overwrites, "restarted": restarted}
 
     def restore(self, kept: Mapping[str, Any]) -> None:
-        """Take on what :meth:`for_copy` gave. Earlier releases kept fewer of its keys."""
+        """Restore what :meth:`for_copy` returned. Pickles of earlier releases lack some keys."""
         self.params.backend = kept.get("backend")
         self.restarted.restore(kept.get("restarted", ()))
         if overwrites := kept.get("overwrites"):

@@ -1,4 +1,7 @@
-"""A schedule-free recipe's two modes: the weights to train, and their average to evaluate.
+"""Switches schedule-free recipes between train mode and eval mode.
+
+In train mode the parameters hold the point at which gradients are taken. In eval mode they hold the
+average of the weights.
 
 The mode is the hyperparameter ``train_mode``, so every front end's checkpoint holds it.
 """
@@ -49,7 +52,7 @@ def _with_modes(params: Params) -> list[Param]:
 
 @contextmanager
 def training(params: Params, overwrites: Overwrites) -> Iterator[None]:
-    """Surround a step: refuse it in eval mode, and record the weights that it leaves."""
+    """Wrap a step: raise an error in eval mode, and record the weights after the step."""
     if False in (modes := params.modes()):
         raise RuntimeError(_NOT_TRAINING)
     if not modes:
@@ -77,7 +80,8 @@ def switch(params: Params, overwrites: Overwrites, *, training: bool) -> None:
         stepped = (params.local(one.array) for one in members if one.state)
         return hash(tuple(fingerprint(params.framework, weights) for weights in stepped))
 
-    # Weights that were kept in eval mode and have been loaded again are an average already.
+    # Weights that were saved in eval mode and loaded again are already the average, so they must
+    # not be moved.
     if moving and (training or whole_fingerprint() not in overwrites.averages):
         written = set() if training else overwrites.written(params.framework)
         if first := next((one for key, one in moving.items() if key in written), None):
@@ -101,10 +105,11 @@ def switch(params: Params, overwrites: Overwrites, *, training: bool) -> None:
 
 
 def follow_loaded_weights(params: Params, overwrites: Overwrites) -> None:
-    """After a load, take on the mode that the weights were saved in, which may not be the state's.
+    """After a load, set the mode to the one that the weights were saved in.
 
-    The checkpoint has a projection of each weight, which a switch changes by a known amount. If the
-    weights fit neither mode, they belong to another run, and ``eval()`` will refuse to shift them.
+    That mode may differ from the one in the optimizer's checkpoint. The checkpoint has a projection
+    of each weight (see ``projections.py``), which a switch changes by a known amount. If the
+    weights fit neither mode, they belong to another run, and ``eval()`` will refuse to move them.
     """
     if not overwrites.projections:
         return
@@ -145,6 +150,7 @@ def _move(setting: Setting, training: bool) -> Setting:
     slot, share = _point_of(setting)
     rate = share(setting.given) * (-1 if training else 1)
     recipe = Recipe(_along(slot), {"lr": rate}, setting.recipe.name)
-    # Stochastic rounding would not cancel on the way back. A residual keeps what either move loses.
+    # Stochastic rounding errors would not cancel when switching back. Compensated rounding is kept,
+    # since its residual holds what either move loses.
     rounding = "compensated" if setting.rounding == "compensated" else "nearest"
     return SettingReader(recipe).read({**recipe.hyperparams, "rounding": rounding})

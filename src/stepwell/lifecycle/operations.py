@@ -1,7 +1,7 @@
-"""The operations on an optimizer, and the preconditions that each of them goes without.
+"""The operations on an optimizer, and the preconditions that each one skips.
 
-``Lifecycle.settled`` meets every precondition, in the order listed here, unless this table gives
-a reason not to. So a new operation is safe by default: add it to ``Op``, and to the table only if
+``Lifecycle.settled`` meets every precondition, in the order listed here, unless ``SKIPPED`` gives
+a reason not to. So a new operation is safe by default: add it to ``Op``, and to ``SKIPPED`` only if
 it must skip something.
 """
 
@@ -15,7 +15,7 @@ class Precondition(Enum):
         NOT_SWAPPED: The parameters hold the trained weights, and not their averages. If they do
             not, the operation is refused.
         MODE_KNOWN: After a load, a schedule-free optimizer has compared the weights with its state,
-            and has taken on the mode that they were saved in.
+            and has switched to the mode that the weights were saved in.
         STARTS_CURRENT: Slots that start as a copy of the weights, and have not been stepped since
             ``share_memory``, ``reset`` or ``replace``, are copies of the present weights.
         CAUGHT_UP: No row of a deferred table has missed a step.

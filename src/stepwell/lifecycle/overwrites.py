@@ -1,4 +1,4 @@
-"""Noticing that someone other than the optimizer has written the weights."""
+"""Detects writes to the weights by code other than the optimizer."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -8,13 +8,14 @@ from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import SAMPLE_SIZE, Framework, Sample, Samples, computing
 from stepwell.jobs.chunks import chunks
+from stepwell.types import Array
 
 _SAMPLES = 64
 _ROUTINE_CHECK_STEPS = 8  # Sampling before every step would double its cost.
 
 
-def fingerprint(framework: Framework, array: Any) -> Hashable:
-    """Condense an array's bits, on its own device: their sum, and a sample of them."""
+def fingerprint(framework: Framework, array: Array) -> Hashable:
+    """Hash an array's bits from their sum and a sample, both computed on the array's device."""
     buffer = framework.describe(array)
     if buffer.address is None or 0 in buffer.shape or buffer.dtype not in FLOAT_TYPES:
         return None
@@ -26,11 +27,11 @@ def fingerprint(framework: Framework, array: Any) -> Hashable:
         return hash(tuple(found))
 
 
-def _replaced(before: Samples, now: Samples, params: Sequence[Any]) -> set[int]:
-    """Find the ``id`` of each weight that has other values in most of its sampled elements.
+def _replaced(before: Samples, now: Samples, params: Sequence[Array]) -> set[int]:
+    """Return the ``id`` of each weight in which most sampled elements have changed.
 
-    A clamp changes only a few, and leaves the weights as close to their state as a step does. A
-    tiny weight has too few elements to tell, so it counts only if most of all samples changed.
+    A clamp changes only a few elements, and is as harmless to the state as a step. A tiny weight
+    has too few elements to tell, so it counts only if most samples of all weights have changed.
     """
     counts = {}
     for param, old, new in zip(params, before(), now(), strict=False):
@@ -42,63 +43,67 @@ def _replaced(before: Samples, now: Samples, params: Sequence[Any]) -> set[int]:
 
 
 class Overwrites:
-    """Tells a schedule-free recipe whether its weights are still those that its state belongs to.
+    """Detects whether other code has overwritten a schedule-free recipe's weights.
 
-    Most writes change a weight's version. One through ``.data``, or to a CuPy array, does not, so
-    some elements of each weight are also copied after a step. They are compared only in ``eval()``,
-    so that a step never waits for a GPU.
+    The optimizer state would then no longer match the weights. Most writes change a weight's
+    version counter. A write through ``.data``, or to a CuPy array, does not, so a few elements of
+    each weight are also copied after a step. These samples are compared only in ``eval()``, so that
+    a step never waits for a GPU.
 
     Attributes:
         averages: The fingerprint of the weights after each ``eval()``.
-        projections: Those of a loaded checkpoint, by the ``id`` of each parameter, until the
-            weights have been compared with them. The weights may be loaded after the state.
+        projections: A loaded checkpoint's projections, by the ``id`` of each parameter. They are
+            kept until they are compared with the weights, which may be loaded after the state.
     """
 
     def __init__(self) -> None:
         self.averages: set[int] = set()
         self.projections: dict[int, float] = {}
-        self._params: Sequence[Any] = ()
+        self._params: Sequence[Array] = ()
         self._versions: list[Hashable] | None = None  # After the optimizer's last write.
-        self._samples: Samples | None = None  # Likewise.
-        self._resampled: dict[int, Samples] = {}  # Later ones of single weights, by their ``id``.
-        self._routine = True  # Whether the loop itself writes them, as one that clamps does.
-        self._between_steps: tuple[Samples, Samples] | None = None  # These tell that too.
+        self._samples: Samples | None = None  # Also taken after that write.
+        self._resampled: dict[int, Samples] = {}  # Newer samples of single weights, by ``id``.
+        # True if the training loop writes the weights between steps, for example to clamp them.
+        self._loop_writes_weights = True
+        # Samples from after one step and before the next, which show such writes if versions do
+        # not.
+        self._between_steps: tuple[Samples, Samples] | None = None
         self._steps = 0  # Since the last load or switch of modes.
 
     def note_load(self, projections: dict[int, float]) -> None:
-        self.projections, self._versions, self._routine = projections, None, False
+        self.projections, self._versions, self._loop_writes_weights = projections, None, False
         self._samples, self._between_steps, self._steps = None, None, 0
 
-    def note_switch(self, framework: Framework, params: Sequence[Any]) -> None:
-        """Take note of ``train()`` or ``eval()``. What the loop does next shows no habit."""
+    def note_switch(self, framework: Framework, params: Sequence[Array]) -> None:
+        """Record a ``train()`` or ``eval()``. Writes right after it are not taken as routine."""
         self.note_own_write(framework, params)
         self._steps = 0
 
-    def note_foreign(self, params: Sequence[Any]) -> None:
-        """Take all of these weights to have been written by someone else."""
+    def note_foreign(self, params: Sequence[Array]) -> None:
+        """Mark all of these weights as overwritten by other code."""
         self._params, self._versions, self._samples = params, [self] * len(params), None
 
     def before_step(self, framework: Framework) -> None:
         if self._versions is not None:
-            self._routine = bool(self._changed(framework))
+            self._loop_writes_weights = bool(self._changed(framework))
         if self._samples and self._steps % _ROUTINE_CHECK_STEPS == 1:
             self._between_steps = self._expected(), framework.sample(self._params)
         self._steps += 1
 
-    def note_own_write(self, framework: Framework, params: Sequence[Any]) -> None:
+    def note_own_write(self, framework: Framework, params: Sequence[Array]) -> None:
         self._params, self._versions = params, list(map(framework.version, params))
         self._samples, self._resampled = framework.sample(params), {}
 
-    def accept(self, framework: Framework, old: Any, new: Any) -> None:
-        """Take a weight's state to belong to the values that it, or its replacement, now has."""
+    def accept(self, framework: Framework, old: Array, new: Array) -> None:
+        """Treat the present values of ``new``, which is or replaces ``old``, as not overwritten."""
         self._params = [new if param is old else param for param in self._params]
         for i, param in enumerate(self._params):
             if self._versions and param is new:
                 self._versions[i] = framework.version(new)
         self.resample(framework, new)
 
-    def resample(self, framework: Framework, param: Any) -> None:
-        """Expect a weight's present values, after a write that changed no version."""
+    def resample(self, framework: Framework, param: Array) -> None:
+        """Sample a weight again, after the optimizer wrote it without changing its version."""
         if self._samples:
             self._resampled = self._resampled | {id(param): framework.sample([param])}
 
@@ -112,8 +117,11 @@ class Overwrites:
         return read
 
     def written(self, framework: Framework) -> set[int]:
-        """Find the ``id`` of each weight that someone else has written since, and not by habit."""
-        if self._routine:
+        """Return the ``id`` of each weight that other code wrote after the optimizer last did.
+
+        Routine writes, which the training loop makes between steps, do not count.
+        """
+        if self._loop_writes_weights:
             return set()
         replaced = _replaced(self._expected(), framework.sample(self._params), self._params)
         if replaced and self._between_steps:
@@ -125,7 +133,7 @@ class Overwrites:
         return {id(param) for param, version in pairs if framework.version(param) != version}
 
     def excuse(self, framework: Framework) -> Callable[[], None]:
-        """Return a function that overlooks the writes from now until it is called."""
+        """Return a function that marks all writes between now and its call as the optimizer's."""
         changed = self._changed(framework)
 
         def overlook() -> None:
@@ -135,7 +143,7 @@ class Overwrites:
 
         return overlook
 
-    def export(self, framework: Framework, params: Sequence[Any]) -> dict[str, Any] | None:
+    def export(self, framework: Framework, params: Sequence[Array]) -> dict[str, object] | None:
         """Return what a copy of the optimizer must know, by the position of each parameter."""
         written, keys = self.written(framework), list(enumerate(map(id, params)))
         if not (written or self.projections or self.averages):
@@ -146,8 +154,8 @@ class Overwrites:
             "written": [i for i, key in keys if key in written],
         }
 
-    def restore(self, params: Sequence[Any], exported: Mapping[str, Any] | None) -> None:
-        """Take on what :meth:`export` gave, in the copy."""
+    def restore(self, params: Sequence[Array], exported: Mapping[str, Any] | None) -> None:
+        """Restore what :meth:`export` returned, in a copy of the optimizer."""
         if exported:
             self.averages = set(exported["averages"])
             self.note_load({id(params[i]): x for i, x in exported["projections"].items()})

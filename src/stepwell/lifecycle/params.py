@@ -1,4 +1,4 @@
-"""What a front end supplies, so that the work between steps can be written once for all of them."""
+"""The interface that a front end (torch or arrays) implements for the lifecycle."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
@@ -17,7 +17,7 @@ class Param(NamedTuple):
 
     Attributes:
         label: Its name in error messages.
-        array: The very object that the user gave, which may be a shard or a deferred table.
+        array: The object that the user gave, which may be sharded or a deferred table.
         state: Its live optimizer state, or ``None`` before its first step.
         setting: Its recipe, with the present values of the hyperparameters.
     """
@@ -33,7 +33,7 @@ class Params(Protocol):
 
     Attributes:
         framework: The library that the arrays belong to.
-        backend: The back end that the user insists on, if any.
+        backend: The back end that the user chose, or ``None`` to choose automatically.
         may_have_modes: False if no recipe here can be schedule-free, so a step need not ask.
     """
 
@@ -48,22 +48,22 @@ class Params(Protocol):
         """List only the parameters' arrays, which is cheaper than :meth:`all`."""
 
     def positions(self, key: Hashable) -> list[int]:
-        """Find the parameter that a user names, or raise an error. torch may list one twice."""
+        """Return a parameter's positions, or raise an error. torch allows duplicate parameters."""
 
     def local(self, array: Array) -> Array:
         """Return this process's part of a parameter or a slot, without catching a table up."""
 
     def to_host(self, rows: object) -> object:
-        """Return row numbers that a user gave in a form that NumPy can read."""
+        """Convert row numbers that a user gave to a form that NumPy can read."""
 
     def keep(self, position: int, changes: Changes) -> None:
-        """Put new arrays in a parameter's state. ``None`` removes one."""
+        """Store new arrays in a parameter's state. A value of ``None`` removes its key."""
 
     def check_whole(self, position: int, action: str) -> None:
-        """Refuse an action on rows, if this process has only a piece of the parameter."""
+        """Raise an error if this process has only a shard, since ``action`` needs all rows."""
 
     def check_replacement(self, position: int, new: Array) -> None:
-        """Refuse a replacement that this front end could not use in a parameter's place."""
+        """Raise an error if this front end cannot use ``new`` in the parameter's place."""
 
     def put(self, positions: Sequence[int], new: Array, state: State) -> None:
         """Put an array and its state in a parameter's place. This must not fail."""
@@ -78,19 +78,19 @@ class Params(Protocol):
         """Set each schedule-free recipe's ``train_mode`` to ``change(train_mode)``."""
 
     def update_without_counting(self, owner: Owner, step: Step) -> None:
-        """Run an update that is no training step, such as the move between the two modes."""
+        """Run an update that is not a training step, such as a switch between the two modes."""
 
     def other_ranks_arrays(self) -> Sequence[Array]:
         """List the model's parameters that :meth:`after_weights_change` may overwrite."""
 
     def check_reaches_model(self, arrays: Sequence[Array], action: str) -> None:
-        """Refuse to swap other weights into arrays that are only a wrapper's copies."""
+        """Raise an error if the arrays are a wrapper's copies, which the model does not read."""
 
     def before_weights_change(self, arrays: Sequence[Array]) -> None:
-        """Have the model drop any copies that it keeps of these weights, as FSDP2 does."""
+        """Make the model drop its copies of these weights, such as those that FSDP2 gathers."""
 
     def after_weights_change(self) -> None:
-        """Pass weights that changed outside a step on to other processes, as ZeRO must."""
+        """Send weights that changed outside a step to the other ranks, as ZeRO requires."""
 
 
 def raw_state(state: State | None) -> State:

@@ -1,7 +1,8 @@
-"""The number by which a checkpoint tells which mode a schedule-free run's weights were saved in.
+"""Projections: numbers in a checkpoint that tell which mode schedule-free weights were saved in.
 
-A switch of modes moves the weights along one of their slots. So it changes their dot product with
-that slot by a known amount, whatever their type or device. A checkpoint holds that product.
+A switch between train mode and eval mode moves the weights along one of their slots. So it changes
+their dot product with that slot by a known amount, whatever their dtype or device. That dot product
+is the projection.
 """
 
 from typing import NamedTuple
@@ -42,7 +43,11 @@ class Projection(NamedTuple):
 def projection_of(
     framework: Framework, rule: Rule, weights: Array, state: StateView | None
 ) -> Projection | None:
-    """Return a parameter's projection, if it and its slot are plain arrays that belong together."""
+    """Return a parameter's projection, or ``None`` if it cannot have one.
+
+    The rule must be schedule-free, and the weights and the slot must be plain arrays with the same
+    shape and device.
+    """
     direction = (state or {}).get(rule.evaluation.slot) if rule.evaluation else None
     if direction is None:
         return None

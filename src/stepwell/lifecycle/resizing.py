@@ -37,7 +37,7 @@ def beside(params: Params, param: Param, rows: np.ndarray) -> Array:
 def reset(
     params: Params, tables: DeferredTables, position: int, rows: object
 ) -> tuple[Param, np.ndarray | None]:
-    """Restart some rows of a parameter's state, or all for ``None``. Returns it and those rows."""
+    """Reset the state of some rows, or all for ``None``. Return the parameter and those rows."""
     param, checked = params.all()[position], None
     if rows is not None:
         params.check_whole(position, "reset with rows")
@@ -70,7 +70,7 @@ def replace(
         describe(framework, params.local(new), f"the replacement of {label}"),
     )
     restart = restart_of(params, param._replace(array=new))
-    # A parameter that was resized in place no longer shows how tall it was.
+    # After a resize in place, only the state shows the old number of rows.
     height = len(old) if old.ndim and new is not old else restart.height()
     state = restart.moved(rows, height)
     if rows is None:

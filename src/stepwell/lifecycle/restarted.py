@@ -1,8 +1,8 @@
-"""Rows that were restarted since the last step, and whose new weights may be yet to come.
+"""Tracks the rows that ``reset`` or ``replace`` has restarted since the last step.
 
-Some slots start as a copy of the weights, as an average does. Users write new weights before or
-after ``reset`` and ``replace``, so those slots are started again if the rows have changed since.
-A schedule-free recipe also takes such a write as belonging to the restart.
+Some slots, such as the weight average, start as a copy of the weights. Users may write the new
+weights after the restart, so those slots are copied again if the rows have changed since. A
+schedule-free recipe does not count such a write as an overwrite by other code.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -39,14 +39,14 @@ class Restarted:
         self._pending = []
 
     def add(self, position: int, param: Param, rows: np.ndarray | None) -> None:
-        """Record a restart, unless a write to its rows would need nothing further."""
+        """Record a restart, if a later write to its rows would require an update of the state."""
         slots = param.setting.for_ndim(param.array.ndim).plan.slots.values()
         matters = any(slot.from_weight for slot in slots) or has_modes(param.setting.recipe)
         if matters and (rows is None or len(rows)):
             self._pending.append(_Rows(position, rows, self._fingerprint(param, rows)))
 
     def renumber(self, position: int, param: Param, sources: np.ndarray) -> None:
-        """Follow a ``replace``. ``sources`` has each new row's old number, or ``FRESH``."""
+        """Renumber the rows after ``replace``. ``sources`` has each old number, or ``FRESH``."""
         for one in [one for one in self._pending if one.position == position]:
             one.fingerprint = _UNKNOWN  # The replacement may have other values in these rows.
             if one.rows is not None:
@@ -62,9 +62,10 @@ class Restarted:
         self._pending = [_Rows(*values) for values in exported]
 
     def follow_weights(self, unstarted: Sequence[int]) -> None:
-        """Copy the present weights into such slots, wherever a restart's weights have changed.
+        """Refresh the slots that start as a copy of the weights, where restarted rows changed.
 
-        ``unstarted`` lists more positions to do that for, whose state has never been stepped.
+        ``unstarted`` lists the positions of further parameters to refresh in full, because their
+        shared state has never been stepped.
         """
         if not (unstarted or self._pending):
             return
@@ -74,7 +75,7 @@ class Restarted:
         for one in self._pending:
             param = params[one.position]
             if one.rows is not None and one.rows.max() >= len(param.array):
-                continue  # It was shrunk in place, and is about to be replaced.
+                continue  # The parameter was shrunk in place, and replace() is about to be called.
             if (now := self._fingerprint(param, one.rows)) != one.fingerprint:
                 restart_of(self._params, param).follow_weights(one.rows)
                 self._overwrites.accept(self._params.framework, param.array, param.array)

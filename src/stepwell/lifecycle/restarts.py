@@ -1,14 +1,15 @@
-"""Starting a parameter's state afresh, in all its rows or in some, and moving rows of it.
+"""Computes a parameter's new optimizer state for ``reset`` and ``replace``.
 
-A slot is kept or restarted row by row if it has the parameter's first axis. Any other is kept,
-since it describes the columns or the whole tensor. The exception is a slot whose own shape follows
-the height, such as a basis for the rows: it mixes all rows, so the rule then restarts as a whole.
+A slot that has the parameter's first axis is kept or restarted row by row. Any other slot is kept,
+since it describes the columns or the whole tensor. The exception is a slot whose shape depends on
+the number of rows, such as a basis for the rows. Such a slot mixes all rows, so the rule's whole
+state is restarted.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -25,11 +26,14 @@ from stepwell.plan import average
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, slots_of
 from stepwell.plan.trace import Plan
+from stepwell.types import Array, State, StateView
 
-FRESH = -1  # In place of a row whose state is to be taken.
+FRESH = -1  # In a list of source rows, marks a new row that starts with fresh state.
 
 
-def read_rows(label: str, rows: Any, height: int | None, *, or_fresh: bool = False) -> np.ndarray:
+def read_rows(
+    label: str, rows: object, height: int | None, *, or_fresh: bool = False
+) -> np.ndarray:
     """Check row numbers of any integer type, or a mask, and return them as an int64 vector."""
     ids, name = np.asarray(rows), f"rows, for {label},"
     if ids.dtype == bool:
@@ -38,47 +42,52 @@ def read_rows(label: str, rows: Any, height: int | None, *, or_fresh: bool = Fal
         return np.flatnonzero(ids)
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"{name} has dtype {ids.dtype}, not integers or booleans")
-    for row in map(int, (ids.min(), ids.max())) if ids.size else ():
-        if not (or_fresh and row == FRESH):
-            prefix_errors(name, check_row, row, 2**62 if height is None else height)
+    if ids.size:
+        for row in (int(ids.min()), int(ids.max())):
+            if not (or_fresh and row == FRESH):
+                prefix_errors(name, check_row, row, 2**62 if height is None else height)
     return ids.astype(np.int64).reshape(-1)
 
 
-def height_of(label: str, param: Any) -> int:
+def height_of(label: str, param: Array) -> int:
     if not param.ndim:
         raise ValueError(f"{label} has no axes, and so no rows")
     return int(param.shape[0])
 
 
 def first_step_slots(plan: Plan) -> list[str]:
-    """List the slots that a rule treats otherwise in the step that makes them."""
+    """List the slots that a rule computes differently in the step that creates them."""
     nodes, names = plan.program.graph, list(plan.slots)
     asking = (n for n in nodes if n.op == "where" and nodes[n.args[0]].op == "new")
-    # One that only replaces the slot's own value does what the starting value would.
+    # Leave out a branch that only replaces the slot's loaded value, since that is the same as
+    # giving the slot a starting value.
     uses = ((nodes[n.args[0]].index, nodes[n.args[2]]) for n in asking)
     return [names[k - FIRST_SLOT] for k, other in uses if (other.op, other.detail) != ("load", k)]
 
 
 class Restart:
-    """One parameter's state. The builder has the weights that are to be stepped from now on."""
+    """Resets or moves rows of one parameter's state. ``builder`` holds the new weights."""
 
-    def __init__(self, builder: StateBuilder, setting: Setting, state: Mapping[str, Any]) -> None:
+    def __init__(self, builder: StateBuilder, setting: Setting, state: StateView) -> None:
         self._builder, self._framework, self._state = builder, builder.framework, state
         self._setting = setting.for_ndim(builder.param.ndim)
         self._shape = builder.described.shape
         slots = slots_of(self._setting.plan).items()
         self._slots = {n: s for n, s in slots if holds(state, n) and s.per != "optimizer"}
-        self._names = [*self._slots, *[RESIDUAL] * holds(state, RESIDUAL)]
+        self._names = list(self._slots)
+        if holds(state, RESIDUAL):
+            self._names.append(RESIDUAL)
 
     def _by_rows(self, name: str) -> bool:
         spec = self._builder.spec(self._setting, name)
         return spec.follows_shards and 0 in spec.level.axes
 
     def _across_rows(self, name: str) -> bool:
-        """Tell whether a slot's blocks span rows, as a vector's do."""
+        """Tell whether a slot is 8-bit with blocks that span rows, as in a 1-D parameter."""
         return len(self._shape) < 2 and encoding_of(self._state, name) is not None
 
     def _mixes_rows(self) -> bool:
+        """Tell whether any slot's shape depends on the number of rows, so rows cannot be split."""
         heights = (self._shape[0], self._shape[0] + 1, 2 * self._shape[0] + 1024)
         for name in self._slots:
             if isinstance((spec := self._builder.spec(self._setting, name)).level, Shaped):
@@ -87,20 +96,21 @@ class Restart:
                     return True
         return False
 
-    def _the_rules(self) -> list[str]:
+    def _rule_slots(self) -> list[str]:
+        """List the rule's own slots, without those of the weight average."""
         return [name for name in self._slots if name not in average.SLOTS]
 
     def _dtype(self, name: str) -> str:
         return self._framework.describe(self._state[keys_of(self._state, name)[0]]).dtype
 
-    def _beside(self, ids: np.ndarray) -> Any:
+    def _beside(self, ids: np.ndarray) -> Array:
         return namespace.convert(ids, "int64", self._builder.param)
 
-    def _computing(self) -> Any:
+    def _computing(self) -> AbstractContextManager[object]:
         return computing(self._framework, self._builder.param, self._builder.described)
 
     def _check(self, height: int) -> None:
-        """Refuse a state that is not that of so many rows like the parameter's."""
+        """Raise an error unless the slots fit this parameter with ``height`` rows."""
         shape, builder = (height, *self._shape[1:]), self._builder
         for key in (key for name in self._names for key in keys_of(self._state, name)):
             spec, what = builder.spec(self._setting, key), f"slot {key!r} of {builder.label}"
@@ -109,12 +119,15 @@ class Restart:
                 raise ValueError(f"{what} has shape {found.shape}, expected {spec.shape(shape)}")
 
     def reset(self, rows: np.ndarray | None) -> Changes:
-        """Write starting values into the state, all or none. Returns what is left to change."""
+        """Write starting values into the slots in place, all or none.
+
+        Returns the state keys that the caller must still set or remove.
+        """
         if rows is not None:
             self._check(self._shape[0])
             if not len(rows):
                 return {}
-        whole = self._names if rows is None else self._the_rules() if self._mixes_rows() else None
+        whole = self._names if rows is None else self._rule_slots() if self._mixes_rows() else None
         count, changes = self._state.get("step"), Changes()
         counts = whole is not None and isinstance(count, self._framework.array_type)
 
@@ -134,7 +147,8 @@ class Restart:
                     yield from self._starts(name, ...)
                 elif rows is not None and self._by_rows(name):
                     yield from self._starts(name, self._beside(rows))
-            yield from [Write(count, ..., 0)] * counts
+            if counts:
+                yield Write(count, ..., 0)
 
         with self._computing():
             write_all(self._framework, writes)
@@ -146,13 +160,13 @@ class Restart:
         return changes
 
     def follow_weights(self, rows: np.ndarray | None = None) -> None:
-        """Have the slots that start as the weights take their present values, in some rows."""
+        """Copy the present weights into the slots that start as a copy, in some or all rows."""
         names = [name for name, slot in self._slots.items() if slot.from_weight]
         with self._computing():
             index = ... if rows is None else self._beside(rows)
             write_all(self._framework, lambda: [w for n in names for w in self._starts(n, index)])
 
-    def _starts(self, name: str, rows: Any) -> list[Write]:
+    def _starts(self, name: str, rows: Array) -> list[Write]:
         builder, setting, state = self._builder, self._setting, self._state
         slot, encoding = self._slots.get(name), encoding_of(state, name)
         values = start_of(setting, name) if slot else 0
@@ -170,14 +184,15 @@ class Restart:
         return [Write(state[key], rows, new) for key, new in made.items()]
 
     def height(self) -> int | None:
-        """Return how many rows the state is for, if it shows."""
+        """Return the number of rows in the state, or ``None`` if no slot has rows."""
         keys = (keys_of(self._state, name)[0] for name in self._names if self._by_rows(name))
         return next((len(self._state[key]) for key in keys if self._state[key].ndim), None)
 
-    def moved(self, rows: Any, height: int | None) -> dict[str, Any]:
-        """Return a state whose rows are those of the old one, of that height, that ``rows`` lists.
+    def moved(self, rows: object, height: int | None) -> State:
+        """Return a new state in which row ``i`` has the state of the old row ``rows[i]``.
 
-        Without ``rows``, the leading ones stay where they are. The old state is not changed.
+        ``height`` is the old number of rows. Without ``rows``, the leading rows keep their state.
+        The old state is not changed.
         """
         state, label = dict(self._state), self._builder.label
         if rows is None and not self._builder.param.ndim:
@@ -186,13 +201,13 @@ class Restart:
         self._check(wanted if height is None else height)
         if rows is None and height == wanted:
             return state
-        source: Any = slice(min(wanted, height or 0))
+        source: Array = slice(min(wanted, height or 0))
         target = source
         if rows is not None:
             if len(ids := read_rows(label, rows, height, or_fresh=True)) != wanted:
                 raise ValueError(f"rows lists {len(ids)} rows, but the new {label} has {wanted}")
             source, target = ids[ids != FRESH], np.flatnonzero(ids != FRESH)
-        restarted = self._the_rules() if self._mixes_rows() else []
+        restarted = self._rule_slots() if self._mixes_rows() else []
         with self._computing():
             source, target = (x if rows is None else self._beside(x) for x in (source, target))
             for name in self._names:
@@ -202,11 +217,11 @@ class Restart:
                     state |= self._with_rows(name, source, target)
             if restarted and "step" in state:
                 state["step"] = copy.deepcopy(state["step"])
-                state["step"] *= 0  # It keeps its type and its device.
+                state["step"] *= 0  # Keeps the count's type and device.
                 state.pop(SALT, None)
         return state
 
-    def _with_rows(self, name: str, source: Any, target: Any) -> Changes:
+    def _with_rows(self, name: str, source: Array, target: Array) -> Changes:
         builder, setting, framework = self._builder, self._setting, self._framework
         old, dtype, decodes = self._state, self._dtype(name), self._across_rows(name)
         if decodes:
@@ -223,7 +238,7 @@ class Restart:
 
 
 def check_replacement(label: str, old: Buffer, new: Buffer) -> None:
-    """Refuse a described array that differs from the old one in more than its height."""
+    """Raise ``ValueError`` unless ``new`` is writable and differs at most in its row count."""
     for what, was, now in (
         ("dtype", old.dtype, new.dtype),
         ("device", old.device, new.device),

@@ -25,8 +25,8 @@ class DeferredTable:
     Attributes:
         array: The parameter.
         deferral: The steps that its rows have missed.
-        reader: What could read the table unseen at its last step, so that the step had to update
-            every row. ``None`` if there was nothing.
+        reader: Describes what could read the table without a catch-up, such as a view, and so
+            forced the last step to update every row. ``None`` if there was nothing.
     """
 
     why_dense: str  # For explain: the usual reasons why a gradient does not list rows.
@@ -48,11 +48,11 @@ class DeferredTable:
                 self.access.overwrites.resample(self.deferral.framework, self.array)
 
     def before_step(self, step: Step, index: int) -> TableStep:
-        """Describe this table's part in a step. It may replace the step's array and gradient."""
+        """Return this table's inputs to a step. May replace its array and gradient in ``step``."""
         raise NotImplementedError
 
     def after_step(self, states: States) -> None:
-        """Tell the deferral of the state that a step has left, even if that step failed."""
+        """Pass the state after a step to the deferral. This is called even if the step failed."""
         raise NotImplementedError
 
     def before_replacement(self, new: Array) -> None:
@@ -64,11 +64,11 @@ class DeferredTable:
         self.array = new
 
     def release(self) -> None:
-        """Leave the array with all of its steps, because the optimizer is gone."""
+        """Catch every row up for the last time, because the optimizer has been freed."""
         self.catch_up()
 
     def note_reader(self, reader: str | None) -> None:
-        """Record at each step what could read the table unseen, and warn if it stays for long."""
+        """Record a step's ``reader``, and warn if readers force many dense steps in a row."""
         self._read_whole_before_step = self._read_whole_since_step
         self._read_whole_since_step, self.reader = False, reader
         self._steps_with_reader = self._steps_with_reader + 1 if reader else 0
@@ -91,7 +91,7 @@ class DeferredTable:
 
 
 class DeferredTables:
-    """The deferred tables of one optimizer. They are released when it goes, and this with it."""
+    """The deferred tables of one optimizer. They are all caught up when the optimizer is freed."""
 
     def __init__(self) -> None:
         self._by_id: dict[int, DeferredTable] = {}
@@ -126,8 +126,9 @@ class DeferredTables:
     def step(self, step: Step, states: States, run: Callable[[Step], None]) -> None:
         """Run a step in which the tables update only the rows that their gradients list.
 
-        A step that starts or ends a table's backlog must not be cut short between the kernel and
-        the record of it, so it holds signals back. That is slow, and other steps need not.
+        If a table falls behind or stops being behind in this step, an interrupt between the kernel
+        and the bookkeeping would corrupt it. So such a step holds signals back. Other steps do not,
+        because holding signals is slow.
         """
         found = [(i, self._by_id[id(p)]) for i, p in enumerate(step.params) if id(p) in self._by_id]
         step.params, step.grads = step.params.copy(), step.grads.copy()

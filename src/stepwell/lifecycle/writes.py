@@ -1,24 +1,25 @@
-"""Writing arrays outside a step, such as a swap of weights, with a step's guarantee."""
+"""Writes arrays outside a step, as a swap of weights does, all or nothing."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepwell.engine.phases import BoundSchedule
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Buffer, Framework, computing
 from stepwell.jobs.batch import Batch
+from stepwell.types import Array
 
 
 class Write(NamedTuple):
-    """New values, or one number, for some rows of an array. ``...`` stands for all of them."""
+    """New values, or one number, for some rows of an array. ``rows=...`` means every row."""
 
-    array: Any
-    rows: Any
-    values: Any
+    array: Array
+    rows: Array
+    values: Array
 
 
 def write_all(framework: Framework, prepare: Callable[[], Iterable[Write]]) -> None:
-    """Make every write that ``prepare`` gives, or none."""
+    """Perform every write that ``prepare`` returns, or raise an error and perform none."""
     BoundSchedule([_Writes(framework, prepare)]).run()
 
 
@@ -34,7 +35,8 @@ class _Writes(Batch):
     def _checked(self, write: Write) -> tuple[Write, Buffer]:
         (array, rows, values), framework = write, self._framework
         buffer, is_number = framework.describe(array), isinstance(values, float | int)
-        if is_number or rows is not ...:  # torch casts only in a whole array's assignment.
+        # torch casts values only when assigning to a whole tensor.
+        if is_number or rows is not ...:
             with computing(framework, array, buffer):
                 values = values if is_number else framework.real(values)
                 values = namespace.convert(values, buffer.dtype, array)

@@ -97,7 +97,7 @@ def _needing(package: str, answer: Callable[[ModuleType], str]) -> str:
     return answer(importlib.import_module(package))
 
 
-def _questions() -> Iterator[tuple[str, Callable[[], str]]]:
+def _report_lines() -> Iterator[tuple[str, Callable[[], str]]]:
     """Yield each line of the report as a label and a function that computes its text."""
     yield "stepwell", lambda: sw.__version__
     yield "Python", lambda: f"{platform.python_version()} ({platform.python_implementation()})"
@@ -123,7 +123,7 @@ def _questions() -> Iterator[tuple[str, Callable[[], str]]]:
 
 def main() -> None:
     argparse.ArgumentParser(prog="python -m stepwell", description=__doc__).parse_args()
-    for label, ask in _questions():
+    for label, ask in _report_lines():
         print(f"{label + ':':18}", end="", flush=True)  # If the process dies, this shows where.
         try:
             answer = ask() or "none"

@@ -72,7 +72,8 @@ sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
 sys.modules[f"{__name__}.swa_utils"] = swa_utils
 
 if not TYPE_CHECKING:
-    # What only some versions of torch have, such as swap_in_optimizer_params_and_state.
+    # Also export names that only some torch versions have, such as
+    # swap_in_optimizer_params_and_state.
     __all__ += [name for name in torch.optim.__all__ if name not in __all__]
 
     def __getattr__(name):

@@ -1,7 +1,6 @@
-"""Classes in torch's manner, for rules that torch.optim lacks."""
+"""Optimizer classes in the style of torch.optim, for rules that torch.optim lacks."""
 
 import math
-from collections.abc import Mapping
 from itertools import product
 from typing import Any, Unpack
 
@@ -21,18 +20,21 @@ from stepwell.torch.dropins import DropIn
 from stepwell.torch.modes import WithModes
 from stepwell.torch.stepping.update import Update
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.types import Group
+from stepwell.types import Group, GroupView
 
 
 class Addition(DropIn):
-    def _start(self, arguments: Mapping[str, Any]) -> None:
-        """Construct from a constructor's ``locals()``. The recipe has the checks."""
+    """The base class of the optimizers that have no counterpart in ``torch.optim``."""
+
+    def _start(self, arguments: GroupView) -> None:
+        """Initialize from a constructor's ``locals()``. The recipe validates the values."""
         own, options = self._recipe.hyperparams, arguments["options"]
         super().__init__(arguments["params"], plain_values({**own, **arguments, **options}, own))
         self._take_options({name: value for name, value in options.items() if name not in own})
 
     def _restore_group(self, live: Group, saved: Group) -> Group:
-        # Another package's checkpoint lacks our flags, some of which are on by default.
+        # Another package's checkpoint lacks stepwell's flags, some of which default to True, so
+        # keep their live values.
         kept = {name: live[name] for name in self._recipe.hyperparams if name in live}
         return kept | super()._restore_group(live, saved)
 
@@ -194,12 +196,13 @@ def _was_written(shown: object) -> bool:
 class Prodigy(Addition):
     """Runs :func:`stepwell.prodigy`, which describes the arguments.
 
-    Each group's ``"d"`` shows the estimate. To cap or to set it, give every group the same value.
-    ``fsdp_in_use`` changes nothing, since shards are noticed.
+    Each group's ``"d"`` shows the estimated step size. To cap or set it, give every group the same
+    value. ``fsdp_in_use`` has no effect, since sharded parameters are detected automatically.
     """
 
     _recipe = prodigy()
-    _shown: Any = None  # The estimate as the groups were last given it. None before the first step.
+    # The estimate that was last written to the groups. None before the first step.
+    _shown: float | Tensor | None = None
 
     def __init__(
         self,
@@ -225,8 +228,10 @@ class Prodigy(Addition):
         self._show_estimate()
 
     def _show_estimate(self) -> None:
+        """Copy the estimate ``d`` from the optimizer state to every group."""
         live = next((state["d"] for state in self.state.values() if "d" in state), None)
-        # Reading one on a GPU would wait for it, and so would comparing the groups with before.
+        # An estimate on a GPU stays a tensor, since reading it would wait for the GPU. Comparing
+        # the groups with their earlier values would wait too, so the reader forgets them.
         shown = live if live is None else float(live) if live.is_cpu else live.clone()
         self._shown = shown
         for group in self.param_groups:
@@ -234,7 +239,7 @@ class Prodigy(Addition):
         self._lifecycle.params.reader.forget()
 
     def _take_edited_estimate(self) -> None:
-        """Give the state a ``"d"`` that the user has written in the groups, as prodigyopt would."""
+        """Copy a ``"d"`` that the user set in the groups to the state, as prodigyopt allows."""
         groups = [group for group in self.param_groups if "d" in group]
         for name in ("d_max", "d_numerator"):
             if any(name in group for group in self.param_groups):
@@ -247,7 +252,8 @@ class Prodigy(Addition):
                 raise ValueError('before the first step, "d" is d0; pass d0 to the constructor')
             return
         edits = [group["d"] for group in groups]
-        # A tensor on a GPU is not compared, since that would wait for it. It may have been written.
+        # Comparing a GPU tensor's value would wait for the GPU, so check its identity and its
+        # version counter instead.
         if all(edit is self._shown for edit in edits) and not _was_written(self._shown):
             return
         if len(values := {number("prodigy: d", edit, POSITIVE) for edit in edits}) > 1:

@@ -1,6 +1,6 @@
-"""Hyperparameters as torch's users and their configuration files bring them."""
+"""Keyword options of the torch classes, and conversion of hyperparameters to Python types."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepwell.plan.options import Options
+from stepwell.types import Group, GroupView
 
 IMPLEMENTATIONS = ("foreach", "fused", "capturable")
 
@@ -17,15 +18,16 @@ class DropInOptions(Options, total=False):
 
     Attributes:
         model_parallel: A process group or a one-dimensional ``DeviceMesh`` whose ranks hold other
-            parts of the same model, such as pipeline stages. Norms, skipped steps and totals then
-            cover them all. ``False`` says that there are no other parts. It is not saved.
+            parts of the same model, such as pipeline stages. Gradient norms, the decision to skip a
+            step, and a rule's sums over all parameters then cover all of these ranks. ``False``
+            says that there are no other parts. This option is not saved in checkpoints.
     """
 
-    model_parallel: Any
+    model_parallel: object
 
 
 class TorchOptions(DropInOptions, total=False):
-    """The options of a class that torch lacks. These three mean what they do in the others."""
+    """The options of a class that torch lacks, with the three that torch's own classes take."""
 
     foreach: bool | None
     fused: bool | None
@@ -33,7 +35,7 @@ class TorchOptions(DropInOptions, total=False):
 
 
 def plain(value: Any) -> Any:
-    """Return a value as Python's own types, which any checkpoint can hold. Tensors stay."""
+    """Convert a value to built-in Python types, which any checkpoint can hold. Tensors are kept."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist() if value.size != 1 else value.item()
     if isinstance(value, Sequence) and not isinstance(value, str):
@@ -44,5 +46,5 @@ def plain(value: Any) -> Any:
     return value
 
 
-def plain_values(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+def plain_values(values: GroupView, names: Iterable[str]) -> Group:
     return {name: plain(values[name]) for name in names if name in values}

@@ -48,7 +48,7 @@ class overridable(Generic[T]):
 
 
 class _OwnLifecycle:
-    """The attribute that gives an optimizer its lifecycle, and makes one at the first use.
+    """A descriptor that returns an optimizer's lifecycle, and creates it on first use.
 
     Pickle and copy do not call ``__init__``, and wrappers copy or forward attributes, so no
     constructor could be relied on for this.
@@ -65,11 +65,11 @@ class _OwnLifecycle:
             if isinstance(inner := vars(optimizer).get(name), FusedOptimizer):
                 return self.__get__(inner, owner)
         params = TorchParams(optimizer, may_have_modes=optimizer._may_have_modes)  # noqa: SLF001
-        if isinstance(found, TorchLifecycle):  # This optimizer has taken another's attributes.
+        if isinstance(found, TorchLifecycle):  # This optimizer has copied another's attributes.
             found.params.reference = params.reference
             return found
         made = vars(optimizer)[_LIFECYCLE] = TorchLifecycle(params, counted=optimizer._counted)  # noqa: SLF001
-        if found is not None:  # It is what a copy or a pickle has kept.
+        if found is not None:  # A copy or a pickle left the dict from for_copy() here.
             made.restore(found)
         return made
 
@@ -78,7 +78,7 @@ class _OwnLifecycle:
 
 
 def _check_keys(group: Group, backend: BackendName | None) -> None:
-    """Refuse a group's key that has a meaning for the optimizer, but none for one group."""
+    """Raise ``ValueError`` if a group sets a key that applies only to the whole optimizer."""
     for name in RESERVED.intersection(group) - {"params", "recipe", *OPTIONS}:
         # Wrappers such as ZeroRedundancyOptimizer copy their keywords into the groups.
         if (name, group[name]) != ("backend", backend):
@@ -110,7 +110,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return group
 
     def _run(self, update: Update) -> None:
-        """Run an update. A class adds here what its state needs beside the engine's work."""
+        """Run one step's update. A subclass overrides this to adjust its state before or after."""
         update.run()
 
     def _saved(self, state: State) -> State:
@@ -176,7 +176,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         params, is_built = self._lifecycle.params, self._lifecycle.is_built
         params.model_parallel.forget_from(len(self.param_groups))
         if isinstance(param_group, dict):
-            if model_parallel.KEY in param_group:  # It is taken out, but not of the caller's dict.
+            # The key will be removed, so leave the caller's dict alone.
+            if model_parallel.KEY in param_group:
                 param_group = dict(param_group)
             if is_built:
                 _check_keys(param_group, params.backend)
@@ -194,14 +195,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap ``step`` as torch does, for calls that a hook or a profiler is waiting for.
+        """Wrap ``step`` with torch's hooks and profiling, but run them only when they are in use.
 
         torch's wrapper alone takes as long as a small model's whole update.
         """
         observed = torch.optim.Optimizer.profile_hook_step(func)
 
         @functools.wraps(func)
-        def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        def step(self: torch.optim.Optimizer, *args: object, **kwargs: object) -> object:
             try:
                 if torch.compiler.is_compiling() or compat.is_step_watched(self):
                     return observed(self, *args, **kwargs)
@@ -237,11 +238,11 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step_in_backward(self, loss: Tensor) -> None:
-        """Do as ``loss.backward()``, ``step()`` and ``zero_grad()`` do, in less memory.
+        """Run ``loss.backward()``, ``step()`` and ``zero_grad()`` in one pass, in less memory.
 
-        Each parameter is updated as its gradient arrives, and the gradient is freed at once. It
-        includes whatever earlier calls of ``backward()`` have accumulated. An error in the middle
-        of the pass leaves the parameters that came before it updated.
+        Each parameter is updated as its gradient arrives, and the gradient is freed at once. The
+        gradient includes whatever earlier calls of ``backward()`` have accumulated. An error in the
+        middle of the pass leaves the earlier parameters updated.
 
         Raises:
             ValueError: With ``clip_norm`` or ``skip_nonfinite``, which need all gradients at once.
@@ -255,14 +256,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.profile_hook_step(step)(lifecycle.params.reference())
 
     def defer(self, tables: torch.nn.Module | Tensor | Iterable[Tensor]) -> None:
-        """Give embedding tables the dense result, at the cost of the rows that are looked up.
+        """Defer embedding tables, so that each step updates only the rows that were looked up.
 
-        Other rows fall behind, and are caught up when anything reads them. While another tensor
-        shares a table's memory, as a view does, each step updates every row.
+        Other rows fall behind, and are caught up when anything reads them, so the result is the
+        dense optimizer's. While another tensor shares a table's memory, as a view does, each step
+        updates every row.
 
         Args:
-            tables: A module, for every ``Embedding`` and ``EmbeddingBag`` in it whose weight this
-                optimizer steps; or one weight, or several.
+            tables: One weight, several weights, or a module. A module stands for every
+                ``Embedding`` and ``EmbeddingBag`` in it whose weight this optimizer steps.
 
         Raises:
             ValueError: In a run of several processes, or under a rule that needs all rows at once.
@@ -274,16 +276,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._lifecycle.tables.catch_up()
 
     def reset(self, param: Tensor, rows: Array = None) -> None:
-        """Start a parameter afresh from its present values, as a new optimizer would.
+        """Reset a parameter's optimizer state, as if a new optimizer started from its values.
 
         Args:
             param: One of this optimizer's parameters.
-            rows: Row numbers or a mask, to restart only those rows. The step count then goes on.
+            rows: Row numbers or a mask, to reset only those rows. The step count is then kept.
         """
         self._lifecycle.reset(param, rows)
 
     def replace(self, old: Tensor, new: Tensor, rows: Array = None) -> None:
-        """Put a parameter of another height in the place of one, with the state of its rows.
+        """Replace a parameter by one with another number of rows, keeping the rows' state.
 
         Args:
             old: One of this optimizer's parameters.
@@ -294,11 +296,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._lifecycle.replace(old, new, rows)
 
     def share_memory(self) -> None:
-        """Make the state now, in shared memory, so that processes forked later all step it."""
+        """Create the state now, in shared memory, so that processes forked later all update it."""
         self._lifecycle.share_memory(self._run, counts=True)
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Give the parameters their ``ema_decay`` averages until the ``with`` block ends."""
+        """Swap the ``ema_decay`` averages into the parameters until the ``with`` block ends."""
         return self._lifecycle.averaged()
 
     @overridable
@@ -324,7 +326,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
         with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE):
-            lifecycle.params.model_parallel.read(self.param_groups)  # A group may have just got it.
+            # The user may have just set a group's model_parallel, which must not be saved.
+            lifecycle.params.model_parallel.read(self.param_groups)
             template = lifecycle.add_template(self._run) if is_distributed else None
 
             def finish(_: object, state_dict: dict[str, Any]) -> None:
@@ -336,9 +339,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as torch does, but check every slot first and copy it, keeping its precision.
+        """Load as torch does, but validate every slot first and copy it, keeping its precision.
 
-        A tensor that the state already has is written into if it fits, so it stays where it is.
+        An existing state tensor that fits is overwritten in place, so its address does not change.
         """
         lifecycle = self._lifecycle
         if (inner := lifecycle.params.reference()) is not self:  # torch would load the wrapper.
@@ -364,14 +367,15 @@ class FusedOptimizer(torch.optim.Optimizer):
                 try:
                     super().load_state_dict(state_dict)
                 finally:
-                    if lifecycle.template:  # The load failed, and left a part of the checkpoint.
+                    # The load failed, and left part of the checkpoint in the template.
+                    if lifecycle.template:
                         lifecycle.template.drop(if_unused=False)
 
     def __explain__(self) -> Explanation:
         return self._lifecycle.explain()
 
     def __copy__(self) -> Self:
-        """Return an optimizer with the same groups and state, until either of the two loads."""
+        """Return an optimizer that shares this one's groups and state, until either one loads."""
         twin, state = type(self).__new__(type(self)), self.__getstate__()
         with self._lifecycle.settled(Op.COPY):
             twin.__setstate__({**state, _LIFECYCLE: self._lifecycle.for_copy()})
@@ -387,7 +391,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return kept | {k: v for k, v in vars(self).items() if k == compat.SCALING_FLAG}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Take on a pickle's or a copy's state. torch's ``load_state_dict`` calls this too."""
+        """Restore the state of a pickle or a copy. torch's ``load_state_dict`` calls this too."""
         if "_backend" in state:  # Before 0.3.0, a pickle had these two as attributes.
             state = dict(state)
             state[_LIFECYCLE] = {

@@ -1,4 +1,4 @@
-"""Everything that stepwell needs from torch and that torch has no public name for.
+"""Wrappers around every private torch API that stepwell uses.
 
 No other file reads a private name of torch's, so a new version is checked against this one first.
 """
@@ -16,10 +16,13 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from stepwell.jobs.words import METADATA_WORDS, STORAGE_WORDS
+from stepwell.types import Array
 
-SCALING_FLAG = "_step_supports_amp_scaling"  # By it an optimizer offers to unscale for GradScaler.
+# An optimizer sets this attribute to tell GradScaler that it unscales gradients itself.
+SCALING_FLAG = "_step_supports_amp_scaling"
 PARAMETER_MARK = "_is_param"  # nn.Parameter sets this attribute on an instance of a subclass.
-increment_versions = torch._C._increment_version  # Its public wrapper shows in a small step.
+# The public wrapper's overhead is measurable in a small step.
+increment_versions = torch._C._increment_version
 in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -28,7 +31,7 @@ def has_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether a hook or a profiler waits for the optimizer's next step."""
+    """Tell whether a step hook or a profiler is active for this optimizer."""
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -40,12 +43,12 @@ def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:
-    """Tell a scheduler that a step was taken. Otherwise it warns that it came first."""
+    """Tell LR schedulers that a step was taken, or they warn of being stepped too early."""
     vars(optimizer)["_opt_called"] = True
 
 
 def unscale(tensors: list[Tensor], factor: Tensor) -> None:
-    """Multiply in place by the op of ``GradScaler.unscale_``, so that both give the same bits."""
+    """Multiply in place with the op that ``GradScaler.unscale_`` uses, for identical results."""
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
 
 
@@ -60,14 +63,14 @@ def foreach(name: str) -> Callable[..., Any]:
     return function
 
 
-def saved_factor(product: Any) -> Any:
+def saved_factor(product: object) -> Tensor | None:
     """Return the right-hand operand that a multiplication's backward node has saved."""
     return getattr(product, "_saved_other", None)
 
 
 def is_observed() -> bool:
-    """Tell whether a dispatch mode or a tracer expects to see each op. It would miss a kernel."""
-    if not is_in_torch_dispatch_mode():  # In any thread.
+    """Tell whether a dispatch mode or a tracer is active. Neither can see a fused kernel."""
+    if not is_in_torch_dispatch_mode():  # This flag covers all threads.
         return torch._C._is_tracing()
     modes = torch._C._len_torch_dispatch_stack, torch._ops._len_torch_dispatch_stack_pre_dispatch
     return any(count() for count in modes) or torch._C._is_tracing()
@@ -91,7 +94,7 @@ def version(tensor: Tensor) -> int | None:
     """Return autograd's count of the writes to a tensor, if it keeps one."""
     try:
         return tensor._version
-    except (RuntimeError, ValueError):  # It was made in inference mode, or is not yet made.
+    except (RuntimeError, ValueError):  # An inference tensor, or an uninitialized parameter.
         return None
 
 
@@ -152,7 +155,7 @@ def is_in_backward() -> bool:
 _KEYS: Any = torch._C.DispatchKey
 _key_set: Any = torch._C.DispatchKeySet
 _PYTHON_KEYS = (_key_set(_KEYS.Python) | _key_set(_KEYS.PythonTLSSnapshot)).raw_repr()
-_MOST_WORDS_BEFORE_KEYS = 24
+_MAX_WORDS_BEFORE_KEYS = 24
 
 
 def _dispatch_keys(tensor: Tensor) -> int:
@@ -165,7 +168,7 @@ def _dispatch_keys_offset() -> int | None:
     with outside_tracers(), torch.inference_mode(False):
         plain = torch.empty(1, device="cpu")
         samples = plain, torch.empty(1, device="meta"), plain._neg_view()
-    for index in range(_MOST_WORDS_BEFORE_KEYS):
+    for index in range(_MAX_WORDS_BEFORE_KEYS):
         if all(_word(x._cdata, index) % 2**64 == _dispatch_keys(x) for x in samples):
             return 8 * index
     return None
@@ -201,14 +204,13 @@ def watch_data_assignments(notify: Callable[[Tensor], None]) -> torch.library.Li
     name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
     original = torch.library.get_kernel(f"aten::{name}", key)
 
-    def check(keys: Any, target: Tensor, source: Tensor) -> Any:
+    def check(keys: torch._C.DispatchKeySet, target: Tensor, source: Tensor) -> object:
         compatible = original.call_boxed(keys, target, source)
         notify(source)
         return compatible
 
-    library = torch.library.Library(
-        "aten", "IMPL"
-    )  # The cache keeps it, and so the wrapper, alive.
+    # functools.cache keeps the library alive, and with it the registered wrapper.
+    library = torch.library.Library("aten", "IMPL")
     library.impl(name, check, key, with_keyset=True)
     return library
 
@@ -230,7 +232,7 @@ def _pointers(tensor: Tensor) -> tuple[int, int]:
 
 @functools.cache
 def _knows_layout() -> bool:
-    """Check those offsets: a view shares both its base's storage and its version counter."""
+    """Check the offsets in ``_pointers``: a view shares its base's storage and version counter."""
     with torch.inference_mode(False):
         base, other = (torch.empty(1, device="cpu") for _ in range(2))
         ours, views, others = map(_pointers, (base, base[:], other))
@@ -250,7 +252,11 @@ def _metadata(tensor: Tensor, offset: int) -> list[int]:
 @functools.cache
 @torch.inference_mode(False)
 def metadata_offset() -> int:
-    """Find where a tensor points to its C++ object. 0 unless every kind of change shows there."""
+    """Find the byte offset at which a Python tensor points to its C++ object.
+
+    Returns 0 unless every kind of metadata change that is tried here shows in the words that
+    ``_metadata`` reads through that pointer.
+    """
     changes: list[Callable[[Tensor], object]] = [
         lambda x: x.transpose_(-1, -2),
         lambda x: x.as_strided_(x.shape, x.stride(), 1),
@@ -260,7 +266,9 @@ def metadata_offset() -> int:
     ]
     tensor = torch.empty(9, dtype=torch.float32, device="cpu")
     offset = next((k for k in (16, 24) if _word(id(tensor) + k) == tensor._cdata), 0)
-    for change in changes if offset and _knows_layout() else ():
+    if not (offset and _knows_layout()):
+        return 0
+    for change in changes:
         before = _metadata(tensor.as_strided_((1, 1, 1, 2, 2), (4, 4, 4, 2, 1), 0), offset)
         change(tensor)
         if (
@@ -268,7 +276,7 @@ def metadata_offset() -> int:
             or tensor.untyped_storage().data_ptr() not in after
         ):
             return 0
-    return offset * _knows_layout()
+    return offset
 
 
 def is_flattened(param: Tensor) -> bool:
@@ -277,17 +285,17 @@ def is_flattened(param: Tensor) -> bool:
 
 
 def is_flat_parameter(param: Tensor) -> bool:
-    """Tell whether a parameter is that flat one itself."""
+    """Tell whether a parameter is a ``FlatParameter`` of ``FullyShardedDataParallel``."""
     return getattr(param, "_is_flat_param", False)
 
 
-def spec_of(tensor: Any) -> Any:
+def spec_of(tensor: object) -> Any:
     """Return a DTensor's mesh, placements and shape as one object, or else ``None``."""
     return getattr(tensor, "_spec", None)
 
 
-def shard_of(tensor: Any) -> Any:
-    """Return the very tensor that holds a DTensor's shard. Anything else is returned as it is."""
+def shard_of(tensor: Array) -> Array:
+    """Return a DTensor's local tensor itself, not a view. Return any other value unchanged."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
@@ -297,8 +305,17 @@ def shard_offset(tensor: Any) -> Sequence[int]:
     return tuple(find(tuple(tensor.shape), tensor.device_mesh, tensor.placements)[1])
 
 
-def dtensor(part: Tensor, like: Any, placements: Any, shape: Sequence[int], strides: Any) -> Tensor:
-    """Wrap a shard. ``from_local`` would move an offloaded one, and keep only a view of it."""
+def dtensor(
+    part: Tensor,
+    like: Any,
+    placements: Sequence[object],
+    shape: Sequence[int],
+    strides: tuple[int, ...],
+) -> Tensor:
+    """Wrap a local shard as a DTensor on the mesh of ``like``.
+
+    ``DTensor.from_local`` would move a CPU-offloaded shard, and would keep only a view of it.
+    """
     api = sys.modules["torch.distributed.tensor"]
     meta = api._dtensor_spec.TensorMeta(torch.Size(shape), strides, part.dtype)
     if placements == like.placements:
@@ -313,7 +330,7 @@ def root_mesh(mesh: Any) -> Any:
     return mesh._get_root_mesh()
 
 
-def fsdp_modules() -> Iterator[tuple[Any, list[Any]]]:
+def fsdp_modules() -> Iterator[tuple[Any, list[Tensor]]]:
     """Yield each module that ``fully_shard`` has been applied to, with its sharded parameters."""
     registry = sys.modules.get("torch.distributed._composable_state")
     for module, reference in list(registry._module_state_mapping.items()) if registry else ():
@@ -330,10 +347,12 @@ def zero_device(zero: Any) -> torch.device:
 
 
 def zero_publish_weights(zero: Any) -> None:
+    """Broadcast each rank's weights of a ``ZeroRedundancyOptimizer`` to the other ranks."""
     zero._sync_params()
 
 
 def zero_publish_groups(zero: Any) -> None:
+    """Copy the local optimizer's hyperparameters to a ``ZeroRedundancyOptimizer``'s groups."""
     zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
 
 

@@ -1,13 +1,12 @@
 """torch.optim's classes, with stepwell's step.
 
-Each subclasses torch's own, which so supplies the argument checks and checkpoint upgrades.
-``foreach``, ``fused`` and ``capturable`` are accepted and checked, and choose no kernel here. As in
-torch, ``fused=True`` takes over ``GradScaler``'s unscaling and skipping.
+Each class subclasses torch's own, and so inherits its argument checks and checkpoint upgrades.
+``foreach``, ``fused`` and ``capturable`` are accepted and checked, but do not select a kernel. As
+in torch, ``fused=True`` takes over ``GradScaler``'s unscaling and skipping.
 """
 
 import inspect
 import sys
-from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
 import torch
@@ -36,7 +35,7 @@ from stepwell.torch.checkpoint import foreign
 from stepwell.torch.scalars import WithScalars, scalar_type
 from stepwell.torch.tensors.framework import TORCH
 from stepwell.torch.tensors.large_state import is_large
-from stepwell.types import Group
+from stepwell.types import Group, GroupView
 
 
 def _hide_from_registries(kind: type) -> None:
@@ -53,8 +52,11 @@ def _hide_from_registries(kind: type) -> None:
 
 
 class DropIn(FusedOptimizer):
+    """The base class of the optimizers that run one fixed recipe, ``_recipe``."""
+
     _recipe: ClassVar[Recipe]
-    _torch_class: ClassVar[Any]  # Not looked up by name, which a program may have rebound to ours.
+    # Stored here because a program may rebind a name such as torch.optim.Adam to stepwell's class.
+    _torch_class: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -65,15 +67,18 @@ class DropIn(FusedOptimizer):
                 cls._torch_class = cls.__bases__[-1]
                 _hide_from_registries(cls)
 
-    def _construct(self, arguments: Mapping[str, Any]) -> None:
+    def _construct(self, arguments: GroupView) -> None:
         """Pass a constructor's ``locals()`` on to torch's."""
         passed = {k: v for k, v in arguments.items() if k not in ("self", "options")}
         passed |= plain_values(passed, self._recipe.hyperparams)
         for name, value in passed.items():
             if isinstance(value, str) and isinstance(self._recipe.hyperparams.get(name), float):
-                self._recipe.clean(name, value)  # YAML reads 1e-3 as text, which torch cannot name.
+                # YAML reads 1e-3 as a string. Raise an error that names the argument, which torch's
+                # would not.
+                self._recipe.clean(name, value)
         self._torch_class.__init__(self, **passed)
-        # A tool that builds an optimizer anew passes all of its defaults, even fixed ones.
+        # Tools that rebuild an optimizer pass all of its defaults, even those that the constructor
+        # does not take. Ignore any that have the default value.
         options = arguments["options"].items()
         self._take_options(
             {k: v for k, v in options if k not in self.defaults or v != self.defaults[k]}
@@ -165,7 +170,7 @@ class AdamW(Adam, torch.optim.AdamW):
 
     def _restore_group(self, live: Group, saved: Group) -> Group:
         group = super()._restore_group(live, saved)
-        foreign.check_decay(group)  # torch would switch it on without a word.
+        foreign.check_decay(group)  # torch would silently turn decoupled weight decay on.
         return group
 
 
@@ -213,7 +218,8 @@ class Adagrad(DropIn, torch.optim.Adagrad):
         **options: Unpack[DropInOptions],
     ) -> None:
         self._construct(locals())
-        # torch has made the accumulators. Remake those that we would have made differently.
+        # torch has created the accumulators. Replace those that need another dtype, and large ones,
+        # which stepwell allocates in huge pages.
         for group, setting in zip(
             self.param_groups, self._lifecycle.params.read_groups().of_groups, strict=True
         ):
@@ -230,7 +236,7 @@ class Adagrad(DropIn, torch.optim.Adagrad):
         """Put the state in shared memory. As in torch, each process counts its own steps."""
         self._lifecycle.share_memory(self._run, counts=False)
 
-    def _hyperparams_of(self, group: Group) -> Mapping[str, Any]:
+    def _hyperparams_of(self, group: Group) -> GroupView:
         # torch starts every accumulator at the constructor's value, whatever its group says.
         name = "initial_accumulator_value"
         return group | {name: self.defaults[name]}
@@ -284,7 +290,7 @@ class NAdam(DropIn, WithScalars, torch.optim.NAdam):
     """``torch.optim.NAdam``, running :func:`stepwell.nadam`."""
 
     _recipe = nadam()
-    _in_single = Recipe(nadam_single_product, _recipe.hyperparams, "nadam")
+    _float32_recipe = Recipe(nadam_single_product, _recipe.hyperparams, "nadam")
     _scalars = ("mu_product",)
 
     def __init__(
@@ -306,10 +312,10 @@ class NAdam(DropIn, WithScalars, torch.optim.NAdam):
         self._construct(locals())
 
     def _recipe_of(self, group: Group) -> Recipe:
-        # A product keeps the type that it started with, whatever the default has become.
+        # An existing mu_product keeps its dtype, even if torch's default dtype has changed since.
         held = (self.state.get(param, {}).get("mu_product") for param in group["params"])
         dtype = next((x.dtype for x in held if isinstance(x, Tensor)), scalar_type())
-        return self._recipe if dtype is torch.float64 else self._in_single
+        return self._recipe if dtype is torch.float64 else self._float32_recipe
 
 
 class RAdam(DropIn, torch.optim.RAdam):

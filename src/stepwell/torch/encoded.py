@@ -1,15 +1,15 @@
-"""A parameter's state in which some slot is held as codes and scales."""
+"""The state dict of a parameter that has a slot stored in 8 bits, as codes and scales."""
 
 from collections.abc import MutableMapping
-from typing import Any
 
 from stepwell.formats.registry import encoding_of, has_encoded_slot
+from stepwell.types import Array, State
 
 
-class EncodedState(dict[str, Any]):
-    """Explains why a slot's own key is missing. It is saved and copied as a plain dict."""
+class EncodedState(dict[str, Array]):
+    """A dict whose ``KeyError`` explains 8-bit slots. It is saved and copied as a plain dict."""
 
-    def __missing__(self, key: str) -> Any:
+    def __missing__(self, key: str) -> Array:
         if not (encoding := isinstance(key, str) and encoding_of(self, key)):
             raise KeyError(key)
         raise KeyError(
@@ -18,11 +18,12 @@ class EncodedState(dict[str, Any]):
             f"state[{key!r}] = torch.zeros_like(p)"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (), None, None, iter(self.items())
 
 
-def mark(states: MutableMapping[Any, Any], param: object) -> None:
+def mark(states: MutableMapping[Array, State], param: object) -> None:
+    """Make a parameter's state an ``EncodedState``, if it has an 8-bit slot."""
     state = states[param]
     if type(state) is dict and has_encoded_slot(state):
         states[param] = EncodedState(state)

@@ -42,7 +42,7 @@ def inherited(groups: Sequence[Group], added: Group) -> Group:
 
 
 class GroupSettings:
-    """The settings that were read from an optimizer's groups at one time.
+    """A snapshot of each group's setting: its compiled rule with its hyperparameter values.
 
     Attributes:
         of_groups: Each group's setting.
@@ -63,7 +63,7 @@ class GroupSettings:
 
 
 class GroupReader:
-    """Reads an optimizer's groups, and notices cheaply when they have not changed since."""
+    """Reads an optimizer's groups into settings, and caches them until a group changes."""
 
     def __init__(self) -> None:
         self._readers: list[SettingReader] = []
@@ -83,7 +83,7 @@ class GroupReader:
                 and groups == self._copies
                 and [*map(len, map(_get_params, groups))] == last.sizes
             )
-        except (ValueError, RuntimeError):  # An array was replaced, and has no one truth value.
+        except (ValueError, RuntimeError):  # Comparing a replaced array has no single truth value.
             return None
         return last if same else None
 

@@ -1,7 +1,7 @@
-"""What a torch optimizer's lifecycle does beyond an array optimizer's.
+"""The parts of the lifecycle that only torch optimizers have.
 
-That is the two kinds of step, choosing deferred tables, the placeholders that a distributed
-checkpoint loads into, and putting the state in shared memory.
+These are ``step`` and ``step_in_backward``, choosing deferred tables, the placeholders that a
+distributed checkpoint loads into, and putting the state in shared memory.
 """
 
 import warnings
@@ -29,11 +29,11 @@ from stepwell.torch.stepping.update import Update
 from stepwell.torch.tables.deferring import defer_weights
 from stepwell.types import State
 
-Run = Callable[[Update], None]  # An optimizer's `_run`, through which its class sees each update.
+Run = Callable[[Update], None]  # An optimizer's `_run`, which a subclass may override.
 
 
 class TorchLifecycle(Lifecycle[TorchParams]):
-    """The one private attribute of every stepwell optimizer for torch.
+    """A torch optimizer's bookkeeping between steps, kept in its one private attribute.
 
     Args:
         params: The adapter over the optimizer's groups and state.
@@ -68,7 +68,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         return Update(params.reference(), groups, stepper, params.arrays(), groups.settings)
 
     def _next_update(self) -> Update:
-        """Return the next step of all parameters. If a setting is bad, tell the other ranks."""
+        """Prepare a step of all parameters. If a group is invalid, the other ranks fail too."""
         params = self.params
         if self.sharing:
             self.sharing.check_covers(params.reference().param_groups, params.reference().state)
@@ -100,7 +100,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
             self._warn_if_frozen(update.params)
 
     def _warn_if_frozen(self, weights: Sequence[Tensor]) -> None:
-        """Warn of a step that could train nothing, as after a model has been given adapters."""
+        """Warn if all parameters are frozen, as they are after LoRA adapters have been added."""
         has_whole_model = not (self.params.partition or self.params.model_parallel.groups)
         frozen = all(isinstance(p, torch.nn.Parameter) and not p.requires_grad for p in weights)
         if weights and has_whole_model and frozen and all(p.grad is None for p in weights):
@@ -133,7 +133,10 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         return starting_state(self._update_of_all(stepper), run)
 
     def add_template(self, run: Run) -> Template:
-        """Make state for a distributed checkpoint to load into, while settled for ``TEMPLATE``."""
+        """Add placeholder state for a distributed checkpoint to load into.
+
+        Call this inside ``settled(Op.TEMPLATE)``.
+        """
         optimizer = self.params.reference()
         made = manifests.without_lone_counts(
             optimizer.param_groups, self._starting_state(run), counted=self.counted
@@ -142,7 +145,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         return template
 
     def share_memory(self, run: Run, *, counts: bool) -> None:
-        """Make the whole state now, in shared memory, with the step counts if ``counts``."""
+        """Create all state now, in shared memory. With ``counts``, share the step counts too."""
         with self.settled(Op.SHARE):
             params, states = self.params.all(), self.params.reference().state
             for label, param, state, setting in params:
@@ -158,13 +161,16 @@ class TorchLifecycle(Lifecycle[TorchParams]):
                         early.append(position)
             for param in self.params.arrays():
                 if param.requires_grad or param in made:
-                    states[param] = made.get(param, {})  # An empty dict shows that it is covered.
+                    # An empty dict tells check_covers() that the parameter was here at
+                    # share_memory().
+                    states[param] = made.get(param, {})
                     encoded.mark(states, param)
             self.sharing = sharing.Sharing(early)
 
     def for_copy(self) -> dict[str, object]:
         parts = self.params.model_parallel
-        parts.read(self.params.reference().param_groups)  # In case a group was given it just now.
+        # The user may have just set a group's model_parallel.
+        parts.read(self.params.reference().param_groups)
         return super().for_copy() | {"sharing": self.sharing, "model_parallel": parts}
 
     def restore(self, kept: Mapping[str, Any]) -> None:
@@ -173,6 +179,6 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         self.params.model_parallel = ModelParallel.restored(kept.get("model_parallel"))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Become what :meth:`for_copy` returns, if a subclass pickles all of its attributes."""
+        """Pickle as the dict from :meth:`for_copy`, for subclasses that pickle all attributes."""
         with self.settled(Op.COPY):
             return dict, (self.for_copy(),)

@@ -1,5 +1,6 @@
-"""The class that carries a manifest. Distributed checkpoints name it, so it cannot move.
+"""The float subclass that carries a manifest: a list of what a parameter group saved.
 
+Distributed checkpoints refer to this class by its path, so it cannot move.
 ``checkpoint/manifests.py`` writes and reads the manifests.
 """
 

@@ -9,24 +9,33 @@ from stepwell.types import Group
 
 
 class WithModes(FusedOptimizer):
-    """Adds the two methods. Other classes lack them, since trainers call any that they find."""
+    """Adds ``train()`` and ``eval()``.
+
+    Other optimizer classes leave these methods out, since trainers call them whenever they exist.
+    """
 
     _may_have_modes = True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def train(self) -> None:
-        """Let a schedule-free recipe step. Call this at the start, and after :meth:`eval`."""
+        """Switch a schedule-free recipe to train mode, which :meth:`step` requires.
+
+        Call this at the start, and after :meth:`eval`.
+        """
         self._lifecycle.set_mode(training=True)
         if self._lifecycle.params.modes():
             mode_callbacks.watch_calling_trainer()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def eval(self) -> None:
-        """Put a schedule-free recipe's average in its weights. Other recipes' are left alone."""
+        """Switch a schedule-free recipe to eval mode, in which the weights hold their average.
+
+        Parameters with other recipes are not changed.
+        """
         self._lifecycle.set_mode(training=False)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group as torch does. A schedule-free one joins in the mode of the others."""
+        """Add a group as torch does. A schedule-free group starts in the other groups' mode."""
         has_own_mode = isinstance(param_group, dict) and MODE in param_group
         is_training = self._lifecycle.is_built and True in self._lifecycle.params.modes()
         super().add_param_group(param_group)

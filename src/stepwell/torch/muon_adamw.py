@@ -22,7 +22,7 @@ from stepwell.torch.interop import callers, trainer
 from stepwell.torch.interop.cycles import with_cycled_momentum
 from stepwell.torch.muon import layouts
 from stepwell.torch.muon.roles import Roles, Split
-from stepwell.types import Group
+from stepwell.types import Group, GroupView
 
 _MUON, _ADAMW = matched_muon(), adamw()
 _FIXED = {"decoupled_weight_decay": True, "amsgrad": False}
@@ -30,27 +30,28 @@ _SHARED = (_MUON.hyperparams.keys() | _ADAMW.hyperparams.keys()) - {*_FIXED, "la
 
 
 class MuonAdamW(FusedOptimizer):
-    """Runs :func:`stepwell.matched_muon` and :func:`stepwell.adamw`, at one rate.
+    """Runs :func:`stepwell.matched_muon` and :func:`stepwell.adamw`, with one learning rate.
 
     Muon gets the weights of a model's hidden linear layers, attention projections and convolutions,
     and its stacked experts. Everything else gets AdamW: embeddings, heads, routers, vectors, and
     the parameters of other layers. ``sw.explain`` lists which parameter got which.
 
     Args:
-        params: A model; or parameters or groups, with ``model``; or groups that say ``use_muon``.
-            A group is divided into one group for each role. It may give a ``layout`` and a
-            ``split``, as for :func:`stepwell.matched_muon`.
-        lr: The learning rate of both. Start from AdamW's.
-        betas: AdamW's.
-        eps: AdamW's.
+        params: A model; or parameters or groups, together with ``model``; or groups that set
+            ``use_muon``. Each group is divided by role into Muon and AdamW groups. A group may set
+            ``layout`` and ``split``, as for :func:`stepwell.matched_muon`.
+        lr: The learning rate of both Muon and AdamW. Start from the rate that you use for AdamW.
+        betas: AdamW's decay rates.
+        eps: AdamW's epsilon.
         model: The model that ``params`` belong to. Groups that are added later use it too.
-        adamw: The ends of the names of parameters or modules that must get AdamW, such as a head
-            with an unusual name: ``["value"]``.
-        layout: For stacks of matrices whose layer does not declare its layout, the end of their
-            names and ``"out_in"`` or ``"in_out"``: ``{"experts.gate_up_proj": "in_out"}``.
-        split: For fused weights such as attention's Q, K and V, the end of their names and their
-            parts: ``{"c_attn.weight": 3}``, or ``{"qkv_proj.weight": (4, 1, 1)}``.
-        **options: Those of :class:`stepwell.Optimizer`.
+        adamw: Name suffixes of parameters or modules that must get AdamW, such as a head with an
+            unusual name: ``["value"]``.
+        layout: For stacks of matrices whose layer does not declare its layout, maps a name suffix
+            to ``"out_in"`` or ``"in_out"``: ``{"experts.gate_up_proj": "in_out"}``.
+        split: For fused weights such as attention's Q, K and V, maps a name suffix to the number of
+            parts or their relative sizes: ``{"c_attn.weight": 3}``, or ``{"qkv_proj.weight": (4, 1,
+            1)}``.
+        **options: The options of :class:`stepwell.Optimizer`.
 
     The other arguments are those of :func:`stepwell.matched_muon`.
 
@@ -79,7 +80,7 @@ class MuonAdamW(FusedOptimizer):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
         ns_steps: int = 5,
         ns_eps: float = 1e-7,
-        ns_dtype: Any = None,
+        ns_dtype: object = None,
         polar_express: bool = False,
         normuon: bool = False,
         normuon_beta: float = 0.95,
@@ -115,10 +116,10 @@ class MuonAdamW(FusedOptimizer):
         """Add a group, divided by role as the constructor's groups are."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        if (inner := self._lifecycle.params.reference()) is not self:  # Only it has the roles.
+        if (inner := self._lifecycle.params.reference()) is not self:  # A wrapper lacks `_roles`.
             inner.add_param_group(param_group)
             return
-        if not self._lifecycle.is_built:  # The constructor has divided it.
+        if not self._lifecycle.is_built:  # The constructor has already divided the group.
             self._add(param_group)
             return
         groups, known = self.param_groups, len(self.param_groups)
@@ -144,7 +145,9 @@ class MuonAdamW(FusedOptimizer):
         for number, setting in enumerate(settings[first:], first):
             group, split = self.param_groups[number], setting.values.get("split")
             layouts.check_declared(setting.recipe, number, group)
-            for position, param in enumerate(group["params"] if split is not None else ()):
+            if split is None:
+                continue
+            for position, param in enumerate(group["params"]):
                 _, axis = read_layout(setting.values["layout"], param.ndim)
                 shares = split if isinstance(split, tuple) else (split,)
                 prefix_errors(
@@ -154,7 +157,7 @@ class MuonAdamW(FusedOptimizer):
     def _recipe_of(self, group: Group) -> Recipe:
         return _MUON if group["use_muon"] else _ADAMW
 
-    def _hyperparams_of(self, group: Group) -> Mapping[str, Any]:
+    def _hyperparams_of(self, group: Group) -> GroupView:
         recipe = self._recipe_of(group)
         values = with_cycled_momentum(recipe, group, self.defaults)
         return layouts.with_layout(recipe, values) | _FIXED
@@ -166,7 +169,7 @@ class MuonAdamW(FusedOptimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as torch does. If the checkpoint has other groups or roles, take those on too."""
+        """Load as torch does, and adopt the checkpoint's groups and roles if they differ."""
         lifecycle = self._lifecycle
         if (inner := lifecycle.params.reference()) is not self:
             inner.load_state_dict(state_dict)
@@ -224,7 +227,7 @@ class MuonAdamW(FusedOptimizer):
         return super().__explain__().followed_by(lines)
 
 
-def _as_groups(params: Any) -> list[Group]:
+def _as_groups(params: nn.Module | Iterable[object]) -> list[Group]:
     """Return copies of the groups that the constructor was given, each with a list of params."""
     if isinstance(params, nn.Module):
         params = params.parameters()
@@ -235,19 +238,20 @@ def _as_groups(params: Any) -> list[Group]:
     return [group | {"params": _as_list(group["params"])} for group in groups]
 
 
-def _as_list(params: Any) -> list[Any]:
+def _as_list(params: Iterable[object]) -> list[Any]:
     if isinstance(params, set):
         raise TypeError("parameters must be in an ordered collection, not a set; use a list")
     return [params] if isinstance(params, Tensor) else list(params)
 
 
 def _with_names(group: Group, number: int) -> Group:
-    """Name a group's unnamed parameters by their places. torch wants all named, or none."""
+    """Name a group's unnamed parameters by position, since torch needs all named or none."""
     pairs = enumerate(group["params"])
     params = [x if isinstance(x, tuple) else (f"{number}.{i}", x) for i, x in pairs]
     return group | {"params": params, "param_names": [name for name, _ in params]}
 
 
-def _is_one_of_several_parts(settings: Iterable[Mapping[str, Any]]) -> bool:
+def _is_one_of_several_parts(settings: Iterable[GroupView]) -> bool:
+    """Tell whether ``model_parallel`` says that other ranks hold other parts of the model."""
     given = (values.get("model_parallel") for values in settings)
     return any(ranks is not None and ranks is not False for ranks in given)

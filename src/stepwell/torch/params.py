@@ -1,4 +1,4 @@
-"""A torch optimizer's parameters, as its lifecycle needs them."""
+"""The adapter through which the lifecycle reaches a torch optimizer's parameters."""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -45,9 +45,11 @@ class TorchParams:
     """Implements the lifecycle's ``Params`` over an optimizer's ``param_groups`` and ``state``.
 
     Attributes:
-        reference: The optimizer. A strong reference would keep its state alive until a collection.
+        reference: A weak reference to the optimizer. A strong one would form a cycle, and keep the
+            state alive until the next garbage collection.
         reader: Turns the groups into settings, and remembers the last ones.
-        original_shapes: The shapes that the optimizer was given, which show a wrapper's stand-ins.
+        original_shapes: The shapes that the optimizer was given. They reveal when a wrapper has put
+            its own tensors in the parameters' place.
         model_parallel: The ranks that hold other parts of the model.
         partition: Set if ``ZeroRedundancyOptimizer`` built this optimizer.
     """
@@ -63,7 +65,7 @@ class TorchParams:
         self.partition: Partition | None = None
 
     def read_groups(self) -> GroupSettings:
-        """Read and check every group's hyperparameters, unless all are as they last were."""
+        """Read and validate every group's hyperparameters, unless none has changed."""
         optimizer: ReadsGroups = self.reference()
         groups = optimizer.param_groups
         if known := self.reader.unchanged(groups):

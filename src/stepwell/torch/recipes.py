@@ -1,7 +1,7 @@
 """Any recipe as a torch optimizer."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from torch.optim.optimizer import ParamsT
@@ -15,9 +15,10 @@ from stepwell.torch.checkpoint import foreign
 from stepwell.torch.interop.cycles import with_cycled_momentum
 from stepwell.torch.modes import WithModes
 from stepwell.torch.muon import layouts
-from stepwell.types import Group
+from stepwell.types import Group, GroupView
 
-# A group may carry keys of the user's own. One this close to a hyperparameter is a misspelling.
+# A group may have the user's own keys. A key this similar to a hyperparameter's name is taken as a
+# misspelling.
 _MISSPELT = 0.85
 
 
@@ -29,7 +30,7 @@ class RecipeOptimizer(WithModes):
             its own, and may set any of its recipe's hyperparameters, ``lazy``, ``rounding``
             and ``state_dtype``.
         recipe: The recipe of groups that have none.
-        **options: Those of :class:`stepwell.Optimizer`, and new values for the recipe's
+        **options: The options of :class:`stepwell.Optimizer`, and new values for the recipe's
             hyperparameters.
 
     Example:
@@ -49,7 +50,8 @@ class RecipeOptimizer(WithModes):
     """
 
     def __init__(self, params: ParamsT, recipe: Recipe, **options: Unpack[TorchOptions]) -> None:
-        # Its hyperparameters are among the defaults, from which some tools build an optimizer anew.
+        # Accept hyperparameters as keywords, since some tools rebuild an optimizer from its
+        # defaults.
         given, own = dict(options), require_recipe(recipe).hyperparams
         changes = {name: given.pop(name) for name in own if name in given}
         recipe = recipe.using(**changes) if changes else recipe
@@ -64,13 +66,15 @@ class RecipeOptimizer(WithModes):
         known = [*recipe.hyperparams, *OPTIONS, *IMPLEMENTATIONS]
         strange = param_group.keys() - {*known, "params", "recipe"}
         if param_group.keys() >= recipe.hyperparams.keys():
-            strange.discard("betas")  # The group is reused, and got them as below.
+            # A reused group may have been given "betas" by the code below.
+            strange.discard("betas")
         for key in strange:
             if key == "learning_rate" and "lr" in known:
                 raise ValueError(f"{recipe.name} calls its rate 'lr', not 'learning_rate'")
             if key in defaults or difflib.get_close_matches(str(key), known, cutoff=_MISSPELT):
                 raise ValueError(unknown_name(recipe.name, "hyperparameter", key, known))
-        if recipe is not defaults["recipe"]:  # It inherits the options, but no hyperparameter.
+        # A group with its own recipe inherits the options, but no hyperparameter.
+        if recipe is not defaults["recipe"]:
             # Schedulers that cycle the default recipe's betas expect them in every group.
             kept = {
                 name: defaults[name]
@@ -87,7 +91,7 @@ class RecipeOptimizer(WithModes):
     def _recipe_of(self, group: Group) -> Recipe:
         return require_recipe(group["recipe"])
 
-    def _hyperparams_of(self, group: Group) -> Mapping[str, Any]:
+    def _hyperparams_of(self, group: Group) -> GroupView:
         recipe = self._recipe_of(group)
         return layouts.with_layout(recipe, with_cycled_momentum(recipe, group, self.defaults))
 

@@ -1,6 +1,5 @@
-"""Keeping a rule's per-tensor slots in the type that torch gives them: that of ``step``."""
+"""Keeps scalar slots, such as NAdam's ``mu_product``, in the dtype that torch gives them."""
 
-from collections.abc import Mapping
 from itertools import repeat
 from numbers import Real
 from operator import contains
@@ -16,23 +15,24 @@ from stepwell.plan.storage import SCALAR
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.stepping.update import Update
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.types import Group
+from stepwell.types import Group, State, StateView
 
 
 def scalar_type() -> torch.dtype:
+    """Return the dtype that torch gives ``step`` and other scalar state."""
     return torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
 
 
 @torch.inference_mode(False)
-def _narrowed(slot: Tensor, param: Tensor) -> Tensor:
-    if TORCH.is_shared(slot):  # Other processes step it too.
+def _in_scalar_type(slot: Tensor, param: Tensor) -> Tensor:
+    if TORCH.is_shared(slot):  # A copy would not be shared with other processes.
         return slot
     dtype = type_name(scalar_type())
     return TORCH.allocate(param, SCALAR, dtype, 0.0).copy_(slot.reshape(()))
 
 
 class WithScalars(FusedOptimizer):
-    """Makes those slots itself, since the engine would make them float64."""
+    """Creates the slots in ``_scalars`` itself, since the engine would make them float64."""
 
     _scalars: ClassVar[tuple[str, ...]]
 
@@ -52,18 +52,18 @@ class WithScalars(FusedOptimizer):
         try:
             for param, setting, name in wanting:
                 slot = new_slot(TORCH, setting, name, param, "float64")
-                state[param][name] = _narrowed(slot, param)
+                state[param][name] = _in_scalar_type(slot, param)
             super()._run(update)
         finally:
             for param in fresh:
                 if "step" in state[param]:
-                    state[param] = {"step": None, **state[param]}  # torch's order.
+                    state[param] = {"step": None, **state[param]}  # torch lists "step" first.
                 else:  # The step failed, or was skipped.
                     del state[param]
 
     def _restore_state(
-        self, setting: Setting, name: str, param: Tensor, saved: Mapping[str, Any], group: Group
-    ) -> dict[str, Any]:
+        self, setting: Setting, name: str, param: Tensor, saved: StateView, group: Group
+    ) -> State:
         numbers = {  # Old checkpoints hold Python numbers.
             key: torch.tensor(float(saved[key]), dtype=torch.float64, device="cpu")
             for key in self._scalars
@@ -75,4 +75,6 @@ class WithScalars(FusedOptimizer):
         super().__setstate__(state)
         for param, slots in self.state.items():
             if isinstance(param, Tensor):
-                slots.update({k: _narrowed(slots[k], param) for k in self._scalars if k in slots})
+                slots.update(
+                    {k: _in_scalar_type(slots[k], param) for k in self._scalars if k in slots}
+                )

@@ -1,7 +1,6 @@
-"""Putting state in shared memory, where other processes step it too."""
+"""Puts optimizer state in shared memory, so that several processes update the same state."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from stepwell.torch.distributed import shards
 from stepwell.torch.groups import listed
 from stepwell.torch.stepping.update import count_tensor
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.types import Group
+from stepwell.types import Group, State, StateView
 
 
 class Sharing:
@@ -33,17 +32,19 @@ class Sharing:
         self.early, self._started = early, count_tensor(0, torch.float32).share_memory_()
 
     def note_start(self) -> None:
-        """Record, for every process, that the state now belongs to a run."""
+        """Tell every process that the shared state has been stepped or loaded."""
         self._started.fill_(1)
 
     def unstarted(self) -> list[int]:
-        """List the early positions, until any process has stepped or loaded.
+        """Return the positions in ``early``, or none once any process has stepped or loaded.
 
-        Until then the weights may be loaded or drawn anew, and slots that copy them must follow.
+        Until then the weights may be loaded or initialized again, and slots that start as a copy of
+        the weights must be refreshed.
         """
         return [] if self._started else list(self.early)
 
-    def check_covers(self, groups: Sequence[Group], states: Mapping[Any, Any]) -> None:
+    def check_covers(self, groups: Sequence[Group], states: Mapping[Tensor, State]) -> None:
+        """Raise an error if a shared parameter has a gradient, but its state was never shared."""
         for param in (param for group in groups for param in group["params"]):
             if (
                 param not in states
@@ -58,10 +59,12 @@ class Sharing:
                 )
 
 
-def check_shareable(label: str, param: Tensor, setting: Setting, live: Mapping[str, Any]) -> None:
+def check_shareable(label: str, param: Tensor, setting: Setting, live: StateView) -> None:
     if shards.is_dtensor(param):
         raise ValueError(f"{label} is a DTensor, whose shards belong to one process each")
-    for name in first_step_slots(setting.for_ndim(param.ndim).plan) if param.requires_grad else ():
+    if not param.requires_grad:
+        return
+    for name in first_step_slots(setting.for_ndim(param.ndim).plan):
         if not holds(live, name):
             raise ValueError(
                 f"with these hyperparameters {setting.recipe.name} fills {name!r} in another way "
@@ -69,17 +72,17 @@ def check_shareable(label: str, param: Tensor, setting: Setting, live: Mapping[s
             )
 
 
-def shared(label: str, param: Tensor, state: dict[str, Any], *, counts: bool) -> dict[str, Any]:
-    """Return a whole state in shared memory, with all that any later step could have to add."""
-    # Any process may come to get a sparse gradient, and then keeps the average's time by rows.
-    # A vector's 8-bit blocks span its rows, so it cannot do that.
+def shared(label: str, param: Tensor, state: State, *, counts: bool) -> State:
+    """Move a state to shared memory, first adding every array that a later step could need."""
+    # Any process may later get a sparse gradient, and then needs per-row timestamps for the weight
+    # average. A vector with 8-bit state cannot use them, since its blocks span rows.
     is_encoded_vector = len(TORCH.describe(param).shape) == 1 and has_encoded_slot(state)
     if AVERAGE in state and param.ndim and not is_encoded_vector:
         spec, dtype = ArraySpec(Level.ROW), compute_type(TORCH.describe(param).dtype)
         state = {key: TORCH.allocate(param, spec, dtype, 0) for key in VISITS} | state
     count = state.get("step")
     if counts and count is not None and not on_gpu(count):
-        # A float32 count would one day have to be replaced by a wider one.
+        # A float32 count would eventually need replacing by a wider one, which would not be shared.
         wide = isinstance(count, Tensor) and count.dtype is torch.float64
         state["step"] = count if wide else count_tensor(read_count(label, count), torch.float64)
     for key, value in state.items():

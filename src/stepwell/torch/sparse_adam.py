@@ -1,6 +1,6 @@
 """``torch.optim.SparseAdam``, whose step count is a Python int."""
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -10,12 +10,13 @@ from stepwell.rules.lazy_adam import lazy_adam
 from stepwell.torch.arguments import DropInOptions
 from stepwell.torch.dropins import DropIn
 from stepwell.torch.stepping.update import Update, count_tensor
+from stepwell.types import State
 
 
 class SparseAdam(DropIn, torch.optim.SparseAdam):
-    """``torch.optim.SparseAdam``: Adam on the listed rows, with ``eps`` before bias correction.
+    """``torch.optim.SparseAdam``: Adam on the gradient's rows, with ``eps`` before bias correction.
 
-    It takes dense gradients too, which list every row.
+    Dense gradients are accepted too, and update every row.
     """
 
     _recipe = lazy_adam.using(lr=1e-3, betas=(0.9, 0.999), eps=1e-8)
@@ -32,7 +33,7 @@ class SparseAdam(DropIn, torch.optim.SparseAdam):
         self._construct(locals())
 
     def _run(self, update: Update) -> None:
-        # Kernels advance a count in memory, so each int lives in a tensor for the step's length.
+        # Kernels increment the count in memory, so each int is put in a tensor during the step.
         params, cache = update.params, update.stepper.cache
         if len(counts := cache.get(SparseAdam, ())) != len(params):
             counts = cache[SparseAdam] = [count_tensor(0, torch.float64) for _ in params]
@@ -50,5 +51,5 @@ class SparseAdam(DropIn, torch.optim.SparseAdam):
                 ):
                     state["step"] = int(step)
 
-    def _saved(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _saved(self, state: State) -> State:
         return {**state, "step": int(state["step"])} if "step" in state else state

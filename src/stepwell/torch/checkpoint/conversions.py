@@ -1,21 +1,23 @@
-"""Checkpoints of other libraries whose state is laid out otherwise than ours."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Converting checkpoints of other libraries that lay out their optimizer state differently."""
 
 import torch
 from torch import Tensor
 
 from stepwell.rules.eigenbases import Axes, rotated
 from stepwell.rules.recipe import Recipe
+from stepwell.torch.checkpoint.types import SavedStates
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.types import Group, State
+from stepwell.types import Group, State, StateView
 
 _PRODIGY_SHARED = ("d", "d_max", "d_numerator", "k")
 
 
-def _from_prodigyopt(group: Group, state: Mapping[str, Any], param: Tensor) -> State:
-    """Its estimate is in the group, its sums are flat, and weights that were all zero are one 0."""
+def _from_prodigyopt(group: Group, state: StateView, param: Tensor) -> State:
+    """Convert one parameter's state from the layout of ``prodigyopt``.
+
+    That library keeps the step size estimate in the group, and flattens ``s`` and ``p0``. If the
+    starting weights ``p0`` were all zero, it stores a single 0.
+    """
     ours = {key: value for key, value in state.items() if key not in ("s", "p0")}
     for name in _PRODIGY_SHARED:
         ours[name] = torch.tensor(float(group[name]), dtype=torch.float64, device="cpu")
@@ -30,15 +32,20 @@ def _from_prodigyopt(group: Group, state: Mapping[str, Any], param: Tensor) -> S
     return ours
 
 
-def _from_pytorch_optimizer(group: Group, state: Mapping[str, Any], param: Tensor) -> State:
-    """Its count is in the group, and its matrices are in lists, with an empty one for none."""
+def _from_pytorch_optimizer(group: Group, state: StateView, param: Tensor) -> State:
+    """Convert one parameter's SOAP state from the layout of ``pytorch_optimizer``.
+
+    That library keeps the step count in the group, and the matrices ``GG`` and ``Q`` in lists with
+    one entry per axis. An empty entry means that the axis has no matrix.
+    """
     ours: State = {"step": torch.tensor(float(group["step"]), device="cpu")}
     ours |= {key: state[key] for key in ("exp_avg", "exp_avg_sq")}
-    for name in ("GG", "Q") if param.ndim > 1 or group["precondition_1d"] else ():
-        matrices = [x for x in state[name] if len(x) != 1 or not group["merge_dims"]]
-        for axis in range(param.ndim):
-            found = matrices[axis] if axis < len(matrices) else ()
-            ours[f"{name}{axis}"] = found if len(found) else torch.zeros(1, 1, device="cpu")
+    if param.ndim > 1 or group["precondition_1d"]:
+        for name in ("GG", "Q"):
+            matrices = [x for x in state[name] if len(x) != 1 or not group["merge_dims"]]
+            for axis in range(param.ndim):
+                found = matrices[axis] if axis < len(matrices) else ()
+                ours[f"{name}{axis}"] = found if len(found) else torch.zeros(1, 1, device="cpu")
     if "Q0" in ours:
         axes = Axes(
             group["max_precondition_dim"], group["merge_dims"], "last" in group["data_format"]
@@ -51,14 +58,15 @@ def _from_pytorch_optimizer(group: Group, state: Mapping[str, Any], param: Tenso
     return ours
 
 
-def converted(recipe: Recipe, live: Group, saved: Group, states: dict[Any, Any]) -> Group:
-    """Return a saved group as we would have saved it, and do the same for its ``states``."""
+def converted(recipe: Recipe, live: Group, saved: Group, states: SavedStates) -> Group:
+    """Return a saved group in stepwell's layout, and convert its entries of ``states`` in place."""
     if "d_numerator" in recipe.rule.state and "d_numerator" in saved:
         convert, moved = _from_prodigyopt, {*_PRODIGY_SHARED, "d_denom", "d_hat", "fsdp_in_use"}
-        lacking = {"slice_p": 1}  # Its earlier versions had no such argument.
+        lacking = {"slice_p": 1}  # Earlier versions of prodigyopt had no such argument.
     elif "GG0" in recipe.rule.state and "merge_dims" in saved and "data_format" not in saved:
         convert, moved = _from_pytorch_optimizer, {"step"}
-        lacking = {"data_format": live["data_format"]}  # It keeps that in the optimizer.
+        # pytorch_optimizer keeps this setting on the optimizer, so its groups lack it.
+        lacking = {"data_format": live["data_format"]}
     else:
         return saved
     for key, param in zip(saved["params"], live["params"], strict=True):

@@ -1,13 +1,14 @@
 """Loading a distributed checkpoint in which an earlier release stored a slot in another way.
 
 torch.distributed.checkpoint loads into the keys that the optimizer's state dict has now, and fails
-on any that the checkpoint lacks. Earlier releases kept no starting weights, and stored some slots
-in 8 bits that are now wide. So the state dict's entries take on the checkpoint's keys as they are
-about to be filled, and ``load_state_dict`` then converts them as it does for any other checkpoint.
+on any key that the checkpoint lacks. Earlier releases did not save starting weights, and used 8
+bits for some slots that are now stored as floats. So each parameter's state switches to the
+checkpoint's keys just before it is filled. ``load_state_dict`` then converts the state as it does
+for any other checkpoint.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import torch
@@ -15,13 +16,19 @@ import torch
 from stepwell.formats.registry import ENCODINGS, every_key
 from stepwell.plan.settings import Setting
 from stepwell.rules.slots import StartingWeights
+from stepwell.torch.checkpoint.types import StateDict
 from stepwell.torch.interop import callers
+from stepwell.types import Array, StateView
 
 
-class _AdaptingState(OrderedDict[str, Any]):
-    """One parameter's state. ``load`` asks it for its items before it looks for their keys."""
+class _AdaptingState(OrderedDict[str, Array]):
+    """One parameter's state, which changes its keys to match the checkpoint being loaded.
 
-    def __init__(self, state: Mapping[str, Any], optional: Sequence[str]) -> None:
+    torch.distributed.checkpoint's ``load`` calls ``items()`` before it looks up any key, so the
+    change is made there. Slots in ``optional`` are dropped if the checkpoint lacks them.
+    """
+
+    def __init__(self, state: StateView, optional: Sequence[str]) -> None:
         super().__init__(state)
         self._optional = optional
 
@@ -38,12 +45,15 @@ class _AdaptingState(OrderedDict[str, Any]):
     def copy(self) -> Any:
         return dict(self)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return OrderedDict, (), None, None, iter(super().items())  # torch.load accepts this type.
 
 
-def adapt_on_load(state_dict: dict[str, Any], settings: Sequence[Setting]) -> None:
-    """Prepare the states whose layout has changed. There is a setting for each group."""
+def adapt_on_load(state_dict: StateDict, settings: Sequence[Setting]) -> None:
+    """Wrap the states that an earlier release laid out differently, so that they can load.
+
+    ``settings`` has one entry for each parameter group.
+    """
     states = state_dict["state"]
     for group, setting in zip(state_dict["param_groups"], settings, strict=True):
         slots = setting.recipe.rule.state.items()

@@ -1,18 +1,18 @@
-"""Refusing a checkpoint that another optimizer saved, and that would go on by other maths here."""
+"""Rejecting another optimizer's checkpoint if resuming from it would change the update maths."""
 
 import functools
-from collections.abc import Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Set
+from typing import NamedTuple
 
 from stepwell.plan.options import OPTIONS
 from stepwell.plan.settings import SettingReader
 from stepwell.rules.recipe import Recipe
 from stepwell.torch.arguments import IMPLEMENTATIONS
-from stepwell.types import Group
+from stepwell.types import Group, StateView
 
 _DECOUPLED = "decoupled_weight_decay"
-# Other libraries' settings that change the maths, and the value at which each does not. A limit
-# such as max_grad_norm is not listed, because training loops keep keys like it in groups too.
+# Other libraries' settings that change the maths, each with the value that turns it off. Limits
+# such as max_grad_norm are not listed, because training loops also keep such keys in groups.
 _NEUTRAL = {
     **dict.fromkeys(("amsgrad", "ams_bound", "rectify", "caution", "cautious"), False),
     **dict.fromkeys(("corrected_weight_decay", "fixed_decay", "lr_in_momentum"), False),
@@ -22,7 +22,8 @@ _NEUTRAL = {
 _RENAMED = dict.fromkeys(
     ("decoupled", "decoupled_decay", "weight_decouple", "adam_w_mode"), _DECOUPLED
 )
-# Keys that choose an implementation, belong to a scheduler, or matter only beside one of the above.
+# Keys that are safe to ignore: they choose an implementation, belong to a scheduler, or matter only
+# together with a setting in _NEUTRAL.
 _HARMLESS = {
     *("params", "param_names", "recipe", "backend", *OPTIONS, "step"),
     *(*IMPLEMENTATIONS, "differentiable", "degenerated_to_sgd", "buffer"),
@@ -31,7 +32,7 @@ _HARMLESS = {
 
 
 class Signature(NamedTuple):
-    """What tells one class's checkpoints from another's: its recipe, and its arguments."""
+    """An optimizer class's recipe and argument names, which identify its checkpoints."""
 
     recipe: Recipe
     arguments: frozenset[str]
@@ -41,9 +42,13 @@ SIGNATURES: list[Signature] = []
 
 
 def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
-    """Return a saved group under our names, or raise an error for a setting that we lack."""
+    """Return a saved group with stepwell's key names.
+
+    Raises ``ValueError`` if the group lacks one of the recipe's hyperparameters, or turns on a
+    setting that the recipe does not have.
+    """
     group, own = dict(saved), recipe.hyperparams
-    for name in own:  # Only flags are missing from old checkpoints.
+    for name in own:  # An old checkpoint may lack a boolean flag, but nothing else.
         if (
             name in live
             and name not in saved
@@ -53,7 +58,8 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
     if _DECOUPLED not in saved:
         for name in saved.keys() & _RENAMED.keys() - live.keys():
             group[_RENAMED[name]] = bool(group.pop(name))
-    # A group with all of our keys is ours or torch's, so its other keys are likely the user's.
+    # A group with all the expected keys comes from stepwell or torch, so any extra keys are
+    # probably the user's own.
     foreign = any(name in live and name not in saved for name in (*own, "differentiable"))
     for name in sorted(group.keys() - {*own, *live, *_HARMLESS}, key=str):
         value, scheduled = group[name], str(name).startswith("initial_")
@@ -67,7 +73,7 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
 
 
 def check_decay(group: Group) -> None:
-    """Refuse weight decay that joins the gradient, for a class that has only the other kind."""
+    """Reject a group with coupled (L2) weight decay, for a class whose decay is decoupled."""
     if group.get("weight_decay") and not group.get(_DECOUPLED, True):
         raise ValueError(
             f"a saved group has {_DECOUPLED}=False, as Adam's do, so its weight_decay would "
@@ -75,29 +81,34 @@ def check_decay(group: Group) -> None:
         )
 
 
-def check_rule(recipe: Recipe, saved: Group, states: Iterable[Mapping[str, Any]]) -> None:
-    """Refuse a group whose slots and keys fit another rule better than they fit this one."""
+def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> None:
+    """Reject a saved group whose slots and keys match another optimizer better than ``recipe``."""
     slots = {str(key).partition(":")[0] for state in states for key in state}
     ours = [
         one
         for one in SIGNATURES
         if one.recipe.rule is recipe.rule or one.recipe.name == recipe.name
     ]
-    if not (slots and ours) or saved.keys() & {"recipe", "use_muon"}:  # These say it outright.
+    # Either key names the rule, so there is no need to guess.
+    if not (slots and ours) or saved.keys() & {"recipe", "use_muon"}:
         return
-    rivals = (one for one in SIGNATURES if one not in ours and _starts_with(one.recipe) <= slots)
+    rivals = (one for one in SIGNATURES if one not in ours and _default_slots(one.recipe) <= slots)
     fit = functools.partial(_fit, slots=slots, keys=saved.keys())
     if (best := max(rivals, key=fit, default=None)) and fit(best) > max(map(fit, ours)):
         raise ValueError(f"a group was saved by {best.recipe.name}, not by {recipe.name}")
 
 
-def _starts_with(recipe: Recipe) -> Set[str]:
+def _default_slots(recipe: Recipe) -> Set[str]:
     return SettingReader(recipe).read(recipe.hyperparams).plan.slots.keys()
 
 
 def _fit(signature: Signature, slots: Set[str], keys: Set[str]) -> tuple[int, int, int]:
-    """Count the slots and the keys that a class explains, and its arguments if all are there."""
+    """Score how well an optimizer class matches a saved group. Higher tuples are better.
+
+    The score is the number of ``slots`` that the class knows, the number of ``keys`` that it knows,
+    and the number of its arguments if the group has them all (otherwise 0).
+    """
     recipe, arguments = signature
     known = {*arguments, *recipe.hyperparams, *IMPLEMENTATIONS, "differentiable"}
-    named = len(arguments) * (arguments <= keys)
+    named = len(arguments) if arguments <= keys else 0
     return len(slots & recipe.rule.state.keys()), len(keys & known), named

@@ -1,14 +1,14 @@
-"""Loading into the tensors that a state already has, which may be shared or mapped from a file.
+"""Loading into the existing state tensors, which may be in shared memory or mapped from a file.
 
-A state dict refers to the same memory, and a load must not change one that was taken earlier. So
-it gets aliases, which move to a copy when their memory is about to be loaded into. Memory that
-still has other aliases is left to them, unless it is shared or mapped.
+A state dict shares memory with the live state, and a load must not change a state dict that was
+taken earlier. So state dicts hold tracked aliases of the live tensors, and each alias is moved to a
+copy just before a load overwrites its memory. A tensor that still has other aliases is not
+overwritten, unless its memory is shared or mapped.
 """
 
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,24 +17,30 @@ from stepwell.formats.noise import SALT
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.torch import compat
 from stepwell.torch.checkpoint.loading import NoCast
+from stepwell.torch.checkpoint.types import SavedStates
 from stepwell.torch.tensors.addresses import address_of
 from stepwell.torch.tensors.framework import TORCH
 from stepwell.torch.tensors.large_state import is_placed_by_user
+from stepwell.types import Array, State, StateView
 
+# The aliases that state dicts hold, by their ``id``.
 _LENT: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+# The state tensors from before a load, each as (parameter, state key, tensor).
 Held = list[tuple[Tensor, str, Tensor]]
 
 
-def _is_reusable(value: Any) -> bool:
-    plain = type(value) is Tensor and value.layout is torch.strided
-    if not plain or value.requires_grad or value.is_inference() or value.is_conj():
+def _is_reusable(value: object) -> bool:
+    """Tell whether a value is a plain dense tensor with memory that a load can overwrite."""
+    if type(value) is not Tensor or value.layout is not torch.strided:
+        return False
+    if value.requires_grad or value.is_inference() or value.is_conj():
         return False
     return bool(value.numel() and value.untyped_storage().nbytes() and not value.is_meta)
 
 
-def lend(states: dict[Any, Any]) -> None:
-    """Give the states of a state dict aliases in place of the live tensors."""
-    aliases: dict[int, Tensor] = {}  # A per-optimizer slot stays one tensor.
+def lend(states: SavedStates) -> None:
+    """Replace the live tensors in a state dict's ``states`` with tracked aliases."""
+    aliases: dict[int, Tensor] = {}  # A slot that all parameters share gets a single alias.
     for key, state in states.items():
         if isinstance(state, dict):
             live = {name: x for name, x in state.items() if _is_reusable(x)}
@@ -45,7 +51,7 @@ def lend(states: dict[Any, Any]) -> None:
     _LENT.update({id(alias): alias for alias in aliases.values()})
 
 
-def held_arrays(states: Mapping[Any, Any], *, only_shared: bool) -> Held:
+def held_arrays(states: Mapping[Tensor, State], *, only_shared: bool) -> Held:
     """List the tensors that a load may write into: all, or only those in shared memory."""
     return [
         (param, key, value)
@@ -56,14 +62,14 @@ def held_arrays(states: Mapping[Any, Any], *, only_shared: bool) -> Held:
     ]
 
 
-def check_fits(name: str, live: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
-    """Refuse a loaded state that cannot be copied into the shared arrays of the live one."""
+def check_fits(name: str, live: StateView, loaded: StateView) -> None:
+    """Reject a loaded state that cannot be copied into the live state's shared-memory tensors."""
     for key, old in live.items():
-        new: Any = loaded[key].tensor if isinstance(loaded.get(key), NoCast) else loaded.get(key)
+        new: Array = loaded[key].tensor if isinstance(loaded.get(key), NoCast) else loaded.get(key)
         if new is None and key in VISITS and AVERAGE in loaded:
-            continue  # Every row is then as far behind as the whole tensor.
+            continue  # Without these keys, all rows of the average count as equally up to date.
         if key == SALT:
-            continue  # A checkpoint without one has the salt 0.
+            continue  # A missing salt (the seed of the rounding noise) means 0.
         if TORCH.is_shared(old) and (new is None or (old.ndim and new.dtype != old.dtype)):
             raise ValueError(
                 f"{key!r} of {name} is in shared memory, but the checkpoint has no such array to "
@@ -71,19 +77,20 @@ def check_fits(name: str, live: Mapping[str, Any], loaded: Mapping[str, Any]) ->
             )
 
 
-def _fits(old: Tensor, new: Any) -> bool:
+def _fits(old: Tensor, new: Array) -> bool:
     if not _is_reusable(new) or (old.shape, old.dtype, old.device) != (
         new.shape,
         new.dtype,
         new.device,
     ):
         return False
-    return bool(old.is_contiguous() or old.stride() == new.stride())  # No two elements are one.
+    # Either condition rules out elements of `old` that overlap in memory.
+    return bool(old.is_contiguous() or old.stride() == new.stride())
 
 
 @torch.no_grad()
-def put_back(states: Mapping[Any, Any], held: Held) -> None:
-    """Copy what was loaded into the arrays that it fits, and have the state hold those again."""
+def put_back(states: Mapping[Tensor, State], held: Held) -> None:
+    """Copy loaded values into the ``held`` tensors where they fit, and put those in ``states``."""
     aliases = defaultdict(list)
     for alias in filter(_is_reusable, (ref() for ref in _LENT.valuerefs())):
         aliases[address_of(alias)].append(alias)  # type: ignore[arg-type]

@@ -1,12 +1,12 @@
-"""Checking a loaded state before torch installs it.
+"""Validating a loaded state before torch installs it.
 
-torch checks neither shapes nor strides, shares the checkpoint's tensors where it can, and casts
-them to the parameter's type. Each of those would be a fault under kernels that write in place.
+torch does not check shapes or strides, shares memory with the checkpoint's tensors where it can,
+and casts them to the parameter's dtype. Kernels write state in place, so any of these could corrupt
+memory or results.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,11 +27,12 @@ from stepwell.torch.checkpoint.size_checks import check_stranger, densified
 from stepwell.torch.distributed import shards
 from stepwell.torch.stepping import update
 from stepwell.torch.tensors.framework import TORCH, keeps_scalars
+from stepwell.types import GroupView, State, StateView
 
 
 @dataclass
 class NoCast:
-    """Carries a tensor past torch's casts, which leave an unknown object alone."""
+    """Wraps a tensor so that ``load_state_dict`` does not cast it. torch skips unknown types."""
 
     tensor: Tensor
 
@@ -40,14 +41,15 @@ def vet(
     setting: Setting,
     name: str,
     param: Tensor,
-    saved: Mapping[str, Any],
-    saved_group: Mapping[str, Any],
+    saved: StateView,
+    saved_group: GroupView,
     counted: bool,
     placement: Placement | None = None,
-) -> dict[str, Any]:
-    """Return a checked copy of one parameter's state, in the formats of the setting.
+) -> State:
+    """Return a validated copy of one parameter's state, in the storage formats of ``setting``.
 
-    An ``placement`` says what the parameter is a shard of.
+    ``counted`` is True if the optimizer's state normally has a step count. If ``param`` is a local
+    shard, ``placement`` describes the whole tensor.
     """
     check_complete(setting, name, saved, counted and _reads_count(setting))
     saved = {"step": torch.zeros((), device="cpu"), **saved} if saved and counted else saved
@@ -68,14 +70,19 @@ def vet(
         if isinstance(value, Tensor) and value.layout is not torch.strided:
             value = densified(what, value, param)  # torch's SGD may keep a sparse momentum.
         if key == RESIDUAL and getattr(value, "dtype", None) is torch.int32:
-            value = value.short() if value.shape == param.shape else value  # See settle().
+            # state_dicts.settle() widens a DTensor's residual to int32 for saving.
+            value = value.short() if value.shape == param.shape else value
         state[key] = builder.copy(builder.spec(setting, key), what, value)
     builder.convert(setting, state, saved_group)
     return {k: NoCast(x) if k in specs and x is not None else x for k, x in state.items()}
 
 
-def _copy_of_count(name: str, count: Any, param: Tensor, saved_group: Mapping[str, Any]) -> Any:
-    """Check a step count, and keep it from torch's cast to float32 where that would stall it."""
+def _copy_of_count(name: str, count: object, param: Tensor, saved_group: GroupView) -> object:
+    """Validate and copy a step count.
+
+    torch casts the count of a capturable or fused group to float32, which stops counting at 2**24.
+    A count that is that large, or belongs on a GPU, is protected from the cast.
+    """
     if not getattr(count, "is_meta", False):
         value = read_count(name, count)
         torch_casts = saved_group.get("capturable") or saved_group.get("fused")
@@ -89,11 +96,11 @@ def vet_shard(
     setting: Setting,
     name: str,
     param: Tensor,
-    saved: Mapping[str, Any],
-    saved_group: Mapping[str, Any],
+    saved: StateView,
+    saved_group: GroupView,
     counted: bool,
-) -> dict[str, Any]:
-    """Do as :func:`vet` does for a DTensor. Its saved state may be whole, or sharded in any way."""
+) -> State:
+    """Like :func:`vet`, for a DTensor. The saved state may be whole, or sharded in any way."""
     check_complete(setting, name, saved, counted and _reads_count(setting))
     specs, parts, split = (
         specs_of(setting.plan, len(_real_shape(param))),
@@ -105,10 +112,12 @@ def vet_shard(
             found, shape = _real_shape(value), specs[key].shape(_real_shape(param))
             if found != shape:
                 raise ValueError(f"the saved {key!r} of {name} has shape {found}, expected {shape}")
-    for slot in setting.recipe.rule.state if split else ():
-        if encoding := encoding_of(saved, slot):  # Its blocks would be cut in two.
-            codes, scales = (shards.whole(parts.pop(key)) for key in encoding.keys(slot))
-            parts[slot] = Codec(codes).decode(encoding, codes, scales)
+    if split:
+        for slot in setting.recipe.rule.state:
+            # Decode the slot, since a shard boundary could split a quantization block.
+            if encoding := encoding_of(saved, slot):
+                codes, scales = (shards.whole(parts.pop(key)) for key in encoding.keys(slot))
+                parts[slot] = Codec(codes).decode(encoding, codes, scales)
     for key in [k for k, x in parts.items() if isinstance(x, Tensor) and k in ("step", *specs)]:
         parts[key] = shards.take_part(param, parts[key], specs.get(key, SCALAR))
     placement = Placement(0, _real_shape(param), split=split)
@@ -120,16 +129,16 @@ def vet_shard(
 
 
 def _reads_count(setting: Setting) -> bool:
-    """Other libraries keep no count for a rule that needs none."""
+    """Tell whether the rule reads the step count. If not, other libraries do not save one."""
     return any(node.detail == "step" for node in setting.plan.program.graph)
 
 
 def _real_shape(tensor: Tensor) -> tuple[int, ...]:
-    return (*tensor.shape, *[2] * tensor.is_complex())
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
 
 
-def shard_factors(states: Mapping[Any, Any]) -> None:
-    """Shard the factors that Adafactor's pickles of format 1 hold whole on every rank."""
+def shard_factors(states: Mapping[Tensor, State]) -> None:
+    """Shard Adafactor's row and column factors, which format 1 pickles hold whole on each rank."""
     for param in filter(shards.is_dtensor, states):
         for key, slot in adafactor_rule.state.items():
             if slot.reduced and type(factor := states[param].get(key)) is Tensor:
@@ -137,14 +146,15 @@ def shard_factors(states: Mapping[Any, Any]) -> None:
                 states[param][key] = shards.wrap(param, shards.take_part(param, factor, spec), spec)
 
 
-def decode_averages(states: Mapping[Any, Any]) -> None:
-    """Decode the 8-bit averages in a pickle from 0.1.0. A DTensor's is left to its next step."""
+def decode_averages(states: Mapping[Tensor, State]) -> None:
+    """Decode the 8-bit averages in a pickle from 0.1.0. A DTensor's next step decodes its own."""
     for param, state in states.items():
         if isinstance(param, Tensor) and not shards.is_dtensor(param):
             decode_average(TORCH, param, state)
 
 
-def unwrap(states: Mapping[Any, Any]) -> None:
+def unwrap(states: Mapping[Tensor, State]) -> None:
+    """Replace each :class:`NoCast` in ``states`` with its tensor."""
     for state in states.values():
         if isinstance(state, dict):
             state.update({k: v.tensor for k, v in state.items() if isinstance(v, NoCast)})

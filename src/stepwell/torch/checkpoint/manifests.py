@@ -1,14 +1,15 @@
-"""Checkpoints that go through torch.distributed.checkpoint, which must load whole or not at all.
+"""Manifests, which make a torch.distributed.checkpoint load either complete or an error.
 
-It drops, without a word, whatever the loading optimizer has no key for, and fails on any key that
-the checkpoint lacks. So what a checkpoint holds cannot be listed under a key of its own. The list
-travels inside a number that every group has, and only in a group that has more than torch's would.
+A manifest lists the state keys and options that a parameter group saved. It is needed because
+torch.distributed.checkpoint silently drops any key that the loading optimizer lacks. That loader
+also fails on any key that the checkpoint lacks, so the manifest cannot have a key of its own.
+Instead it is attached to a float subclass that replaces one of the group's hyperparameters. A group
+gets a manifest only if it saves more than torch's own optimizer would.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -19,20 +20,24 @@ from stepwell.lifecycle.averaging import current_average
 from stepwell.plan.average import AVERAGE, TIMES
 from stepwell.plan.options import OPTIONS, STORAGE
 from stepwell.plan.storage import OF_FLOAT16
+from stepwell.torch.checkpoint.types import SavedStates, StateDict
 from stepwell.torch.distributed import shards
 from stepwell.torch.manifests import WithManifest
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.types import Group, State
+from stepwell.types import Group, State, StateView
 
+# The manifest is attached to the first of these that is a number in the group.
 _CARRIERS = ("weight_decay", "eps", "lr")
-# Whether a state has these depends on its past, so no template could be sure to match.
+# State keys that are not saved. Their presence depends on the run's history, so a template could
+# not be sure to have the same ones.
 _UNLISTED = (*TIMES, OF_FLOAT16)
 
 
 def _lists_counts(group: Group, *, counted: bool) -> bool:
-    """Tell whether a group's step counts are saved in its manifest, and not in its state.
+    """Tell whether a group's step counts are saved in its manifest instead of its state.
 
-    torch's SGD and Muon have no count. Ours keep one as the key to their rounding noise.
+    torch's SGD and Muon have no step count (``counted`` is False). stepwell's versions keep one to
+    seed their rounding noise.
     """
     return not counted and all(group.get(name) is None for name in STORAGE)
 
@@ -40,9 +45,10 @@ def _lists_counts(group: Group, *, counted: bool) -> bool:
 def without_lone_counts(
     groups: Sequence[Group], template: dict[Tensor, State], *, counted: bool
 ) -> dict[Tensor, State]:
-    """Leave out of a template the states that hold only a count which the manifest will list.
+    """Return ``template`` without the states whose only entry is a count saved in the manifest.
 
-    From a flattened checkpoint, torch demands some state for each parameter that has any live.
+    When torch loads a flattened checkpoint, it requires saved state for each parameter that has any
+    live state.
     """
     listing = (group for group in groups if _lists_counts(group, counted=counted))
     params = (param for group in listing for param in group["params"])
@@ -51,9 +57,12 @@ def without_lone_counts(
 
 
 def attach(
-    groups: Sequence[Group], state_dict: dict[str, Any], unstepped: set[Tensor], *, counted: bool
+    groups: Sequence[Group], state_dict: StateDict, unstepped: set[Tensor], *, counted: bool
 ) -> None:
-    """Give a state dict only keys that a template would have, and list the rest in its groups."""
+    """Add manifests to a state dict's groups, and remove the keys that a template would lack.
+
+    ``unstepped`` holds the parameters whose state is only a template.
+    """
     states = state_dict["state"]
     for live, group in zip(groups, state_dict["param_groups"], strict=True):
         for key, param in zip(group["params"], live["params"], strict=True):
@@ -63,7 +72,7 @@ def attach(
         members = {
             k: p for k, p in zip(group["params"], live["params"], strict=True) if k in states
         }
-        states |= {key: _listed(param, states[key]) for key, param in members.items()}
+        states |= {key: _state_to_save(param, states[key]) for key, param in members.items()}
         own = [states.get(key, {}) for key in group["params"]]
         options = {name: group[name] for name in OPTIONS if group.get(name) is not None}
         counts = []
@@ -71,7 +80,8 @@ def attach(
             counts = [int(state.pop("step", 0)) for state in own]
         salts = [read_salt("a parameter", state.pop(SALT, None)) for state in own]
         keys = sorted({str(key) for state in own for key in state})
-        # Under dampening, a momentum of zeros is not the same as none.
+        # With dampening, a zero momentum gives a different first step than no momentum, so record
+        # which momenta are only placeholders.
         unused = [
             i for i, p in enumerate(live["params"]) if group.get("dampening") and p in unstepped
         ]
@@ -81,11 +91,13 @@ def attach(
             group[name] = carrier = WithManifest(group[name])
             carrier.manifest = {"options": options, "keys": keys, "counts": counts, "salts": salts}
             carrier.manifest |= {"unused": unused, "step": _latest_step(own)}
-        # An empty dict is no key of the checkpoint's, so one of torch's loads without them.
+        # An empty dict adds no key to a checkpoint, so a checkpoint from a torch optimizer, which
+        # lacks these options, still loads.
         group |= {option: {} for option in OPTIONS if name and option in group}
 
 
-def _listed(param: Tensor, state: State) -> State:
+def _state_to_save(param: Tensor, state: State) -> State:
+    """Return a state without the ``_UNLISTED`` keys, and with its average brought up to date."""
     kept = {key: value for key, value in state.items() if key not in _UNLISTED}
     if AVERAGE in state:
         parts = {key: shards.local(value) for key, value in state.items()}
@@ -95,15 +107,16 @@ def _listed(param: Tensor, state: State) -> State:
     return kept
 
 
-def _latest_step(states: Sequence[Mapping[str, Any]]) -> float:
+def _latest_step(states: Sequence[StateView]) -> float:
     counts = (state["step"] for state in states if state.get("step") is not None)
     return max((float(x) for x in counts if not getattr(x, "is_meta", False)), default=0.0)
 
 
-def detach(number: int, group: Group, states: dict[Any, State], *, distributed: bool) -> Group:
-    """Return a loaded group with all that its manifest lists, and complete its ``states``.
+def detach(number: int, group: Group, states: SavedStates, *, distributed: bool) -> Group:
+    """Return a loaded group with the options from its manifest, and complete its ``states``.
 
-    Raises ``ValueError`` if some of the state that was saved has not arrived.
+    ``number`` is the group's index. ``distributed`` is True if torch.distributed.checkpoint is the
+    caller. Raises ``ValueError`` if some of the saved state was not loaded.
     """
     for key in states.keys() & set(group["params"]):
         # Unflattening gives an empty dict for each key that the live state has and the saved lacks.
@@ -118,7 +131,8 @@ def detach(number: int, group: Group, states: dict[Any, State], *, distributed: 
         if salt and (distributed or "step" in states.get(key, {})):
             states[key] = {**states.get(key, {}), SALT: salt}
     own = [states.get(key, {}) for key in group["params"]]
-    # One of torch's optimizers may have loaded it, and passed it on after more steps.
+    # The manifest may be stale: a torch optimizer may have loaded it, taken more steps and saved it
+    # again.
     if not distributed or _latest_step(own) > manifest["step"]:
         return group
     if lost := set(manifest["keys"]).difference(*own):
@@ -135,7 +149,11 @@ def detach(number: int, group: Group, states: dict[Any, State], *, distributed: 
 
 
 def check_arrived(number: int, added: set[str], states: Sequence[State]) -> None:
-    """Refuse a group that turns on a slot, as ``amsgrad`` does, for which there was no place."""
+    """Raise an error if a slot in ``added`` is missing from all the loaded ``states``.
+
+    ``added`` holds the slots that the saved group turns on (as ``amsgrad`` does) and the live group
+    does not, so the template had no place for them.
+    """
     for slot in sorted(added.difference(_UNLISTED)):
         if not any(holds(s, slot) for s in states):
             raise _left_out(number, slot, "its hyperparameters")

@@ -1,8 +1,8 @@
 """Giving ``MuonAdamW`` the groups that a checkpoint was saved with, where its own differ.
 
-Roles decide the groups, and a checkpoint's state only fits the roles that it was saved under.
-0.2.0 chose them by other rules, so the same script can now build other groups. Parameters are
-matched by their names.
+A parameter's role (Muon or AdamW, and its matrix layout) decides its group, and saved state fits
+only the role that it was saved under. Version 0.2.0 assigned roles differently, so the same script
+can now build different groups. Parameters are matched by name.
 """
 
 import gc
@@ -35,7 +35,9 @@ class Match(NamedTuple):
 
 def keys_of(groups: Sequence[Group]) -> list[list[str]]:
     """Return the names in each group, in a form that neither wrappers nor regrouping change."""
-    unnamed = count()  # MuonAdamW names these by their group and position, so count them instead.
+    # MuonAdamW names an unnamed parameter by its group and position. Regrouping changes both, so
+    # number such parameters in order instead.
+    unnamed = count()
     return [
         [
             f"#{next(unnamed)}" if name == f"{number}.{position}" else _WRAPPERS.sub("", name)
@@ -81,10 +83,12 @@ def regrouped(live: Sequence[Group], matches: Sequence[Match]) -> list[Group]:
 
 
 def regroup_schedulers(groups: list[Group], sources: Sequence[int], old_count: int) -> None:
-    """Give each ``LambdaLR`` of an optimizer one function for each of its new groups.
+    """Give each ``LambdaLR`` or ``MultiplicativeLR`` of an optimizer a function per new group.
 
-    Other schedulers keep all their values for each group in their state dict, so loading that is
-    enough. These cannot save functions, and an optimizer has no reference to its schedulers.
+    ``sources`` has, for each new group, the index of the old group whose function it takes. Other
+    schedulers keep all their per-group values in their state dict, but these two cannot save their
+    functions. An optimizer has no reference to its schedulers, so they are found through the
+    garbage collector.
     """
     kinds = (LambdaLR, MultiplicativeLR)
     for scheduler in [one for one in gc.get_objects() if issubclass(type(one), kinds)]:

@@ -1,4 +1,4 @@
-"""The error for a distributed checkpoint whose ``MuonAdamW`` groups are not the optimizer's.
+"""Explaining a distributed checkpoint whose ``MuonAdamW`` groups differ from the optimizer's.
 
 torch.distributed.checkpoint loads only into the groups and slots that the optimizer has already,
 so it cannot restore other groups. The user must pass them, and the error shows them.
@@ -7,25 +7,27 @@ so it cannot restore other groups. The user must pass them, and the error shows 
 import copy
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, SupportsIndex
 
 from stepwell.rules.matched_muon import BY_AXES
 from stepwell.torch.checkpoint.saved_groups import keys_of, match
+from stepwell.torch.checkpoint.types import StateDict
 from stepwell.torch.interop import callers
 from stepwell.torch.muon import layouts
-from stepwell.types import Group
+from stepwell.types import Group, GroupView
 
 _KEYS = ("param_names", "use_muon", "layout", "split")
 CHECK_KEY = "groups_check"
 
 
-class GroupsCheck(OrderedDict[str, Any]):
-    """An empty dict that is added to a state dict, which ``load`` may be about to fill.
+class GroupsCheck(OrderedDict[str, object]):
+    """An empty dict in a state dict that compares the checkpoint's groups with the live ones.
 
-    ``load`` fails on the first key that the checkpoint lacks, without calling the optimizer and
-    without saying what to do. But it first asks each dict for its items, and this one then compares
-    the groups. Being empty, it adds no key to a checkpoint.
+    torch.distributed.checkpoint's ``load`` fails on the first key that the checkpoint lacks,
+    without calling the optimizer or saying what to do. Before that, it calls ``items()`` on each
+    dict, so the comparison is made there. An empty dict adds no key to a checkpoint.
     """
 
     def __init__(self, live: Sequence[Group]) -> None:
@@ -41,12 +43,12 @@ class GroupsCheck(OrderedDict[str, Any]):
             _check(self._live, _read_groups(dcp, reader, metadata))
         return super().items()
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return OrderedDict, ()  # Files and copies get a type that torch.load accepts by default.
 
 
-def check_on_load(live: Sequence[Group], state_dict: dict[str, Any]) -> None:
-    """Make a state dict for torch.distributed.checkpoint notice a checkpoint with other groups."""
+def check_on_load(live: Sequence[Group], state_dict: StateDict) -> None:
+    """Add a :class:`GroupsCheck` to a state dict, so that loading other groups raises an error."""
     for group in state_dict["param_groups"]:
         if group.get("param_names"):
             group[CHECK_KEY] = GroupsCheck(live)
@@ -54,23 +56,26 @@ def check_on_load(live: Sequence[Group], state_dict: dict[str, Any]) -> None:
 
 
 def check_loaded(live: Sequence[Group], arrived: Sequence[Group]) -> None:
-    """Refuse groups that ``set_state_dict`` has forced into the shape of the live ones."""
-    if _division(live) == _division(arrived):
+    """Reject a checkpoint with other groups, which ``set_state_dict`` has mapped onto ``live``."""
+    if _members_by_role(live) == _members_by_role(arrived):
         return
     _check(live, arrived)
-    # Forcing them may have lost some groups, but its caller still has the state dict as given.
+    # That mapping may have dropped groups, so also check the original state dict, which is still a
+    # local variable in torch's calling frames.
     for value in callers.checkpoint_variables():
         groups = value.get("param_groups") if isinstance(value, dict) else None
         if isinstance(groups, list):
             _check(live, groups)
 
 
-def _read_groups(dcp: Any, reader: Any, metadata: Any) -> list[Group]:
+def _read_groups(dcp: ModuleType, reader: Any, metadata: Any) -> list[Group]:
     """Read the members and roles of each MuonAdamW group in a checkpoint, in their saved order."""
     stored = metadata.state_dict_metadata
     ordered = (key for key in metadata.planner_data or stored if key.endswith(".use_muon"))
     prefixes = [key.removesuffix("use_muon") for key in ordered]
-    values: dict[str, Any] = {p + key: None for p in prefixes for key in _KEYS if p + key in stored}
+    values: dict[str, object] = {
+        p + key: None for p in prefixes for key in _KEYS if p + key in stored
+    }
     if not values:
         return []
     reader, planner = copy.copy(reader), dcp.DefaultLoadPlanner()
@@ -80,20 +85,21 @@ def _read_groups(dcp: Any, reader: Any, metadata: Any) -> list[Group]:
     return [{key: values[p + key] for key in _KEYS if p + key in values} for p in prefixes]
 
 
-def _division(groups: Sequence[Group]) -> set[tuple[bool, frozenset[str]]]:
+def _members_by_role(groups: Sequence[Group]) -> set[tuple[bool, frozenset[str]]]:
     pairs = zip(groups, keys_of(groups), strict=True)
     return {(bool(group.get("use_muon")), frozenset(keys)) for group, keys in pairs if keys}
 
 
-def _check(live: Sequence[Group], saved: Sequence[Mapping[str, Any]]) -> None:
-    # A flattened state dict repeats a group for each parameter, and any may have other optimizers'.
+def _check(live: Sequence[Group], saved: Sequence[GroupView]) -> None:
+    # A flattened state dict repeats a group for each parameter, so remove duplicates. Any state
+    # dict may also hold other optimizers' groups, so keep only those with our parameters.
     distinct = [dict(x) for x in {tuple(x.get("param_names", ())): x for x in saved}.values()]
     own = {key for keys in keys_of(live) for key in keys}
     ours = [
         x for x, keys in zip(distinct, keys_of(distinct), strict=True) if own.intersection(keys)
     ]
     matches = match(live, ours)
-    if matches is None or _division(live) == _division(ours):
+    if matches is None or _members_by_role(live) == _members_by_role(ours):
         return
     lines = []
     for group, names, params, _ in matches:

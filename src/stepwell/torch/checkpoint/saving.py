@@ -1,7 +1,6 @@
 """The steps that come before and after torch's own ``state_dict`` and ``load_state_dict``."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from stepwell.rules.recipe import Recipe
 from stepwell.torch.arguments import plain_values
 from stepwell.torch.checkpoint import earlier_layouts, in_place, loading, manifests, state_dicts
 from stepwell.torch.checkpoint.templates import Template
+from stepwell.torch.checkpoint.types import StateDict
 from stepwell.torch.lifecycle import TorchLifecycle
 from stepwell.torch.tensors.framework import TORCH
 from stepwell.types import Group, State
@@ -18,7 +18,7 @@ from stepwell.types import Group, State
 
 def finish_state_dict(
     lifecycle: TorchLifecycle,
-    state_dict: dict[str, Any],
+    state_dict: StateDict,
     template: Template | None,
     saved: Callable[[State], State],
     recipe_of: Callable[[Group], Recipe],
@@ -26,9 +26,9 @@ def finish_state_dict(
     """Turn the dict that torch has made of the live state into a checkpoint.
 
     Args:
-        lifecycle: The optimizer's.
-        state_dict: The dict, which is changed in place.
-        template: Set if torch.distributed.checkpoint has asked for the dict.
+        lifecycle: The optimizer's lifecycle, which gives access to its parameters and state.
+        state_dict: The result of torch's ``state_dict``, which is changed in place.
+        template: The placeholder state if torch.distributed.checkpoint is calling, or ``None``.
         saved: Returns one parameter's state as the optimizer's class wants it saved.
         recipe_of: Returns a group's recipe. Its hyperparameters are not checked here, so that a
             run can still be saved after a bad value has stopped it.
@@ -46,7 +46,9 @@ def finish_state_dict(
         recipe = recipe_of(live)
         # A scheduler may have set NumPy numbers, which torch.load would refuse.
         group |= plain_values(group, [*recipe.hyperparams, *OPTIONS, "initial_lr"])
-        # ZeRO's ranks must agree on the mode, and a distributed checkpoint takes no further key.
+        # Record a projection of each schedule-free weight, by which a load can tell train mode from
+        # eval mode. Skip this under ZeRO, whose ranks must agree on the mode, and in a distributed
+        # checkpoint, which cannot take an extra key.
         if recipe.rule.evaluation and not (template or params.partition):
             for key, param in zip(group["params"], live["params"], strict=True):
                 if key in states:

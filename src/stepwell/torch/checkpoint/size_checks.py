@@ -1,8 +1,10 @@
-"""Refusing loaded tensors whose few bytes claim a size that densifying or casting would take."""
+"""Rejecting loaded tensors that store few bytes but claim a huge shape.
+
+Casting such a tensor, or making it dense, would allocate the whole claimed size.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +19,8 @@ def _check_size(what: str, tensor: Tensor, allowed: int) -> None:
         raise ValueError(f"{what} claims {tensor.numel():,} elements, more than it stores")
 
 
-def check_stranger(what: str, value: Any, param: Tensor) -> None:
-    """Check state that is not ours. torch casts each tensor in it, however deep."""
+def check_stranger(what: str, value: object, param: Tensor) -> None:
+    """Check the sizes in a state entry that is not a slot. torch casts all tensors nested in it."""
     if isinstance(value, Tensor):
         _check_size(what, value, param.numel())
     elif isinstance(value, Iterable) and not isinstance(value, str):
@@ -27,7 +29,7 @@ def check_stranger(what: str, value: Any, param: Tensor) -> None:
 
 
 def densified(what: str, value: Tensor, param: Tensor) -> Tensor:
-    """Return a sparse slot as a dense one. torch trusts its shape and its indices."""
+    """Return a sparse slot as a dense tensor. Check its shape and indices, as torch does not."""
     if value.numel() > math.prod(max(size, 1) for size in param.shape):
         raise ValueError(f"{what} has shape {tuple(value.shape)}, expected {tuple(param.shape)}")
     if not value.is_sparse:

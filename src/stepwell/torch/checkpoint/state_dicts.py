@@ -1,11 +1,14 @@
-"""A whole state dict, on its way out of an optimizer or into one. ``loading`` checks each state."""
+"""Preparing a whole state dict for saving, and validating one for loading.
+
+The module ``loading`` validates each parameter's state.
+"""
 
 from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,33 +20,36 @@ from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL
 from stepwell.rules.recipe import Recipe
 from stepwell.torch.checkpoint import conversions, foreign, in_place, manifests
+from stepwell.torch.checkpoint.types import SavedStates, StateDict
 from stepwell.torch.distributed import shards
 from stepwell.torch.encoded import EncodedState
 from stepwell.torch.groups import label
 from stepwell.torch.interop import callers
 from stepwell.torch.tensors.framework import TORCH
-from stepwell.types import Group, State
+from stepwell.types import Group, State, StateView
 
 _MOMENTUM = "momentum_buffer"
+_Key = TypeVar("_Key")
 
 
 class GivenOut:
-    """Recognises a plain state dict that torch.distributed.checkpoint has loaded into.
+    """Remembers a plain ``state_dict()`` result, to detect a distributed load into it.
 
-    That loads only the keys which the dict has already, and replaces each group's list of
-    parameters with an equal one. This object keeps no tensor alive.
+    torch.distributed.checkpoint loads only the keys that the dict already has, so state may be
+    missing. Such a load can be detected because it replaces each group's list of parameters with an
+    equal list. This object keeps no tensor alive.
     """
 
-    def __init__(self, state_dict: dict[str, Any]) -> None:
+    def __init__(self, state_dict: StateDict) -> None:
         states = state_dict["state"]
         tensor = next(_tensors_in(states), None)
         self._params = [group["params"] for group in state_dict["param_groups"]]
         self._states = states if tensor is None else None
         self._id, self._tensor = id(states), None if tensor is None else weakref.ref(tensor)
 
-    def was_filled(self, state_dict: dict[str, Any]) -> bool:
+    def was_filled(self, state_dict: StateDict) -> bool:
         states, groups = state_dict["state"], state_dict["param_groups"]
-        # A new dict may have been given a freed one's id, but not its tensors too.
+        # Python may reuse a freed dict's id, so also check that one tensor is the same.
         same = id(states) == self._id
         if same and self._tensor:
             same = any(tensor is self._tensor() for tensor in _tensors_in(states))
@@ -51,12 +57,12 @@ class GivenOut:
         return same and all(group["params"] is not ours for group, ours in pairs)
 
 
-def _tensors_in(states: Mapping[Any, Any]) -> Iterator[Tensor]:
+def _tensors_in(states: SavedStates) -> Iterator[Tensor]:
     values = (x for state in states.values() if isinstance(state, dict) for x in state.values())
     return (value for value in values if isinstance(value, Tensor))
 
 
-def snapshot(states: dict[Any, Any]) -> dict[Any, Any]:
+def snapshot(states: dict[_Key, State]) -> dict[_Key, State]:
     """Return a copy of the states, which later steps do not change."""
     kept = copy.copy(states)
     for key, state in states.items():
@@ -65,26 +71,31 @@ def snapshot(states: dict[Any, Any]) -> dict[Any, Any]:
     return kept
 
 
-def _snapshot(value: Any) -> Any:
-    """Copy a tensor, unless it is in shared memory, where a copy of the optimizer is to find it."""
+def _snapshot(value: object) -> object:
+    """Clone a tensor, unless it is in shared memory, which an optimizer's copy must also use."""
     return value.clone() if isinstance(value, Tensor) and not TORCH.is_shared(value) else value
 
 
-def settle(states: dict[Any, Any], saved: Callable[[State], State], *, distributed: bool) -> None:
-    """Give each state a form that whoever loads it cannot misread. ``saved`` is the class's say."""
+def settle(states: SavedStates, saved: Callable[[State], State], *, distributed: bool) -> None:
+    """Rewrite ``states`` in place into a form that any loader reads correctly.
+
+    ``saved`` is the optimizer class's hook that converts one parameter's state for saving.
+    """
     for key, state in states.items():
         if isinstance(state, dict):
             kept = saved(state if distributed else _with_plain_momentum(state))
             if RESIDUAL in kept and shards.is_dtensor(kept[RESIDUAL]):
-                # Neither gloo nor NCCL carries int16.
+                # Neither gloo nor NCCL can send int16.
                 kept = {**kept, RESIDUAL: kept[RESIDUAL].int()}
             states[key] = dict(kept) if isinstance(kept, EncodedState) else kept
 
 
-def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
-    """Decode a lone momentum, which torch's SGD and Muon would not find, and would start afresh.
+def _with_plain_momentum(state: State) -> State:
+    """Decode a quantized ``momentum_buffer``, if it is the state's only quantized slot.
 
-    bfloat16 holds every decoded value exactly. torch's other classes fail on the keys of codes.
+    torch's SGD and Muon would not find the quantized keys, and would silently restart the momentum.
+    torch's other optimizers raise an error on such keys, so they need no help. bfloat16 holds every
+    decoded value exactly.
     """
     encoded = (
         name for name in {str(key).partition(":")[0] for key in state} if encoding_of(state, name)
@@ -93,23 +104,23 @@ def _with_plain_momentum(state: dict[str, Any]) -> dict[str, Any]:
     if encoding is None or list(encoded) != [_MOMENTUM]:
         return state
     first, second = keys_of(state, _MOMENTUM)
-    kept = {**state, first: None}  # The key says to encode it again.
+    kept = {**state, first: None}  # The leftover key tells a load to quantize it again.
     codes, scales = shards.local(state[first]), shards.local(kept.pop(second))
     decoded = Codec(codes).decode(encoding, codes, scales)
     return {**kept, _MOMENTUM: shards.wrap(state[first], decoded.bfloat16())}
 
 
 class Loader(NamedTuple):
-    """An optimizer, with the say that its class has in what it loads."""
+    """Validates a state dict before loading, through hooks that optimizer subclasses override."""
 
     optimizer: torch.optim.Optimizer
     restore_group: Callable[[Group, Group], Group]
-    restore_state: Callable[[Setting, str, Tensor, Mapping[str, Any], Group], State]
+    restore_state: Callable[[Setting, str, Tensor, StateView, Group], State]
     recipe_of: Callable[[Group], Recipe]
     setting_of: Callable[[Group], Setting]
     given_out: GivenOut | None
 
-    def vetted(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def vetted(self, state_dict: StateDict) -> StateDict:
         """Return a checked copy of a state dict, for torch to install."""
         if not {"state", "param_groups"} <= state_dict.keys():
             raise ValueError(
@@ -148,13 +159,14 @@ class Loader(NamedTuple):
                     )
                 in_place.check_fits(name, held, states.get(key, {}))
         for group, limit in zip(groups, limits, strict=True):
-            if any(limits) and "clip_norm" in group:  # The saved norm covers just its own groups.
+            # The saved run clipped only the groups that had a clip_norm, so restore each one.
+            if any(limits) and "clip_norm" in group:
                 group["clip_norm"] = limit
         return {**state_dict, "state": arrived | states, "param_groups": groups}
 
 
 def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> None:
-    """Refuse a plain state dict that had no place for the saved state of a trainable parameter."""
+    """Reject a plain state dict that had no entry to load a trainable parameter's state into."""
     for position, param in enumerate(group["params"]):
         if not has_state[position] and (param.requires_grad or not isinstance(param, Parameter)):
             raise ValueError(
@@ -165,10 +177,11 @@ def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> N
             )
 
 
-def _without_leftovers(saved: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
-    """Drop live slots that would hide a checkpoint's codes.
+def _without_leftovers(saved: State, live: State) -> State:
+    """Drop leftover live slots that would hide the checkpoint's quantized form of the slot.
 
-    torch.distributed.checkpoint loads a full state dict by adding its keys after the live ones.
+    torch.distributed.checkpoint loads a full state dict by adding its keys after the live ones, so
+    ``saved`` can hold both forms.
     """
     keys = [key if value is not None else None for key, value in saved.items()]
     return {

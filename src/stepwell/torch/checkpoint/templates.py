@@ -1,12 +1,13 @@
-"""The state that a run starts from, made without taking a step.
+"""Templates: placeholder optimizer state for torch.distributed.checkpoint to load into.
 
-torch.distributed.checkpoint loads only what the live optimizer already has a place for. Such a
-template is dropped again before the next step, unless something was loaded into it.
+torch.distributed.checkpoint loads only the keys that the live optimizer already has. A template is
+the state that a run starts from, made without taking a step. It is removed before the next step,
+unless something was loaded into it.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,15 +15,16 @@ from stepwell.formats.registry import holds
 from stepwell.torch.distributed import shards
 from stepwell.torch.stepping.update import Update
 from stepwell.torch.tensors.framework import TORCH
+from stepwell.types import State
 
 
 def _stand_in(param: Tensor) -> Tensor:
-    """Return a tensor like the parameter's gradient. Making state reads none of its values."""
+    """Return a placeholder for the parameter's gradient. Creating state never reads its values."""
     return param.detach().to(getattr(param, "grad_dtype", None) or param.dtype)
 
 
-def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tensor, dict[str, Any]]:
-    """Return each trainable parameter's state, completed as a step would first complete it.
+def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tensor, State]:
+    """Return each trainable parameter's state, with missing entries initialized as by a step.
 
     Neither the optimizer nor a weight is changed.
     """
@@ -30,7 +32,7 @@ def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tenso
     update.stand_ins = [
         _stand_in(param) if live.get(param) or param.requires_grad else None for param in params
     ]
-    made: defaultdict[Tensor, Any] = defaultdict(
+    made: defaultdict[Tensor, State] = defaultdict(
         dict, {p: dict(live[p]) for p in params if p in live}
     )
     try:
@@ -44,22 +46,22 @@ def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tenso
 class _Entry(NamedTuple):
     param: Tensor
     key: str
-    value: Any
+    value: object
     version: Hashable
 
 
-def _version(value: Any) -> Hashable:
+def _version(value: object) -> Hashable:
     return TORCH.version(shards.local(value)) if isinstance(value, Tensor) else None
 
 
 class Template:
-    """What was added to an optimizer's state so that a checkpoint has places to go.
+    """The placeholder entries added to an optimizer's state for a checkpoint to load into.
 
     Attributes:
         unstepped: The parameters that had no state at all.
     """
 
-    def __init__(self, states: dict[Tensor, Any], made: dict[Tensor, dict[str, Any]]) -> None:
+    def __init__(self, states: dict[Tensor, State], made: dict[Tensor, State]) -> None:
         self._states = states
         self.unstepped = {param for param in made if not self._states.get(param)}
         self._entries = [
@@ -72,7 +74,10 @@ class Template:
             self._states[param][key] = value
 
     def drop(self, *, if_unused: bool = True) -> None:
-        """Take the additions out again, unless any has been replaced, or loaded into."""
+        """Remove all the placeholders, or none if any has been replaced.
+
+        With ``if_unused``, they are also all kept if any has been written in place.
+        """
         states = self._states
         for param, key, value, version in self._entries:
             used = if_unused and _version(value) != version
@@ -84,6 +89,6 @@ class Template:
                 del states[param]
 
 
-def _has(state: dict[str, Any], key: str) -> bool:
-    """Tell whether a state has an array, or has its slot in another format."""
+def _has(state: State, key: str) -> bool:
+    """Tell whether a state has ``key``, or holds the same slot in another storage format."""
     return state.get(key) is not None or holds(state, key.partition(":")[0])

@@ -1,7 +1,8 @@
-"""Callers that need more than they say, and are known by the stack.
+"""Recognizing callers that need special handling, by reading the call stack.
 
-None tells the optimizer who it is, and to take any of them for an ordinary caller would be wrong.
-What the stack says of torch's callers is checked through torch's public interface.
+ZeRO, torch.distributed.checkpoint and Trainer do not identify themselves to the optimizer, and
+treating them as ordinary callers would give wrong results. For torch's callers, what the stack
+shows is verified through torch's public interface.
 """
 
 import functools
@@ -27,7 +28,7 @@ _TRAINER = "transformers.trainer"
 
 
 def _frames(package: str) -> Iterator[FrameType]:
-    """Yield the calls under way in a module or package, the nearest first."""
+    """Yield the active stack frames that belong to a module or package, innermost first."""
     frame = inspect.currentframe() if package in sys.modules else None
     while frame:
         if f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
@@ -40,21 +41,22 @@ def zero_partition() -> Partition | None:
     kind = getattr(sys.modules.get(_ZERO), "ZeroRedundancyOptimizer", ())
     owners = (frame.f_locals.get("self") for frame in _frames(_ZERO))
     zero: Any = next((owner for owner in owners if isinstance(owner, kind)), None)
-    # One that has its optimizer already has only called a closure or a hook.
+    # A wrapper that already has its optimizer is not building one. It is on the stack only because
+    # it called a closure or a hook.
     if zero is None or hasattr(zero, "optim"):
         return None
     return Partition(zero.process_group, compat.zero_device(zero), weakref.ref(zero))
 
 
 def forget_keyword(partition: Partition, name: str) -> None:
-    """Take a keyword that cannot be saved out of the wrapper's own defaults and groups."""
+    """Remove a keyword that cannot be saved from the ZeRO wrapper's defaults and groups."""
     zero: Any = partition.wrapper()
     for group in (zero.defaults, *zero.param_groups):
         group.pop(name, None)
 
 
 def confirmed(partition: Partition | None, optimizer: Optimizer) -> Partition | None:
-    """Keep a partition only if its wrapper, now that it is built, names this optimizer."""
+    """Return ``partition``, or ``None`` if its ZeRO wrapper turns out to wrap another optimizer."""
     zero = partition and partition.wrapper()
     return partition if getattr(zero, "optim", optimizer) is optimizer else None
 
@@ -66,7 +68,7 @@ def all_parameters(partition: Partition) -> list[Tensor]:
 
 
 def publish_weights(partition: Partition) -> None:
-    """Pass on weights that changed outside a step, as the wrapper does after one."""
+    """Send weights that changed outside a step to the other ranks, as ZeRO does after a step."""
     if (zero := partition.wrapper()) is not None:
         compat.zero_publish_weights(zero)
 
@@ -84,17 +86,17 @@ def in_distributed_checkpoint() -> bool:
     return False
 
 
-def checkpoint_variables() -> list[Any]:
-    """Return the local variables of torch.distributed.checkpoint's calls under way, if any."""
+def checkpoint_variables() -> list[object]:
+    """Return the local variables of all active torch.distributed.checkpoint stack frames."""
     return [value for frame in _frames(_CHECKPOINT) for value in frame.f_locals.values()]
 
 
 @functools.cache
 def _check_recognition() -> None:
-    """Have torch.distributed.checkpoint call an optimizer, and see that the stack shows it."""
+    """Warn if this torch's distributed checkpoint calls cannot be recognized from the stack."""
     model, seen = torch.nn.ParameterList([torch.zeros(1, device="cpu")]), []
     optimizer = torch.optim.SGD(model.parameters())
-    optimizer.state[model[0]] = {}  # Or it would be stepped, to make state.
+    optimizer.state[model[0]] = {}  # Without any state, torch would take a step to create some.
     optimizer.register_state_dict_pre_hook(lambda _: seen.append(any(_frames(_CHECKPOINT))))
     sys.modules[f"{_CHECKPOINT}.state_dict"].get_optimizer_state_dict(model, optimizer)
     if not any(seen):
@@ -106,7 +108,7 @@ def _check_recognition() -> None:
 
 
 def is_priming(groups: Sequence[Group]) -> bool:
-    """Tell whether torch.distributed.checkpoint is stepping, at a rate of 0, only to make state."""
+    """Tell whether torch.distributed.checkpoint is stepping with ``lr=0``, only to create state."""
     if _CHECKPOINT not in sys.modules:
         return False
     rate = groups[0].get("lr")
@@ -114,13 +116,16 @@ def is_priming(groups: Sequence[Group]) -> bool:
 
 
 def is_recomputing() -> bool:
-    """Tell whether a checkpoint, or a custom autograd function, is running in a backward pass."""
+    """Tell whether a backward pass is in an activation checkpoint or custom autograd function."""
     packages = ("torch.utils.checkpoint", "torch.autograd.function")
     return compat.is_in_backward() and any(any(_frames(package)) for package in packages)
 
 
 def stored_entries(part: object) -> dict[str, Any]:
-    """Describe by key what a checkpoint holds for a dict that its ``load`` is walking through."""
+    """Return, by key, the checkpoint's metadata for the entries of the dict ``part``.
+
+    The result is empty unless torch.distributed.checkpoint's ``load`` is traversing ``part``.
+    """
     kind = getattr(sys.modules.get(_CHECKPOINT), "Metadata", ())
     metadata: Any = next((x for x in checkpoint_variables() if isinstance(x, kind)), None)
     walks = (frame.f_locals for frame in _frames(_CHECKPOINT))
@@ -139,7 +144,7 @@ def calling_trainer() -> Any:
 
 
 def calling_layer(weight: Tensor) -> torch.nn.Module | None:
-    """Return the nearest calling module that has a weight among its own parameters."""
+    """Return the innermost module on the call stack that directly owns ``weight``, if any."""
     frame = inspect.currentframe()
     while frame:
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None

@@ -4,14 +4,11 @@ These schedulers write the same key in every group: ``betas[0]`` if the optimize
 ``betas``, and ``momentum`` otherwise. A group whose rule uses the other key must follow too.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 from stepwell.rules.recipe import Recipe
-from stepwell.types import Group
+from stepwell.types import Group, GroupView
 
 
-def with_cycled_momentum(recipe: Recipe, group: Group, defaults: Mapping[str, Any]) -> Group:
+def with_cycled_momentum(recipe: Recipe, group: Group, defaults: GroupView) -> Group:
     """Return a group's values, with the cycled momentum under the name that its recipe reads."""
     if "max_momentum" not in group:  # Both schedulers add this key if cycle_momentum is on.
         return group

@@ -1,4 +1,7 @@
-"""The work that ``GradScaler`` leaves to an optimizer with ``fused=True``."""
+"""Unscaling gradients and skipping overflowed steps for ``GradScaler``.
+
+The scaler leaves this work to an optimizer with ``fused=True``.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -12,23 +15,24 @@ from stepwell.jobs import namespace
 from stepwell.torch import compat
 from stepwell.torch.compat import SCALING_FLAG
 from stepwell.torch.distributed import shards
+from stepwell.types import Array
 
 _SCALER_STEP = torch.amp.GradScaler.step.__code__
 
 
 class Scaling(NamedTuple):
-    """What an engine needs to know of a scaled step.
+    """What the engine needs to know about a step under ``GradScaler``.
 
     Attributes:
-        found_inf: One float32, or ``None``. Unless it is zero, the step is skipped.
+        found_inf: A float32 scalar, or ``None``. If it is nonzero, the step is skipped.
         widened: A float32 copy of each float16 gradient, by the ``id`` of its local tensor.
-            Unscaled in its own type, it would underflow, which scaling is there to prevent.
+            Unscaling in float16 would cause the underflow that scaling is meant to prevent.
     """
 
     found_inf: Tensor | None
     widened: dict[int, Tensor]
 
-    def widen(self, grad: Any) -> Any:
+    def widen(self, grad: Array) -> Array:
         if (wide := self.widened.get(id(shards.local(grad)))) is None:
             return grad
         return shards.wrap(grad, wide)
@@ -48,21 +52,25 @@ def is_scaled(optimizer: object) -> bool:
 
 
 def forget_scale(optimizer: object) -> None:
-    """Clear up after an error. GradScaler does not, and would multiply its next scale into this."""
+    """Remove the attributes that ``GradScaler`` sets on an optimizer, after a step has failed.
+
+    The scaler does not remove them after an error, and would multiply its next scale by the stale
+    ``grad_scale``.
+    """
     if is_scaled(optimizer):
         for name in ("grad_scale", "found_inf"):
             vars(optimizer).pop(name, None)
 
 
 class ScalingFlag:
-    """The attribute by which an optimizer offers to unscale for ``GradScaler``.
+    """Descriptor for the flag that tells ``GradScaler`` that the optimizer unscales gradients.
 
-    The scaler reads it as it begins a step. So that is the moment to clear what it has left behind
-    if Ctrl-C landed in its own code, where nothing of ours could catch it.
+    The scaler reads the flag at the start of each step. That read also clears any attributes left
+    over from a Ctrl-C inside the scaler's own code, which stepwell cannot catch.
 
     Args:
         joins_other_ranks: Tells whether an optimizer has ``model_parallel``. Such an optimizer
-            makes the offer even without ``fused=True``. Otherwise the scaler would omit the step
+            sets the flag even without ``fused=True``. Otherwise the scaler would skip the step
             of a rank whose gradients overflow, and the other ranks would wait for its sums.
     """
 
@@ -101,7 +109,7 @@ def unscaled(optimizer: object, params: Sequence[Tensor]) -> Iterator[Scaling]:
     try:
         yield Scaling(found_inf, widened)
     except Exception:
-        if scale is not None:  # A step that raises changes nothing.
+        if scale is not None:  # Scale the gradients back, so that a failed step changes nothing.
             _multiply([g for key, g in grads.items() if key not in widened], scale)
             _multiply(list(widened.values()), scale)
             for key, wide in widened.items():

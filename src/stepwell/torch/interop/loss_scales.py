@@ -22,10 +22,10 @@ _SCALAR_STEPS = tuple(
 
 
 class _Scalers:
-    """The program's scalers. torch keeps no list of them, so the garbage collector finds them.
+    """Finds all ``GradScaler`` objects through the garbage collector, as torch keeps no list.
 
-    That takes some milliseconds, so it is repeated only when a scaler has been made or freed. Each
-    holds a reference to its class, so the classes' reference counts show that.
+    The search takes some milliseconds, so it is repeated only after a scaler is created or freed.
+    Each scaler holds a reference to its class, so the class's reference count shows such a change.
 
     Attributes:
         complete: False if ``gc.freeze()`` has hidden objects, and so perhaps scalers.
@@ -37,14 +37,14 @@ class _Scalers:
         self.complete = True
 
     def alive(self) -> list[GradScaler]:
+        """Return the scalers that exist now."""
         kinds = list(_with_subclasses(GradScaler))
         counts = list(map(sys.getrefcount, kinds))
         was_freed = any(reference() is None for reference in self._found)
         if counts != self._counts or was_freed:
             referrers = gc.get_referrers(*kinds)
-            self.complete = any(
-                x is GradScaler.__mro__ for x in referrers
-            )  # It is as old as torch.
+            # The MRO tuple was created when torch was imported, so gc.freeze() would hide it too.
+            self.complete = any(x is GradScaler.__mro__ for x in referrers)
             found = (x for x in referrers if issubclass(type(x), GradScaler))
             self._found, self._counts = list(map(weakref.ref, found)), counts
         return [scaler for reference in self._found if (scaler := reference()) is not None]
@@ -62,7 +62,7 @@ _SCALERS = _Scalers()
 def is_scaled(loss: Tensor) -> bool:
     """Tell whether a loss was multiplied by the scale of some enabled ``GradScaler``.
 
-    If the scalers cannot all be found, any factor above 1 counts as one.
+    If the scalers cannot all be found, any float32 scalar tensor above 1 counts as a scale.
     """
     factors = [
         factor

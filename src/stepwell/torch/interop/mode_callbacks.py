@@ -1,19 +1,22 @@
-"""Callbacks by which Trainer and Lightning evaluate and save a schedule-free optimizer's average.
+"""Callbacks that make Trainer and Lightning evaluate and save schedule-free averaged weights.
 
-Neither has a hook that comes before every save, so the trainer's own methods that save are wrapped.
+Neither library has a hook that runs before every save, so the trainer's save methods are wrapped.
 """
 
 import functools
 import importlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from stepwell.lifecycle.modes import MODE
 from stepwell.torch.base import FusedOptimizer
 from stepwell.torch.interop import callers
 
+# A Hugging Face or Lightning ``Trainer``. Both packages are optional, so neither is imported.
+_Trainer: TypeAlias = Any
 
-def _with_modes(optimizers: Iterable[Any]) -> list[Any]:
+
+def _schedule_free(optimizers: Iterable[object]) -> list[Any]:
     """Find stepwell's schedule-free optimizers, also inside Accelerate's and ZeRO's wrappers."""
     found = []
     for optimizer in optimizers:
@@ -24,14 +27,16 @@ def _with_modes(optimizers: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _optimizers_of(trainer: Any) -> list[Any]:
-    return _with_modes(
+def _optimizers_of(trainer: _Trainer) -> list[Any]:
+    return _schedule_free(
         trainer.optimizers if hasattr(trainer, "optimizers") else [trainer.optimizer]
     )
 
 
-def _save_average(trainer: Any, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a method that saves, with the optimizers in eval mode for as long as it takes."""
+def _save_average(
+    trainer: _Trainer, save: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
+    """Call ``save`` with the schedule-free optimizers in eval mode, then restore train mode."""
     training = [x for x in _optimizers_of(trainer) if any(g.get(MODE) for g in x.param_groups)]
     try:
         for optimizer in training:
@@ -42,7 +47,7 @@ def _save_average(trainer: Any, save: Callable[..., Any], /, *args: Any, **kwarg
             optimizer.train()
 
 
-def _wrap_saves(trainer: Any, *names: str) -> None:
+def _wrap_saves(trainer: _Trainer, *names: str) -> None:
     for name in names:
         save = getattr(trainer, name, None)
         if save is not None and getattr(save, "func", None) is not _save_average:
@@ -50,10 +55,10 @@ def _wrap_saves(trainer: Any, *names: str) -> None:
 
 
 def watch_calling_trainer() -> None:
-    """If Hugging Face's ``Trainer`` is calling, have it save and end with the average.
+    """If Hugging Face's ``Trainer`` is calling, make it save and finish with averaged weights.
 
-    It calls the optimizer's ``train()`` before each step and ``eval()`` before each evaluation, but
-    would save, export and overwrite the weights in train mode.
+    ``Trainer`` calls the optimizer's ``train()`` before each step and ``eval()`` before each
+    evaluation. Without this, it would save, export and overwrite the weights in train mode.
     """
     trainer = callers.calling_trainer()
     if trainer is not None:
@@ -68,48 +73,51 @@ def _trainer_callback() -> type:
     base: Any = importlib.import_module("transformers").TrainerCallback
 
     class EvaluateAtTheEnd(base):  # type: ignore[misc]
-        def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        def on_step_end(self, args: object, state: object, control: Any, **given: object) -> None:
             if control.should_training_stop:  # The best checkpoint is loaded before on_train_end.
                 self.on_train_end(args, state, control, **given)
 
         on_epoch_end = on_step_end
 
-        def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-            for optimizer in _with_modes([given["optimizer"]]):
+        def on_train_end(
+            self, args: object, state: object, control: object, **given: object
+        ) -> None:
+            for optimizer in _schedule_free([given["optimizer"]]):
                 optimizer.eval()
 
     return EvaluateAtTheEnd
 
 
 class _LightningHooks:
-    """Trains in train mode, and does all else in eval mode. Other optimizers are left alone."""
+    """Keeps schedule-free optimizers in train mode while training, and in eval mode otherwise."""
 
     package: str
 
-    def setup(self, trainer: Any, *_: object, **__: object) -> None:
-        """Come before the user's callbacks, which may export, average or overwrite the weights."""
+    def setup(self, trainer: _Trainer, *_: object, **__: object) -> None:
+        """Move this callback first, since others may export, average or overwrite the weights."""
         trainer.callbacks = [self, *(one for one in trainer.callbacks if one is not self)]
 
-    def on_exception(self, trainer: Any, _: object, exception: BaseException) -> None:
+    def on_exception(self, trainer: _Trainer, _: object, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt) and trainer.world_size == 1:
             self.on_train_end(trainer)
 
-    def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_train_start(self, trainer: _Trainer, *_: object, **__: object) -> None:
         if _optimizers_of(trainer):
             _wrap_saves(trainer, "save_checkpoint")
 
-    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: _Trainer, *_: object, **__: object) -> None:
         for optimizer in _optimizers_of(trainer):
             optimizer.train()
 
-    def on_train_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_train_end(self, trainer: _Trainer, *_: object, **__: object) -> None:
         for optimizer in _optimizers_of(trainer):
             optimizer.eval()
 
-    on_fit_start = on_train_batch_start  # The tuner trains from there, with callbacks of its own.
+    # Lightning's tuner trains right after on_fit_start, with only its own callbacks.
+    on_fit_start = on_train_batch_start
     on_train_epoch_end = on_validation_start = on_test_start = on_predict_start = on_train_end
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _lightning_callback, (self.package,)  # Spawned processes get a pickled trainer.
 
 
@@ -119,15 +127,15 @@ def _lightning_class(package: str) -> type:
     return type("ScheduleFreeModes", bases, {"package": package, "__module__": __name__})
 
 
-def _lightning_callback(package: str) -> Any:
+def _lightning_callback(package: str) -> object:
     return _lightning_class(package)()
 
 
-def lightning_callbacks() -> list[Any]:
-    """The entry point that Lightning calls as it builds a ``Trainer``."""
+def lightning_callbacks() -> list[object]:
+    """Return the callbacks for a new ``Trainer``. Lightning calls this as an entry point."""
     return [_lightning_callback("lightning.pytorch")]
 
 
-def pytorch_lightning_callbacks() -> list[Any]:
-    """The same for the package ``pytorch_lightning``, whose classes are its own."""
+def pytorch_lightning_callbacks() -> list[object]:
+    """Like :func:`lightning_callbacks`, for ``pytorch_lightning``, which has separate classes."""
     return [_lightning_callback("pytorch_lightning")]

@@ -1,13 +1,13 @@
 """The settings of an optimizer that Hugging Face's ``Trainer`` builds from its class.
 
 ``Trainer`` passes on only the keywords in ``optimizer_cls_and_kwargs``. It drops its own
-``learning_rate`` and ``adam_*`` arguments, and its groups override a ``weight_decay`` keyword. Here
-each value that the user gave, in either place, is used or refused.
+``learning_rate`` and ``adam_*`` arguments, and its groups override a ``weight_decay`` keyword. This
+module applies each value that the user gave in either place, or raises an error.
 """
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -17,8 +17,9 @@ from stepwell.plan.settings import look_up
 from stepwell.rules.recipe import Recipe
 from stepwell.torch.arguments import plain
 from stepwell.torch.interop import callers
+from stepwell.types import GroupView
 
-# Trainer's arguments for its own optimizers, and where a parameter group has each.
+# Trainer's optimizer arguments, each with its key (and index) in a parameter group.
 _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "learning_rate": ("lr",),
     "weight_decay": ("weight_decay",),
@@ -46,7 +47,7 @@ def check_arguments(optimizer: Optimizer) -> None:
     if kind is not type(optimizer):
         return
     args, given = trainer.args, _given(optimizer, keywords, trainer.args)
-    if "lr" not in given and "d0" in optimizer.defaults:  # Prodigy's first estimate.
+    if "lr" not in given and "d0" in optimizer.defaults:  # Only Prodigy has d0.
         raise ValueError(
             f"{kind.__name__} finds its own step size, and its lr only scales that, so Trainer's "
             "learning_rate does not suit it. Put {'lr': 1.0} in optimizer_cls_and_kwargs"
@@ -55,7 +56,7 @@ def check_arguments(optimizer: Optimizer) -> None:
     for argument, source in _ARGUMENTS.items():
         key, value, changed = source[0], getattr(args, argument), _was_changed(args, argument)
         if changed and argument.startswith("adam_"):
-            _check_is_adams(optimizer, argument, key, value)
+            _check_adam_argument(optimizer, argument, key, value)
         if key in given:
             if changed and look_up(optimizer.defaults, source) != value:
                 raise ValueError(
@@ -63,18 +64,19 @@ def check_arguments(optimizer: Optimizer) -> None:
                     f"{kind.__name__} {key}={optimizer.defaults[key]}. Set it in one place, or "
                     "give both the same value"
                 )
-        elif key == "lr" or (changed and key != "weight_decay"):  # The groups have that one.
+        # Trainer already puts weight_decay in the groups.
+        elif key == "lr" or (changed and key != "weight_decay"):
             _set_default(optimizer, source, value)
     _merge_decay(optimizer, trainer, is_given="weight_decay" in given)
 
 
-def _was_changed(args: Any, argument: str) -> bool:
-    """Tell whether an argument differs from its default, which a subclass may have its own of."""
+def _was_changed(args: object, argument: str) -> bool:
+    """Tell whether a ``TrainingArguments`` field differs from its default in ``type(args)``."""
     value = getattr(args, argument)
     return bool(value != getattr(type(args), argument, value))
 
 
-def _given(optimizer: Optimizer, keywords: Mapping[str, Any], args: Any) -> set[str]:
+def _given(optimizer: Optimizer, keywords: GroupView, args: object) -> set[str]:
     """Return the names of the hyperparameters that the user has chosen for the optimizer."""
     defaults = optimizer.defaults
     if "recipe" in defaults:  # A recipe has a value for each of its hyperparameters.
@@ -90,22 +92,22 @@ def _given(optimizer: Optimizer, keywords: Mapping[str, Any], args: Any) -> set[
 
 
 def _has_default_decay(recipe: Recipe) -> bool:
-    """Tell whether a recipe was made without a ``weight_decay``. If that is unknown, say no."""
+    """Tell whether a recipe was made without a ``weight_decay``. Return False if unknown."""
     innermost = recipe.name.rstrip(")").rpartition("(")[2]
     constructor = getattr(sys.modules["stepwell"], innermost, None)
     usual = _signature_defaults(constructor) if inspect.isfunction(constructor) else {}
-    # A value that the user gave may be equal to the default, but is another object.
+    # Compare by identity: a value from the user may equal the default, but is another object.
     default = usual.get("weight_decay", recipe.declared("weight_decay").default)
     decay = recipe.hyperparams["weight_decay"]
     return decay is default or decay is None
 
 
-def _signature_defaults(function: Callable[..., Any]) -> dict[str, Any]:
+def _signature_defaults(function: Callable[..., object]) -> dict[str, object]:
     parameters = inspect.signature(function).parameters
     return {name: plain(parameter.default) for name, parameter in parameters.items()}
 
 
-def _check_is_adams(optimizer: Optimizer, argument: str, key: str, value: float) -> None:
+def _check_adam_argument(optimizer: Optimizer, argument: str, key: str, value: float) -> None:
     """Refuse an ``adam_*`` argument for an optimizer without betas, whose eps is not Adam's."""
     defaults = optimizer.defaults
     if not {"betas", key} <= defaults.keys() and defaults.get(key) != value:
@@ -116,7 +118,7 @@ def _check_is_adams(optimizer: Optimizer, argument: str, key: str, value: float)
 
 
 def _check_clipping(optimizer: Optimizer, args: Any) -> None:
-    """Refuse a ``clip_norm`` that conflicts with Trainer's own clipping, which comes first."""
+    """Reject a ``clip_norm`` that conflicts with Trainer's own clipping, which runs first."""
     own, trainers = optimizer.defaults.get("clip_norm"), args.max_grad_norm
     if own is None or not trainers or trainers < 0 or own == trainers:
         return
@@ -127,13 +129,13 @@ def _check_clipping(optimizer: Optimizer, args: Any) -> None:
         )
 
 
-def _set_default(optimizer: Optimizer, source: tuple[Any, ...], value: Any) -> None:
+def _set_default(optimizer: Optimizer, source: tuple[Any, ...], value: object) -> None:
     """Change one of the optimizer's defaults, also in each group that has no value of its own."""
     key, old = source[0], optimizer.defaults[source[0]]
     if source[1:]:
         value = tuple(value if i == source[1] else member for i, member in enumerate(old))
     for holder in (optimizer.defaults, *optimizer.param_groups):
-        if holder[key] is old:  # torch fills a group with the very objects of the defaults.
+        if holder[key] is old:  # torch copies a default into a group by reference.
             holder[key] = value
 
 
@@ -148,7 +150,10 @@ def _merge_decay(optimizer: Optimizer, trainer: Any, *, is_given: bool) -> None:
             f"TrainingArguments has weight_decay={trainers}, but {type(optimizer).__name__} was "
             "given parameter groups that do not. Set it in those groups only"
         )
-    for group in groups if is_given else ():
-        # A group of the user's own may have an equal value, but not the same object.
+    if not is_given:
+        return
+    for group in groups:
+        # Compare by identity: a group that the user built may have an equal value, but not the same
+        # object.
         if group["weight_decay"] is trainers:
             group["weight_decay"] = optimizer.defaults["weight_decay"]

@@ -1,7 +1,7 @@
-"""A backward pass that updates each parameter as soon as its gradient is whole.
+"""A backward pass that updates each parameter as soon as its gradient is complete.
 
-The pass and the step are one call, so that no code of the loop's can come between them and find
-the gradients gone, and the hooks last only as long as that call.
+The backward pass and the step are one call, so that no training loop code can run between them and
+find the gradients already freed. The gradient hooks exist only during that call.
 """
 
 import inspect
@@ -34,10 +34,10 @@ ALREADY_STEPPED = (
 
 
 class _LentLock:
-    """Stands in for an optimizer's lock while its holder waits for a backward pass.
+    """Replaces an optimizer's lock while the thread that holds it waits for a backward pass.
 
-    For a GPU's tensors, autograd runs the pass on threads of its own. They work for the holder, so
-    they only take turns among themselves. Any other thread waits for the whole step.
+    For GPU tensors, autograd runs the pass on its own threads. These act for the lock's holder, so
+    they use a separate inner lock. Any other thread waits for the whole step.
     """
 
     def __init__(self, lock: AbstractContextManager[object]) -> None:
@@ -60,7 +60,7 @@ def step_in_backward(
     run: Callable[[Update], None],
     access: Access,
 ) -> None:
-    """Run the backward pass, and an update of its own for each parameter of the ``whole`` one."""
+    """Run the backward pass, and update each parameter of ``whole`` once its gradient is ready."""
     _check(loss, whole)
     indices = {id(param): index for index, param in enumerate(whole.params)}
     done: set[int] = set()
@@ -90,7 +90,8 @@ def step_in_backward(
                 hooks.enter_context(param.register_post_accumulate_grad_hook(update))
         try:
             loss.backward()
-            # Earlier passes may have left gradients, and time passes for an idle average.
+            # Also update parameters that this pass did not reach, if an earlier pass left a
+            # gradient or if they have a weight average, which advances even without a gradient.
             for index, param in enumerate(whole.params):
                 averages = AVERAGE in whole.settings[index].plan.slots
                 if index not in done and (averages or param.grad is not None):
@@ -104,7 +105,7 @@ def step_in_backward(
 
 
 def _check(loss: Tensor, update: Update) -> None:
-    """Refuse, before any write, whatever needs the gradients after the backward pass."""
+    """Reject, before any update, a setup that needs the gradients after the backward pass."""
     optimizer = update.optimizer
     if not isinstance(loss, Tensor):
         raise TypeError(f"step_in_backward() takes the loss, a tensor, got {type(loss).__name__}")

@@ -1,4 +1,4 @@
-"""One step of some of a torch optimizer's parameters, on its way to the engine."""
+"""Collecting what the engine needs for one step of some of a torch optimizer's parameters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,20 +25,20 @@ from stepwell.torch.interop import callers
 from stepwell.torch.interop.grad_scaler import Scaling
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.tensors.framework import keeps_scalars
-from stepwell.types import Group
+from stepwell.types import Group, State
 
 _get_grad = attrgetter("grad")
 
 
 @dataclass(slots=True)
 class Update:
-    """It is also the engine's owner, which names parameters and keeps their new state.
+    """One step of some parameters. The engine calls back to name them and store their state.
 
     Attributes:
         first: The position, in the whole optimizer, of the first of ``params``.
-        tables: Those that are deferred, if any.
-        scaling: Set if ``GradScaler`` has left its work to the optimizer.
-        stand_ins: Set to be used in place of the parameters' ``grad`` attributes.
+        tables: The optimizer's deferred tables, if any.
+        scaling: Set if ``GradScaler`` has left unscaling and the overflow check to the optimizer.
+        stand_ins: If set, tensors to use in place of the parameters' ``grad`` attributes.
     """
 
     optimizer: torch.optim.Optimizer
@@ -56,7 +56,7 @@ class Update:
 
     def states(self) -> list[Any]:
         state, params = self.optimizer.state, self.params
-        # A tensor's hash is a Python call, so look them up only if they are not in order.
+        # Hashing a tensor is a slow Python call, so skip the lookups if the states are in order.
         in_order = len(state) == len(params) and all(map(is_, state, params))
         return list(state.values() if in_order else map(state.get, params))
 
@@ -84,7 +84,8 @@ class Update:
 
     def capturable(self, index: int) -> bool:
         group = self._find(index)[1]
-        # A recipe's count has no place that torch has led anyone to expect.
+        # An optimizer built from a recipe is capturable by default, since it has no torch
+        # counterpart that would lead users to expect the step count on the CPU.
         return bool(group.get("fused") or group.get("capturable", "recipe" in group))
 
     def new_count(self, index: int, value: float, *, beside: bool = False) -> Tensor:
@@ -93,7 +94,8 @@ class Update:
         wide = value >= FLOAT32_STEPS or (torch.get_default_dtype() == torch.float64 and not fused)
         param = self.params[index]
         beside = bool(beside or fused or group.get("capturable")) and keeps_scalars(param)
-        # The host cannot see a GPU's count reach the end of float32, so it starts as float64.
+        # float32 stops counting at 2**24. Checking a GPU's count for that would need a sync, so a
+        # count on a GPU starts as float64.
         dtype = torch.float64 if wide or (beside and on_gpu(param)) else torch.float32
         return count_tensor(value, dtype, param if beside else None)
 
@@ -107,17 +109,18 @@ class Update:
             return self.stepper.shard_hashes.by_index.get(index)
         return hash_local()
 
-    def keep(self, index: int, made: dict[str, Any]) -> None:
+    def keep(self, index: int, made: State) -> None:
         state = self.optimizer.state[self.params[index]]
         apply(changed := raw_state(state), made)
-        dict.clear(state)  # A deferred table's own methods would catch it up, in mid-step.
+        # Use dict's methods, since a deferred table's state would catch up in the middle of a step.
+        dict.clear(state)
         dict.update(state, changed)
         if SALT in made:
             self.stepper.shard_hashes.by_index.pop(index, None)
         encoded.mark(self.optimizer.state, self.params[index])
 
 
-@torch.inference_mode(False)  # It outlives the mode that its first step ran in.
+@torch.inference_mode(False)  # The count is still updated after inference mode has ended.
 def count_tensor(value: float, dtype: torch.dtype, beside: Tensor | None = None) -> Tensor:
-    """Make a step count, on the device of a tensor or else on the host."""
+    """Make a step count on the device of ``beside``, or on the CPU if that is ``None``."""
     return torch.full((), value, dtype=dtype, device="cpu" if beside is None else beside.device)

@@ -4,9 +4,8 @@ Autograd notices a changed tensor only if it has saved it. A checkpointed block 
 it reads ``weight.detach()`` of a later layer, it would silently give the wrong gradients.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -18,7 +17,7 @@ from stepwell.torch.tables.parameter import BLIND, table_of
 _labels: dict[int, Callable[[], str]] = {}  # By the ``id`` of each weight that has been updated.
 
 
-def _check_read(weight: Tensor) -> None:
+def _check_read(weight: object) -> None:
     if id(weight) in _labels and callers.is_recomputing():
         raise RuntimeError(
             f"step_in_backward() has updated {_labels[id(weight)]()}, but a checkpointed block now "
@@ -35,8 +34,12 @@ class _UpdatedParameter(Parameter):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func not in BLIND:
             for value in (*args, *(kwargs or {}).values()):
                 for member in value if isinstance(value, list | tuple) else [value]:
@@ -47,7 +50,7 @@ class _UpdatedParameter(Parameter):
 
 @contextmanager
 def refusing_recomputation(weight: Tensor, label: Callable[[], str]) -> Iterator[None]:
-    """Raise an error if the backward pass reads a weight again before this block ends."""
+    """Inside this context, raise an error if an activation checkpoint reads ``weight`` again."""
     table, is_plain = table_of(weight), type(weight) is Parameter
     _labels[id(weight)] = label
     if table:

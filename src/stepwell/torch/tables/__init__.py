@@ -1,1 +1,4 @@
-"""Deferred embedding tables in torch: the parameter, its lookups and its gradient."""
+"""Deferred embedding tables in torch: the parameter, its lookups and its gradient.
+
+A step leaves a deferred table's untouched rows behind, and they are caught up when they are read.
+"""

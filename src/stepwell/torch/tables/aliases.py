@@ -1,25 +1,24 @@
 """Finding whatever could read a deferred table's memory without catching the table up.
 
-A table steps densely for as long as there is any such reader, so that it never sees stale rows.
+While such a reader exists, every step updates all rows, so that the reader never sees stale ones.
 """
-
-from typing import Any
 
 from torch import Tensor
 
 from stepwell.lifecycle.references import other_references
 from stepwell.torch import compat
+from stepwell.types import State
 
 
-def unwatched_reader(weight: Tensor, state: dict[str, Any] | None, *, behind: bool) -> str | None:
-    """Describe such a reader, and what to do about it, or return ``None`` if there is none.
+def unwatched_reader(weight: Tensor, state: State | None, *, behind: bool) -> str | None:
+    """Describe a reader that would bypass catch-up and how to remove it, or return ``None``.
 
     Call this with tensor subclasses switched off, and before making an alias of the weight.
 
     Args:
         weight: The table.
-        state: Its optimizer state itself. A copy of the dict would count as holding its tensors.
-        behind: Whether rows have missed steps. The deferral then holds an alias of its own.
+        state: The table's live optimizer state. A copy would count as a reader of its tensors.
+        behind: Whether rows have missed steps. If so, stepwell itself holds one alias.
     """
     if weight.is_cpu and weight.is_shared():
         return "it is in shared memory, where other processes can read it"
@@ -45,7 +44,8 @@ def unwatched_reader(weight: Tensor, state: dict[str, Any] | None, *, behind: bo
     return None
 
 
-def _held_slot(state: dict[str, Any]) -> str | None:
+def _held_slot(state: State) -> str | None:
+    """Return the key of a state tensor that other code refers to or aliases, if there is one."""
     for key in state:
         held = other_references(state, key)
         value = dict.__getitem__(state, key)

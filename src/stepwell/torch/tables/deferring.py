@@ -1,4 +1,4 @@
-"""``defer`` for torch: choosing the weights, and each one's part in a step."""
+"""``defer`` for torch: selecting the weights to defer, and preparing each one for a step."""
 
 from collections.abc import Iterable
 
@@ -18,19 +18,19 @@ from stepwell.torch.tables.gradient import TableGradient
 from stepwell.torch.tables.parameter import DeferredParameter, DeferredState, Table, table_of
 
 
-def _weights_of(given: nn.Module | Tensor | Iterable[Tensor], ours: set[int]) -> list[Tensor]:
-    """List the weights that ``defer`` was given. ``ours`` has the id of each that is stepped."""
+def _weights_of(given: nn.Module | Tensor | Iterable[Tensor], stepped: set[int]) -> list[Tensor]:
+    """List the weights passed to ``defer``. ``stepped`` has the ids of the optimizer's weights."""
     if not isinstance(given, nn.Module):
         return [given] if isinstance(given, Tensor) else list(given)
     layers = (x for x in given.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
-    if weights := [layer.weight for layer in layers if id(layer.weight) in ours]:
+    if weights := [layer.weight for layer in layers if id(layer.weight) in stepped]:
         return weights
     raise ValueError(
         "the module has no Embedding or EmbeddingBag whose weight this optimizer steps"
     )
 
 
-def _why_not(weight: Tensor, times_listed: int) -> str | None:
+def _why_not_deferrable(weight: Tensor, times_listed: int) -> str | None:
     """Say why a tensor cannot be deferred under any recipe, or return ``None``."""
     if shards.is_dtensor(weight) or has_other_ranks():
         return "DDP and FSDP2 exchange whole tables, so every row would be needed at each step"
@@ -49,13 +49,13 @@ def defer_weights(
     tables: DeferredTables,
     access: Access,
 ) -> None:
-    """Add some weights, or a module's tables, to ``tables``: all of them, or none."""
+    """Add some weights, or a module's embeddings, to ``tables``. If any is rejected, add none."""
     members, chosen = params.all(), dict[int, SteppedTable]()
     for weight in _weights_of(given, set(map(id, params.arrays()))):
         if not (positions := [i for i, one in enumerate(members) if one.array is weight]):
             raise ValueError("defer takes a module, or weights that this optimizer steps")
         label, _, _, setting = members[positions[0]]
-        if cause := _why_not(weight, len(positions)):
+        if cause := _why_not_deferrable(weight, len(positions)):
             raise ValueError(f"{label} cannot be deferred: {cause}")
         if params.backend == "foreach":
             raise ValueError(f"{label} cannot be deferred: foreach ops cannot catch rows up")
@@ -73,7 +73,7 @@ def defer_weights(
 
 
 class SteppedTable(Table):
-    """Adds to a watched weight what its optimizer's steps and ``replace`` need."""
+    """A :class:`Table` with the hooks that an optimizer's ``step`` and ``replace`` call."""
 
     why_dense = (
         "the weight is also used outside lookups, as a tied output head is; or other code has read "
@@ -98,10 +98,11 @@ class SteppedTable(Table):
                 grad = step.grads[index] = (None if self.reader else grad.rows()) or grad.dense()
             by_rows = not isinstance(grad, Tensor) or (grad.is_sparse and grad.sparse_dim() == 1)
             with compat.without_dispatch():
-                # A step changes the weight's version. A catch-up must not, since it changes no
-                # value that autograd has seen, so it gets an alias with a version of its own.
+                # A step must increment the weight's autograd version counter. A catch-up must not,
+                # since it changes no value that autograd has seen, so it uses `.data`, which has a
+                # separate counter.
                 stepped, caught_up = Tensor.detach(weight), weight.data
-        # A plain vector in a parameter's place would pass for a wrapper's flattened copy.
+        # A plain 1-D tensor here would be mistaken for a wrapper's flattened copy of parameters.
         step.params[index] = nn.Parameter(stepped, False) if stepped.ndim == 1 else stepped
         return TableStep(caught_up, raw_state(state), setting, None if grad is None else by_rows)
 
@@ -114,7 +115,7 @@ class SteppedTable(Table):
         self.update_dispatch()
 
     def before_replacement(self, new: Tensor) -> None:
-        if new is not self.array and (cause := _why_not(new, 1)):
+        if new is not self.array and (cause := _why_not_deferrable(new, 1)):
             raise ValueError(
                 f"{self.deferral.label} is deferred, but its replacement cannot be: {cause}"
             )

@@ -1,10 +1,10 @@
-"""A deferred table's gradient: dense to whoever reads it, and held as rows until someone does."""
+"""A deferred table's gradient, which looks dense but stores only the touched rows until read."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeGuard
+from typing import Any, Self, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from stepwell.jobs.arrays import Sparse
 from stepwell.torch import compat
 
 aten = torch.ops.aten
-# These look at memory without going through the dispatcher.
+_Op: TypeAlias = Callable[..., Any]  # A torch function or an ATen operator.
+# Tensor methods that read memory directly, without going through the dispatcher.
 _RAW = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "share_memory_"}
 _RAW |= {f"__{name}__" for name in ("array", "dlpack", "repr", "format", "reduce_ex", "deepcopy")}
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
@@ -22,7 +23,7 @@ _NORMS = (aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt
 
 
 def each_row(part: Sparse) -> Tensor:
-    """Return a row for each id."""
+    """Return one gradient row per id, with the part's ``sources`` and ``weights`` applied."""
     rows: Tensor = part.values if part.sources is None else part.values[part.sources]
     return rows if part.weights is None else rows * part.weights[:, None].to(rows.dtype)
 
@@ -42,14 +43,21 @@ def _size_in_bytes(part: Sparse) -> int:
 
 @dataclass
 class _Content:
-    """What a gradient and its aliases share. No part is written, since a clone may hold it."""
+    """The values that a gradient shares with its aliases: sparse parts, or one dense tensor.
+
+    Parts are never changed in place, since a clone of the gradient may hold the same ones.
+    """
 
     parts: list[Sparse] = field(default_factory=list)
     dense: Tensor | None = None
 
 
 class TableGradient(Tensor):
-    """Sums, scalings and norms keep the rows. Any other op makes it dense, once and for all."""
+    """A tensor with the table's shape that stores only the rows which lookups touched.
+
+    Adding such gradients, scaling and taking norms keep that form. Other ops that need the values
+    make the gradient dense, and it then stays dense until it is zeroed.
+    """
 
     content: _Content
 
@@ -65,10 +73,11 @@ class TableGradient(Tensor):
         return made
 
     def hold(self, *parts: Sparse) -> None:
+        """Replace the gradient's values with the sum of ``parts``. With no parts, it is zero."""
         self.content.parts, self.content.dense = list(parts), None
 
     def rows(self) -> Sparse | None:
-        """Return all of its rows as one list, unless it has been made dense."""
+        """Return all the rows as one ``Sparse``, or ``None`` if the gradient is dense."""
         if self.content.dense is not None:
             return None
         if len(self.content.parts) != 1:
@@ -108,7 +117,7 @@ class TableGradient(Tensor):
             self._compact()
 
     def _compact(self) -> None:
-        """Sum the repeats of each row. If that would free too little, become dense instead."""
+        """Merge repeated rows. If that would free too little memory, become dense instead."""
         parts = self.content.parts
         distinct, places = torch.unique(torch.cat([p.ids for p in parts]), return_inverse=True)
         row_bytes = self.nbytes // len(self) + distinct.itemsize
@@ -121,13 +130,13 @@ class TableGradient(Tensor):
         self.hold(Sparse(distinct, summed, parts[0].leading))
 
     def assign(self, values: Tensor) -> None:
-        """Do what assigning to ``.data`` does, which may change the type and the device too."""
+        """Implement assignment to ``.data``, which may also change the dtype and the device."""
         if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
             Tensor.data.__set__(self, TableGradient(values.shape, values))  # type: ignore[attr-defined]
         self.content.parts, self.content.dense = [], values.detach()
 
     def to_scale(self) -> Tensor:
-        """Return a tensor of its own that it is proportional to."""
+        """Return a tensor that can be scaled in place to scale this gradient."""
         if (rows := self.rows()) is None:
             return self.dense()
         self.hold(rows._replace(values=(values := rows.values.clone())))
@@ -135,20 +144,31 @@ class TableGradient(Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: _Op,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         with compat.without_subclasses():
             if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-                args[0].assign(_plain(args[1]))
+                args[0].assign(_densified(args[1]))
                 return None
             raw = getattr(func, "__name__", "") in _RAW
-            return func(*(_plain(args) if raw else args), **kwargs or {})
+            return func(*(_densified(args) if raw else args), **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: _Op,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs, first = kwargs or {}, args[0]
         if func is compat.AMP_UNSCALE:
-            return _scale(func, [first], *args[1:])
+            _scale(func, [first], *args[1:])
+            return None
         if func is compat.FOREACH_ZERO:  # A fused optimizer's zero_grad(set_to_none=False).
             for gradient in first:
                 gradient.zero_()
@@ -168,31 +188,33 @@ class TableGradient(Tensor):
                 found = _on_rows(func, first, args[1:], kwargs)
                 if found is not None:
                     return found
-        return func(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()})
+        return func(*_densified(args), **{key: _densified(value) for key, value in kwargs.items()})
 
 
 def _has_rows_like(other: object, first: TableGradient) -> TypeGuard[TableGradient]:
-    """Tell whether a value is a gradient of the same kind that has not been made dense."""
+    """Tell whether ``other`` is a gradient held as rows, with ``first``'s shape and dtype."""
     if not isinstance(other, TableGradient) or other.content.dense is not None:
         return False
     return (other.shape, other.dtype) == (first.shape, first.dtype)
 
 
-def _plain(value: Any) -> Any:
+def _densified(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(_densified, value))
     return value.dense() if isinstance(value, TableGradient) else value
 
 
-def _scale(func: Any, targets: list[Any], *rest: Any) -> None:
+def _scale(func: _Op, targets: list[Any], *rest: object) -> None:
     """Run an op that multiplies its first argument, a tensor or a list of them, in place."""
     tensors = targets[0] if isinstance(targets[0], list | tuple) else targets
     own = [x.to_scale() if isinstance(x, TableGradient) else x for x in tensors]
     func(own if tensors is not targets else own[0], *rest)
 
 
-def _on_rows(func: Any, first: TableGradient, rest: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """Run an op that needs no dense tensor, or return ``None``."""
+def _on_rows(
+    func: _Op, first: TableGradient, rest: Sequence[Any], kwargs: dict[str, object]
+) -> Tensor | None:
+    """Run an op on the gradient's rows, or return ``None`` if the op needs a dense tensor."""
     other = rest[0] if rest else None
     if (
         func is aten.new_empty_strided.default

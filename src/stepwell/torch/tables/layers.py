@@ -1,16 +1,20 @@
 """Catching a deferred table up when its layer is put in eval mode or scripted.
 
-A saved TorchScript module and a DLPack capsule read a weight's memory with no op that could be
-seen, so the table catches up at the last moment that can. torch has no hook for either, so the
-layer gets methods of its own. Its class stays the same, and its copies and pickles are plain.
+A saved TorchScript module and a DLPack capsule read a weight's memory without any op that stepwell
+could intercept, so the table catches up beforehand, in ``eval()`` or when scripted. torch has no
+hook for either event, so the methods are overridden on the layer instance. The layer keeps its
+class, and its copies and pickles do not have the overrides.
 """
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
+
+# A weak reference to a layer, which is alive whenever one of its methods is running.
+_GetLayer: TypeAlias = Callable[[], nn.Module]
 
 
 class _LayerReference(weakref.ref[nn.Module]):
@@ -26,10 +30,10 @@ def _is_hook(value: object) -> bool:
 
 
 def install_hooks(layer: nn.Module, catch_up: Callable[[nn.Module], None]) -> None:
-    """Give a layer the methods. ``catch_up`` brings a layer's own deferred weights up to date."""
+    """Override methods on a layer. ``catch_up`` brings a layer's deferred weights up to date."""
     reference = _LayerReference(layer)
     for name, method in _METHODS.items():
-        # TorchScript would try to compile a function, or an instance of a class of ours.
+        # Use a partial, because TorchScript would try to compile a function or a custom callable.
         vars(layer).setdefault(name, partial(method, reference, catch_up))
 
 
@@ -39,20 +43,22 @@ def remove_hooks(layer: nn.Module) -> None:
             del vars(layer)[name]
 
 
-def _train(reference: Any, catch_up: Callable[[nn.Module], None], mode: bool = True) -> Any:
+def _train(
+    reference: _GetLayer, catch_up: Callable[[nn.Module], None], mode: bool = True
+) -> object:
     layer = reference()
     if not mode:
         catch_up(layer)
     return type(layer).train(layer, mode)
 
 
-def _prepare_scriptable(reference: Any, catch_up: Callable[[nn.Module], None]) -> Any:
+def _prepare_scriptable(reference: _GetLayer, catch_up: Callable[[nn.Module], None]) -> object:
     catch_up(layer := reference())
     own = getattr(type(layer), "__prepare_scriptable__", None)
     return layer if own is None else own(layer)
 
 
-def _getstate(reference: Any, catch_up: object) -> Any:
+def _getstate(reference: _GetLayer, catch_up: object) -> object:
     kind: Any = type(layer := reference())
     state = kind.__getstate__(layer)
     if not isinstance(state, dict):
@@ -60,7 +66,7 @@ def _getstate(reference: Any, catch_up: object) -> Any:
     return {name: value for name, value in state.items() if not _is_hook(value)}
 
 
-_METHODS: dict[str, Callable[..., Any]] = {
+_METHODS: dict[str, Callable[..., object]] = {
     "train": _train,
     "__prepare_scriptable__": _prepare_scriptable,
     "__getstate__": _getstate,

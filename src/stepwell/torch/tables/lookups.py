@@ -1,8 +1,8 @@
-"""``F.embedding`` and ``F.embedding_bag`` on a deferred table, whose gradients list rows."""
+"""``F.embedding`` and ``F.embedding_bag`` on a deferred table, with row-wise gradients."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +13,22 @@ from stepwell.jobs.arrays import Sparse
 from stepwell.torch import compat
 from stepwell.torch.tables.gradient import TableGradient, each_row
 
+# The keyword arguments of `F.embedding` or `F.embedding_bag`.
+_Options: TypeAlias = dict[str, Any]
+
 
 class _Listed(torch.autograd.Function):
-    """Passes on a lookup's result, which autograd takes to be independent of the table."""
+    """Connects a lookup on the detached table to the table, to give it a row-wise gradient.
+
+    ``rows`` converts the gradient of the lookup's result into rows of the table.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, result: Tensor, weight: Tensor, rows: Callable[[Tensor], Sparse]
     ) -> Tensor:
         ctx.rows = rows
-        ctx.mark_dirty(result)  # Otherwise it would count as a view, which may not be changed.
+        ctx.mark_dirty(result)  # Otherwise the result would be a view that forbids in-place ops.
         return result
 
     @staticmethod
@@ -31,10 +37,10 @@ class _Listed(torch.autograd.Function):
             ctx.rows(grad.reshape(-1, grad.shape[-1])),
             grad if ctx.needs_input_grad[0] else None,
         )
-        if torch.is_grad_enabled():  # With create_graph=True, it must be differentiable itself.
+        if torch.is_grad_enabled():  # With create_graph=True, the gradient must be differentiable.
             zeros = grad.new_zeros((*rows.leading, grad.shape[-1]))
             return passed, zeros.index_add(0, rows.ids, each_row(rows)), None
-        # Autograd may give the same memory to another parameter, as its gradient.
+        # Autograd may also use the memory of `grad` as another parameter's gradient, so copy it.
         borrowed = rows.values.untyped_storage() is grad.untyped_storage()
         values = rows.values.to(memory_format=torch.contiguous_format, copy=borrowed).contiguous()
         return passed, TableGradient.of(rows._replace(values=values)), None
@@ -49,8 +55,8 @@ def _rows(ids: Tensor, height: int, padding_idx: int | None, grad: Tensor) -> Sp
     return Sparse(ids[kept], grad[kept], (height,))
 
 
-def _keeps_torchs_gradient(weight: Tensor, options: dict[str, Any]) -> bool:
-    """Tell whether a lookup must leave its gradient to torch, or has none."""
+def _keeps_torchs_gradient(weight: Tensor, options: _Options) -> bool:
+    """Tell whether a lookup must use torch's own backward, or needs no gradient."""
     if options["scale_grad_by_freq"] or not (weight.requires_grad and torch.is_grad_enabled()):
         return True
     # DistributedDataParallel insists on the sparse tensor that a layer with sparse=True promises.
@@ -58,7 +64,7 @@ def _keeps_torchs_gradient(weight: Tensor, options: dict[str, Any]) -> bool:
 
 
 def embedding(ids: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """``ids`` is a flat int64 copy of the input, whose rows are current."""
+    """Run ``F.embedding``. ``ids`` is a flat int64 copy of ``input``; those rows are caught up."""
     if _keeps_torchs_gradient(weight, options):
         return F.embedding(input, weight, **options)
     result = F.embedding(input, weight.detach(), **options).detach()
@@ -85,20 +91,24 @@ def _bags(
     return Sparse(ids[kept], grad, (height,), sources, factors)
 
 
-def _pooled(ids: Tensor, input: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
-    """Learned factors keep a copy of their rows, since the table may step before their backward."""
+def _pooled(ids: Tensor, input: Tensor, weight: Tensor, options: _Options) -> Tensor:
+    """Run ``F.embedding_bag`` on a detached table.
+
+    If ``per_sample_weights`` requires a gradient, pool a copy of the rows. Its backward needs them,
+    and the table may be stepped before then.
+    """
     factors, padding = options["per_sample_weights"], options["padding_idx"]
     if factors is None or not factors.requires_grad or factors.shape != input.shape:
         return F.embedding_bag(input, weight, **options)
     rows = F.embedding(ids, weight, padding, options["max_norm"], options["norm_type"])
     factors = factors if padding is None else factors * (input != padding % len(weight))
     places = torch.arange(len(ids), dtype=input.dtype, device=ids.device).view(input.shape)
-    plain: dict[str, Any] = {"per_sample_weights": factors, "padding_idx": None, "max_norm": None}
+    plain: _Options = {"per_sample_weights": factors, "padding_idx": None, "max_norm": None}
     return F.embedding_bag(places, rows, **options | plain)
 
 
 def embedding_bag(ids: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """The ids of a bag share its one row of the gradient."""
+    """Run ``F.embedding_bag``. The gradient stores one row per bag, which the bag's ids share."""
     mode, offsets, factors = options["mode"], options["offsets"], options["per_sample_weights"]
     if mode == "max" or _keeps_torchs_gradient(weight, options):
         return F.embedding_bag(input, weight, **options)

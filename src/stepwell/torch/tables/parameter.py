@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -20,8 +20,10 @@ from stepwell.torch.encoded import EncodedState
 from stepwell.torch.interop import callers
 from stepwell.torch.tables.layers import install_hooks, remove_hooks
 from stepwell.torch.tables.lookups import LOOKUPS
+from stepwell.types import Array
 
-# What tells nothing of a tensor's values.
+# Tensor attributes and methods that reveal nothing about the values, and so need no catch-up. BLIND
+# holds them in the form in which `__torch_function__` receives them.
 _PROPERTIES = (
     *("shape", "ndim", "dtype", "device", "layout", "is_leaf", "grad_fn", "grad", "grad_dtype"),
     *("requires_grad", "retains_grad", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested"),
@@ -42,27 +44,27 @@ BLIND = {
     *(getattr(Tensor, name) for name in _METHODS),
 }
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
-# An attribute left on a weight whose optimizer is gone, which tells the next that it was deferred.
+# Set on a deferred weight when its optimizer is freed, so that the next optimizer can tell.
 WAS_DEFERRED = "stepwell_was_deferred"
 
 
 class Table(DeferredTable):
-    """Watches the reads of a deferred weight, which is a :class:`DeferredParameter` meanwhile.
+    """Intercepts reads of a deferred weight, by changing its class to :class:`DeferredParameter`.
 
     Attributes:
         layers: The modules that are known to hold the weight.
-        check_read: If set, it is called before each read of the weight, and may refuse that.
+        check_read: An optional callback that runs before each read of the weight, and may raise.
     """
 
     def __init__(self, weight: Tensor, deferral: Deferral, access: Access) -> None:
         super().__init__(weight, deferral, access)
         self.layers = weakref.WeakSet[Module]()
         self.check_read: Callable[[Tensor], None] | None = None
-        self._uses = 0  # The reads under way, during which the weight must keep its class.
+        self._uses = 0  # The number of reads in progress. The weight is not released during one.
         self._orphaned = self._was_looked_up = False
 
     def attach(self) -> None:
-        """Start to watch the weight's reads, in place of any table that has done so until now."""
+        """Start intercepting the weight's reads, and take over from any earlier table."""
         weight: Any = self.array
         if earlier := table_of(weight):
             earlier.catch_up()
@@ -71,14 +73,14 @@ class Table(DeferredTable):
         vars(weight).pop(WAS_DEFERRED, None)
 
     def detach(self) -> None:
-        """Make the weight a plain parameter again. It must have caught up."""
+        """Make the weight a plain parameter again. All its rows must already be caught up."""
         if table_of(weight := self.array) is self:
             weight.__class__ = Parameter
             del weight.table
 
     @contextmanager
     def posing_as_plain(self) -> Iterator[None]:
-        """Hide a current weight's class from tracers, which refuse unknown classes."""
+        """Make an up-to-date weight a plain ``Parameter`` for tracers, which reject subclasses."""
         with self.access.lock:
             if table_of(weight := self.array) is not self or self.deferral.behind:
                 yield
@@ -105,7 +107,7 @@ class Table(DeferredTable):
         self._was_looked_up = True
 
     def before_read(self, ids: Tensor | None = None) -> None:
-        """Get some rows, or by default all, ready for a function of torch's to read."""
+        """Catch up the rows ``ids`` (by default, all rows) before a torch function reads them."""
         self.deferral.refuse_capture(self.array)
         if self.check_read:
             self.check_read(self.array)
@@ -125,16 +127,16 @@ class Table(DeferredTable):
             self.release()
 
     def update_dispatch(self) -> None:
-        """Have even C++ ops on the weight tell this table, exactly while any row is behind."""
+        """Turn on ``__torch_dispatch__``, which sees C++ ops, only while some row is behind."""
         if table_of(self.array) is self:
             compat.set_python_dispatch(self.array, self.deferral.behind)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def release(self) -> None:
-        """Leave a plain, current parameter behind, because the optimizer is gone.
+        """Catch the weight up and make it a plain parameter, because the optimizer is gone.
 
-        The garbage collector may call this at any moment. If that is a bad one, the next read of
-        the weight finishes the work.
+        The garbage collector may call this at any moment. During a read, compilation or graph
+        capture, the work is left to the next read of the weight.
         """
         self._orphaned = True
         if self._uses or torch.compiler.is_compiling() or self.deferral.is_capturing(self.array):
@@ -165,7 +167,7 @@ def _catch_up_layer(layer: Module) -> None:
         _catch_up_weight(weight)
 
 
-def _deferred_in(value: Any) -> Iterator[DeferredParameter]:
+def _deferred_in(value: object) -> Iterator[DeferredParameter]:
     if type(value) is DeferredParameter:
         yield value
     elif isinstance(value, list | tuple):
@@ -174,19 +176,20 @@ def _deferred_in(value: Any) -> Iterator[DeferredParameter]:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, object]) -> object:
     """Call one of torch's functions, after catching up the rows that it may read."""
     with compat.without_subclasses():
         if func in BLIND:  # Under torch.compile, these come here too.
             return func(*args, **kwargs)
         if func in LOOKUPS and _needs_only_rows(args[1], args[0], kwargs.values()):
-            # A copy, since a loop may reuse its buffer before the step.
+            # Copy the ids, since the training loop may reuse their buffer before the step.
             ids = args[0].to(torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1)
             if _catch_up_rows(args[1], ids):
                 with compat.without_dispatch():
                     return LOOKUPS[func](ids, *args, **kwargs)
         elif func in _INDEXING and _needs_only_rows(args[0], args[1], args[2:]):
-            ids = args[1].to(torch.int64).reshape(-1)  # So evicting rows costs only those rows.
+            # Catch up only the indexed rows, so that resetting a few rows stays cheap.
+            ids = args[1].to(torch.int64).reshape(-1)
             if _catch_up_rows(args[0], torch.where(ids < 0, ids + len(args[0]), ids)):
                 with compat.without_dispatch():
                     return func(*args, **kwargs)
@@ -202,7 +205,7 @@ def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _catch_up_rows(weight: Tensor, ids: Tensor) -> bool:
-    """Return False if a row is out of range, so that torch can raise its own error for that."""
+    """Catch up rows ``ids``. Return False if one is out of range, so torch can raise its error."""
     if table := table_of(weight):
         table.note_lookup()
         try:
@@ -212,8 +215,8 @@ def _catch_up_rows(weight: Tensor, ids: Tensor) -> bool:
     return True
 
 
-def _needs_only_rows(weight: Any, ids: Any, others: Iterable[Any]) -> bool:
-    """Tell whether an op on some rows of a weight is plain enough to catch up only those rows."""
+def _needs_only_rows(weight: object, ids: object, others: Iterable[object]) -> bool:
+    """Tell whether a lookup or indexing op is simple enough to catch up only the rows ``ids``."""
     if type(weight) is not DeferredParameter or type(ids) is not Tensor or ids.is_nested:
         return False
     if compat.is_wrapped(ids) or compat.is_observed() or compat.in_transform():
@@ -228,24 +231,34 @@ class DeferredParameter(Parameter):
     """The class that ``defer`` gives a weight. Its copies and pickles are plain parameters.
 
     ``__torch_function__`` sees the calls from Python, and so can tell a lookup from other reads.
-    ``__torch_dispatch__`` sees what passes that by, such as TorchScript and ``torch.func``. It is
-    switched on only while rows are behind, so that a current weight is plain to C++.
+    ``__torch_dispatch__`` sees calls that bypass it, as from TorchScript and ``torch.func``. It is
+    on only while rows are behind, so that C++ code sees an up-to-date weight as a plain tensor.
     """
 
     table: Table
-    has_plain_storage = True  # The kernels can take it, and asking for its address catches it up.
+    has_plain_storage = True  # Kernels may use its memory: data_ptr() catches it up first.
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if torch.compiler.is_compiling() or func not in BLIND:
             return _run(func, args, kwargs or {})
         with compat.without_subclasses():
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         weights = list(_deferred_in([*args, *kwargs.values()]))
         with compat.without_subclasses():
@@ -258,13 +271,13 @@ class DeferredParameter(Parameter):
 
     def detach(self) -> Tensor:
         alias = Tensor.detach(self)
-        if callers.is_making_parameter():  # Its constructor insists on an alias of the same class.
+        if callers.is_making_parameter():  # nn.Parameter(x) needs x.detach() to keep x's class.
             alias.__class__ = DeferredParameter
         return alias
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == compat.PARAMETER_MARK and "table" not in vars(self):
-            # That constructor has finished with the alias from detach(), which is not deferred.
+            # nn.Parameter() has finished with the alias from detach(), which is not deferred.
             self.__class__ = Parameter  # type: ignore[assignment]
         else:
             super().__setattr__(name, value)
@@ -274,10 +287,10 @@ class DeferredParameter(Parameter):
         vars(plain).update({key: value for key, value in vars(self).items() if key != "table"})
         return plain
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self._as_plain().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Parameter:
         return copy.deepcopy(self._as_plain(), memo)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -285,7 +298,7 @@ class DeferredParameter(Parameter):
 
 
 def _catching_up(name: str) -> Callable[..., Any]:
-    def method(self: DeferredState, *args: Any, **kwargs: Any) -> Any:
+    def method(self: DeferredState, *args: object, **kwargs: object) -> object:
         self.table.catch_up()
         return getattr(super(DeferredState, self), name)(*args, **kwargs)
 
@@ -293,22 +306,26 @@ def _catching_up(name: str) -> Callable[..., Any]:
 
 
 class DeferredState(EncodedState):
-    """Its keys and its scalars can be read without catching up."""
+    """A deferred table's optimizer state, which catches up before its tensors are accessed.
+
+    Reading the keys, or looking up a scalar, does not catch up.
+    """
 
     table: Table
 
-    def _current(self, value: Any) -> Any:
+    def _current(self, value: object) -> object:
         if getattr(value, "ndim", 0):
             self.table.catch_up()
         return value
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> Array:
         return self._current(super().__getitem__(key))
 
-    def get(self, key: str, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Array:
         return self._current(super().get(key, default))
 
-    def __iter__(self) -> Iterator[str]:  # With its own, a dict is copied through __getitem__.
+    # Overriding __iter__ makes dict(state) copy the values through __getitem__.
+    def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
     values, items, copy, pop, popitem = map(

@@ -1,7 +1,8 @@
-"""An address for every tensor that has memory, by which overlaps show.
+"""Giving each tensor that has memory an address, so that overlapping tensors can be detected.
 
-On some devices, MPS among them, ``data_ptr()`` is a handle plus an offset, so that tensors in
-different buffers seem to overlap. There each storage is given a range that no real memory has.
+On some devices, such as MPS, ``data_ptr()`` is a handle plus an offset, so tensors in different
+buffers can seem to overlap. On those devices, each storage gets a made-up range of addresses that
+no real memory uses.
 """
 
 import itertools

@@ -1,11 +1,11 @@
-"""Keeping the caller's autocast away from a rule, whose ops choose their own precision."""
+"""Turning off the caller's autocast while a rule runs, since rules choose their own precision."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
-# Autocast is on or off for each type of device. `privateuseone` is any that a plug-in adds.
+# Autocast has a separate switch for each device type. `privateuseone` is for plug-in devices.
 _KNOWN_DEVICES = ("cpu", "cuda", "xpu", "mps", "xla", "hpu", "mtia", "maia", "privateuseone")
 _DEVICES = tuple(filter(torch.amp.is_autocast_available, _KNOWN_DEVICES))
 

@@ -1,4 +1,4 @@
-"""torch, as the engine sees it."""
+"""The engine's ``Framework`` interface, implemented for torch tensors."""
 
 import ctypes
 import functools
@@ -28,6 +28,7 @@ from stepwell.torch.tensors.autocast import without_autocast
 from stepwell.torch.tensors.devices import device_of, why_no_kernels
 from stepwell.torch.tensors.large_state import filled
 from stepwell.torch.tensors.samples import sample
+from stepwell.types import Array
 
 _OPAQUE: dict[type, bool] = {}
 _get_form = attrgetter("dtype", "shape", "device")
@@ -35,7 +36,7 @@ _get_form = attrgetter("dtype", "shape", "device")
 
 @functools.lru_cache(maxsize=64)
 def _is_plain(kind: Any) -> bool:
-    """Tell whether a class leaves every op as it is, as a mere marker on ``Parameter`` does."""
+    """Tell whether a tensor class overrides no op, or declares that its storage is plain."""
     model: Any = torch.nn.Parameter
     hooks = ("__torch_function__", "__torch_dispatch__")
     if kind is Tensor or getattr(kind, "has_plain_storage", False):
@@ -62,12 +63,12 @@ def _why_not_plain(tensor: Tensor) -> str | None:
 
 
 def keeps_scalars(param: Tensor) -> bool:
-    """Tell whether a parameter's device can hold its scalars. Only kernels read them there."""
+    """Tell whether a parameter's scalar state can live on its device, where kernels read it."""
     return param.is_meta or param.is_cuda or (param.is_xpu and not why_no_kernels(param.device))
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """Tell whether a tensor that no kernel takes still has an address, by which overlaps show."""
+    """Tell whether a tensor that kernels cannot use still has an address to check for overlaps."""
     dispatches = type(tensor).__torch_dispatch__ != Tensor.__torch_dispatch__
     return not (
         dispatches or tensor.is_meta or compat.is_wrapped(tensor) or compat.is_lazy_zeros(tensor)
@@ -75,9 +76,9 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _is_opaque(tensor: Tensor) -> bool:
-    """Tell whether a subclass holds its values in its own way, as quantized weights do.
+    """Tell whether a subclass stores its values in its own format, as quantized weights do.
 
-    Such a class supports few ops, and shows that by giving plain tensors for its zeros.
+    Such a class supports few ops. It is recognized by ``zeros_like`` returning a plain tensor.
     """
     if _is_plain(type(tensor)) or type(tensor).__torch_dispatch__ == Tensor.__torch_dispatch__:
         return False
@@ -89,12 +90,12 @@ def _is_opaque(tensor: Tensor) -> bool:
 class Torch:
     array_type: type | tuple[type, ...] = Tensor
 
-    def describe(self, array: Any) -> Buffer:
+    def describe(self, array: object) -> Buffer:
         if not isinstance(array, Tensor):
             raise TypeError(f"is a {type(array).__name__}, not a tensor")
         if array.layout is not torch.strided or array.is_nested:
             raise TypeError(f"has layout {array.layout}, and only a gradient may be sparse")
-        if array.is_conj():  # It has no real view to update.
+        if array.is_conj():  # torch.view_as_real, which updates need, rejects such a view.
             raise ValueError("is a lazily conjugated view; call resolve_conj() on it")
         dtype, shape, item = array.dtype, tuple(array.shape), array.element_size()
         strides = tuple(stride * item for stride in array.stride())
@@ -115,7 +116,7 @@ class Torch:
                 raise ValueError("has a storage that was freed or shrunk")
         return buffer
 
-    def device(self, array: Any) -> Device:
+    def device(self, array: Tensor) -> Device:
         return device_of(array.device)
 
     def foreach(self) -> Backend:
@@ -123,14 +124,16 @@ class Torch:
 
         return Foreach()
 
-    def gradient(self, value: Any, param: Any) -> Any:
+    def gradient(self, value: object, param: Tensor) -> Array:
         if not isinstance(value, Tensor):
             return value
         if isinstance(value, TableGradient):  # Its table is deferred by another optimizer.
             return value.dense()
         return _as_sparse(value) if value.is_sparse else value.resolve_conj().resolve_neg()
 
-    def screen(self, params: Sequence[Any]) -> Callable[[list[Any], list[Any], bool], bool]:
+    def screen(
+        self, params: Sequence[Tensor]
+    ) -> Callable[[list[Tensor], list[Tensor], bool], bool]:
         any_complex = any(map(Tensor.is_complex, params))
         tables = list(filter(None, map(table_of, params)))
 
@@ -149,32 +152,38 @@ class Torch:
 
         return passes
 
-    def room(self, array: Any) -> int:
+    def room(self, array: Tensor) -> int:
         offset = array.storage_offset() * array.element_size()
         return int(array.untyped_storage().nbytes() - offset)
 
     def locate(self, gradient: Sparse) -> tuple[int, int, Hashable]:
         ids, values, leading, _, _ = gradient
-        form: Any = (type(values), values.device, values.dtype, values.shape[1:], leading)
+        form: tuple[object, ...] = (
+            type(values),
+            values.device,
+            values.dtype,
+            values.shape[1:],
+            leading,
+        )
         return signed(ids.data_ptr()), signed(values.data_ptr()), form
 
     def probe(self) -> tuple[str, int, int] | None:
         reader = _dlpack_reader()
         return ("dlpack", reader, compat.metadata_offset()) if reader else None
 
-    def layouts(self, arrays: Sequence[Any]) -> tuple[list[int], list[Hashable]]:
+    def layouts(self, arrays: Sequence[Tensor]) -> tuple[list[int], list[Hashable]]:
         strides = map(Tensor.stride, arrays)
         forms = zip(map(type, arrays), map(_get_form, arrays), strides, strict=True)
         return list(map(signed, map(Tensor.data_ptr, arrays))), list(forms)
 
-    def hints(self, array: Any) -> Sequence[int]:
+    def hints(self, array: Tensor) -> Sequence[int]:
         return compat.metadata_addresses(array)
 
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    @torch.inference_mode(False)  # State outlives the mode that its first step ran in.
-    def allocate(self, param: Any, spec: ArraySpec, dtype: str, value: float) -> Tensor:
+    @torch.inference_mode(False)  # State is still updated after inference mode has ended.
+    def allocate(self, param: Tensor, spec: ArraySpec, dtype: str, value: float) -> Tensor:
         real: torch.dtype = getattr(torch, dtype)
         if spec.level is not Level.ELEMENT:
             shape = spec.shape(self.real(param).shape)
@@ -182,19 +191,19 @@ class Torch:
             held = dtype != "float64" or namespace.widest(param) == dtype
             device = param.device if beside and held else "cpu"
             return filled(torch.empty(shape, dtype=real, device=device), value)
-        is_complex = param.is_complex() and real.itemsize > 2  # Narrow pairs stay real.
+        is_complex = param.is_complex() and real.itemsize > 2  # 16-bit slots stay real pairs.
         if is_complex:
             slot = torch.empty_like(param, dtype=real.to_complex())
         else:
             slot = torch.empty_like(self.real(param), dtype=real)
         return filled(slot, complex(value, value) if is_complex else value)
 
-    def real(self, array: Any) -> Any:
+    def real(self, array: Tensor) -> Tensor:
         if _is_opaque(array):
             return torch.zeros_like(array).copy_(array)
         return torch.view_as_real(array) if array.is_complex() else array
 
-    def assign(self, array: Any, index: Any, values: Any) -> None:
+    def assign(self, array: Tensor, index: Any, values: Tensor) -> None:
         if not _is_opaque(array):
             self.real(array)[index] = self.real(values)
         elif index is ... and values.shape == array.shape:
@@ -203,33 +212,34 @@ class Torch:
             (whole := self.real(array))[index] = values
             array.copy_(whole)
 
-    def zeros(self, like: Any, *, shared: bool = False) -> Any:
+    def zeros(self, like: Tensor, *, shared: bool = False) -> Tensor:
         return like.new_zeros(()).expand(like.shape) if shared else like.new_zeros(like.shape)
 
-    def scalar(self, array: Any) -> Any:
+    def scalar(self, array: Tensor) -> Tensor | float:
         if array.requires_grad or not array.is_cpu or _fallback_reason(array):
             return array.reshape(()).clone()
         return float(array)
 
-    def merge(self, ids: Any, values: Any) -> tuple[Any, Any]:
+    def merge(self, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         distinct, places = torch.unique(ids, return_inverse=True)
         summed = values.new_zeros((len(distinct), *values.shape[1:]))
         return distinct, summed.index_add(0, places, values)
 
-    def interpreting(self, differentiable: bool) -> AbstractContextManager[Any]:
+    def interpreting(self, differentiable: bool) -> AbstractContextManager[object]:
         return without_autocast(grad=differentiable)
 
-    def version(self, array: Any) -> Hashable:
+    def version(self, array: Tensor) -> Hashable:
         return compat.version(array)
 
-    def sample(self, arrays: Sequence[Any]) -> Samples:
+    def sample(self, arrays: Sequence[Tensor]) -> Samples:
         return sample(arrays, _is_plain)
 
-    def is_shared(self, value: Any) -> bool:
-        plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided
-        return plain and not _fallback_reason(value) and value.is_shared()
+    def is_shared(self, value: object) -> bool:
+        if type(value) is not Tensor or not value.is_cpu or value.layout is not torch.strided:
+            return False
+        return not _fallback_reason(value) and value.is_shared()
 
-    def note_writes(self, arrays: Sequence[Any]) -> None:
+    def note_writes(self, arrays: Sequence[Tensor]) -> None:
         # Otherwise a pending backward would silently use the new values.
         compat.increment_versions(arrays)
 
@@ -247,9 +257,11 @@ def _as_sparse(grad: Tensor) -> Sparse | Tensor:
     if depth > 1:  # torch does not check indices, and flattening would hide a bad one.
         flat = ids.new_zeros(ids.shape[1])
         for axis, size in zip(ids, leading, strict=True):
-            for index in axis.aminmax() if len(axis) and not on_gpu(ids) else ():
-                check_row(int(index), size)
-            # Reading a GPU's would wait for it, so there a bad one becomes a row that it refuses.
+            if len(axis) and not on_gpu(ids):
+                for index in axis.aminmax():
+                    check_row(int(index), size)
+            # Checking indices on a GPU would need a sync. Instead a bad index becomes row -1, which
+            # is rejected later.
             flat = torch.where((flat >= 0) & (axis >= 0) & (axis < size), flat * size + axis, -1)
         ids = flat
     if values.is_neg() or values.is_conj():

@@ -1,7 +1,7 @@
-"""Memory for large state on a Linux host: untouched until it is used, and in huge pages.
+"""Allocating large CPU state on Linux: zeroed lazily on first use, and in huge pages.
 
-A sparse step touches each row's page once, so on a large table it waits mostly for page walks.
-NumPy asks for huge pages by itself, and torch does not.
+A sparse step touches each row's page once, so on a large table most of its time goes to page table
+walks. Huge pages reduce those. NumPy asks for them by itself, but torch does not.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from torch import Tensor
 from stepwell.torch import compat
 
 _LARGE_BYTES = 1 << 24
-_HUGE_BYTES = 1 << 26  # Allocations this large are mappings of their own.
+_HUGE_BYTES = 1 << 26  # malloc gives an allocation this large its own memory mapping.
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -21,7 +21,7 @@ def is_large(tensor: Tensor) -> bool:
 
 
 def is_placed_by_user(tensor: Tensor) -> bool:
-    """Tell whether a tensor's memory is not torch's own, as a mapped file's is not."""
+    """Tell whether a tensor uses memory that torch did not allocate, such as a mapped file."""
     return not tensor.untyped_storage().resizable()
 
 
@@ -31,10 +31,15 @@ def _advise(start: int, end: int, advice: int) -> bool:
 
 
 def _zero_lazily(start: int, end: int) -> bool:
-    """Give whole pages back to the system, which supplies zeros as they are next touched."""
+    """Zero a range by releasing its pages, which the OS refills with zeros when next touched.
+
+    Returns False if that did not work, in which case the caller must fill the range.
+    """
     first, last = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, end & -mmap.PAGESIZE
     witness = ctypes.c_uint8.from_address(first)
-    witness.value = 1  # An emulator may ignore the advice, and shared memory keeps its content.
+    # Write a marker to check that the pages were really dropped. An emulator may ignore madvise,
+    # and shared memory keeps its content.
+    witness.value = 1
     if not _advise(first, last, mmap.MADV_DONTNEED) or witness.value:
         return False
     ctypes.memset(start, 0, first - start)

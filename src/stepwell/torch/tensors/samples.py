@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,24 +12,24 @@ from stepwell.torch import compat
 from stepwell.torch.tensors.autocast import without_autocast
 
 
-def _elements(tensor: Any, is_plain: Callable[[type], bool]) -> Tensor | None:
+def _elements(tensor: Tensor, is_plain: Callable[[type], bool]) -> Tensor | None:
     """Return a view of the elements to sample, or ``None`` for a tensor that cannot be watched."""
     if type(tensor) is not Parameter and not is_plain(type(tensor := compat.shard_of(tensor))):
         return None
     storage, size = tensor.untyped_storage(), tensor.numel()
-    # Other processes step weights that are in shared memory.
+    # Skip weights in shared memory, since other processes are expected to change them.
     if tensor.is_meta or not storage.nbytes() or (tensor.is_cpu and storage.is_shared()):
         return None
     if not tensor.is_contiguous():
-        return tensor[tuple(slice(None, None, n // 4 or 1) for n in tensor.shape)].flatten()  # type: ignore[no-any-return]
+        return tensor[tuple(slice(None, None, n // 4 or 1) for n in tensor.shape)].flatten()
     stride = sample_stride(size)
-    return tensor.as_strided((-(-size // stride),), (stride,))  # type: ignore[no-any-return]
+    return tensor.as_strided((-(-size // stride),), (stride,))
 
 
 def sample(tensors: Sequence[Tensor], is_plain: Callable[[type], bool]) -> Samples:
-    """Copy the samples with one op on each device. A deferred table is not caught up.
+    """Copy a few elements of each tensor, in one op per device, without catching up any table.
 
-    ``is_plain`` tells whether a class of tensor holds its values in its storage, as they are.
+    ``is_plain`` tells whether a tensor class keeps its values unencoded in its storage.
     """
     if compat.is_observed():
         return list

@@ -340,3 +340,25 @@ def test_while_another_thread_steps_no_step_is_lost_or_torn(start, operation):
     param = run.model.params[OTHER_TABLE]
     assert ours.state(OTHER_TABLE)["step"] == param.count
     assert_close(ours.read(OTHER_TABLE), param.weights, "the table that was stepped")
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_table_that_is_behind_refuses_to_become_lazy_and_loses_nothing(start):
+    run = start("adamw")
+    run.ours.defer(TABLE)
+    run.step()
+    run.ours.edit(TABLE, "lazy", True)
+    with pytest.raises(ValueError, match="lazy"):
+        run.step()
+    run.ours.edit(TABLE, "lazy", False)
+    run.check_that_it_goes_on()
+
+
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_a_step_without_gradients_moves_only_the_average(start):
+    run = start("adamw")
+    run.ours.defer(TABLE)
+    run.step()
+    run.ours.step([None, None])
+    run.model.step([None, None])
+    run.check_that_it_goes_on()

@@ -28,6 +28,16 @@ LONGEST = (
 )
 
 
+def pytest_sessionstart(session):
+    """Share compiled code among workers and runs. ``--cache-clear`` discards it."""
+    if hasattr(session.config, "workerinput") and hasattr(session.config, "cache"):
+        from tests import machine_code
+
+        machine_code.keep_in(session.config.cache.mkdir("llvm"))
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(session.config.cache.mkdir("jax"))
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
     if config.getvalue("dist") != "loadfile":

@@ -15,6 +15,7 @@ import pytest
 import stepwell as sw
 from stepwell.backends.cpu import batch as native
 from stepwell.backends.llvm import jit
+from tests import machine_code
 from tests.helpers import assert_ran_on
 from tests.reliability.cases import (
     CASES,
@@ -123,6 +124,7 @@ def run_fenced(case, recipe, shapes, lazy, layout, place):
 
 
 def run_all(index):
+    machine_code.keep_as_the_parent_does()
     vectors = [(size,) for size in SIZES]
     straight = [(WALKERS[0], vectors, None, {}), (WALKERS[1], [(0, 19), *TABLES], None, {})]
     straight += [(WALKERS[0], TABLES, False, {}), (WALKERS[1], TABLES, True, {})]

@@ -102,3 +102,29 @@ def test_an_interrupt_at_every_line(edit):
         assert_same(params[0], expected[0])
         seen.add(opt.state[0]["step"])
     assert seen == {3, 4}
+
+
+@pytest.mark.slow
+def test_an_interrupt_at_every_line_of_a_deferred_step():
+    def start():
+        opt = sw.Optimizer([np.ones((50, 2)), np.zeros(3)], sw.adamw(lr=0.1))
+        table = opt.defer(0)
+        for count in (9, 2):
+            opt.step(gradients(count))
+        return table, opt
+
+    outcomes = {}
+    for taken in (0, 1):
+        table, opt = start()
+        for count in [*[5] * taken, 3]:
+            opt.step(gradients(count))
+        outcomes[3 + taken] = np.array(table)
+
+    seen, (_, opt) = set(), start()
+    for line in every_line(functools.partial(opt.step, gradients(5))):
+        table, opt = start()
+        interrupted(functools.partial(opt.step, gradients(5)), line)
+        opt.step(gradients(3))
+        seen.add(count := int(opt.state[0]["step"]))
+        np.testing.assert_allclose(table, outcomes[count], rtol=1e-12)
+    assert seen == {3, 4}

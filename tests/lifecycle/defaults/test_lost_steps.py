@@ -36,6 +36,8 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("earlier_steps", [0, 2])
 def test_a_tracer_is_refused_before_any_write(tracer, earlier_steps):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     param = torch.ones(2)
     optimizer = optim.SGD([param], lr=0.1)
 

@@ -278,3 +278,11 @@ def test_a_mistake_is_named(build, cause):
     model = with_body(mixer=torch.ones(8, 8), upsample=nn.ConvTranspose1d(4, 4, 2))
     with pytest.raises((TypeError, ValueError), match=cause):
         build(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_model_is_refused_by_name():
+    scripted = torch.jit.script(Sequential(Linear(4, 8), Linear(8, 8), Linear(8, 2)))
+    with pytest.raises(ValueError, match="Scripted layers"):
+        optim.MuonAdamW(scripted)

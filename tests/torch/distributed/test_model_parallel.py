@@ -266,3 +266,18 @@ def test_gpus_with_different_gradients_skip_the_step_and_raise_at_the_next():
         twins.ours.step()
     assert_equal([whole(param.detach()) for param in twins.params], before)
     twins.step()
+
+
+@skips_steps
+@on_ranks(2)
+def test_a_stage_whose_scaler_sees_an_overflow_still_joins_the_step():
+    weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
+    optimizer = optim.AdamW([weight], clip_norm=1.0, model_parallel=dist.group.WORLD)
+    for slope in (1, 2, 3):
+        overflows = (slope, dist.get_rank()) == (2, 1)
+        scaler.scale(weight.sum() * (torch.inf if overflows else slope)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert optimizer.grad_norm == pytest.approx(3 * 2**0.5)
+    assert optimizer.state[weight]["step"] == 2

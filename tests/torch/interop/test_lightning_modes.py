@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import signal
 
 import pytest
 import torch
@@ -89,3 +90,40 @@ def test_other_optimizers_and_a_pickled_trainer_are_left_alone():
     trainer.fit(module, BATCHES)
     assert "save_checkpoint" not in vars(trainer)
     assert_equal(module.net.weight.detach(), module.averages[6])
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_end"])
+def test_the_users_callbacks_see_the_average(hook, tmp_path):
+    lightning, module = build("lightning.pytorch")
+    seen = []
+
+    def look(self, trainer, module):
+        seen.append(module.net.weight.detach().clone())
+
+    looks = type("Looks", (lightning.Callback,), {hook: look})()
+    trainer_for(lightning, looks, max_epochs=1, default_root_dir=tmp_path).fit(module, BATCHES)
+    assert_close(seen, [module.averages[6]])
+
+
+def test_ctrl_c_leaves_the_average_in_the_model(tmp_path):
+    lightning, module = build("lightning.pytorch")
+
+    class Interrupts(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 4:
+                raise KeyboardInterrupt
+
+    trainer = trainer_for(lightning, Interrupts(), max_epochs=1, default_root_dir=tmp_path)
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        trainer.fit(module, BATCHES)
+    signal.signal(signal.SIGINT, handler)  # Lightning ignores the signal while it shuts down.
+    assert_close(module.net.weight.detach(), module.averages[4])
+
+
+def test_the_learning_rate_finder_trains(tmp_path):
+    lightning, module = build("lightning.pytorch")
+    trainer = trainer_for(lightning, max_epochs=1, default_root_dir=tmp_path)
+    tuner = importlib.import_module("lightning.pytorch.tuner").Tuner(trainer)
+    found = tuner.lr_find(module, BATCHES, num_training=5, update_attr=False, early_stop_threshold=None)
+    assert len(found.results["loss"]) == 5

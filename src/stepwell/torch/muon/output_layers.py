@@ -34,10 +34,10 @@ def output_layers(model: nn.Module) -> list[nn.Module]:
     vocabularies = _vocabulary_sizes(model)
     heads = [head for _, module in named for head in _declared(module, "get_output_embeddings")]
     heads += _last_of_sequential(model)
-    gates = []
+    gates, by_path = [], dict(named)
     for path, module in named[1:]:
-        *parents, name = path.split(".")
-        siblings = [x for x in model.get_submodule(".".join(parents)).children() if x is not module]
+        parent, _, name = path.rpartition(".")
+        siblings = [x for x in by_path[parent].children() if x is not module]
         if _has_head_name(path, module) or _spans_vocabulary(path, module, siblings, vocabularies):
             heads.append(module)
         elif _HEAD_OUTSIDE_BLOCKS.fullmatch(name) and not _is_in_block(path):

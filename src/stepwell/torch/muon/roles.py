@@ -127,8 +127,9 @@ class Roles:
                     )
         if needs_muon and not hidden:
             raise ValueError(
-                "no weight of this model would get Muon: it has no Linear, attention or "
-                "convolution layer apart from its outputs. Use AdamW, or pass groups that say "
+                "no weight of this model would get Muon: apart from its outputs, it has none of "
+                "torch.nn's Linear, attention or convolution layers. Scripted layers, and another "
+                "library's own Linear, are not recognised. Use AdamW, or pass groups that say "
                 "use_muon. If the model is one part of a larger one, pass model_parallel"
             )
 

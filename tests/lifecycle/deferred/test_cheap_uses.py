@@ -18,6 +18,7 @@ READ_WHOLE = "because the whole table or its state was read"
 def test_a_compiled_model_may_ask_for_the_weights_device_and_shape():
     def loss(model, step):
         weight = model[0].weight
+        torch._dynamo.graph_break()  # So that the compiler meets the weight before its module.
         return model(ids_of(step).to(weight.device)).sin().sum() * weight.shape[1] * weight.size(1)
 
     twins = Twins(loss=torch.compile(loss, backend="eager")).train(3)

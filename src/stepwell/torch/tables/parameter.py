@@ -227,6 +227,30 @@ def _needs_only_rows(weight: object, ids: object, others: Iterable[object]) -> b
     return usual and ids.dtype in (torch.int32, torch.int64) and ids.device == weight.device
 
 
+def _dispatch(func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
+    """Catch up the deferred weights among an op's arguments, and then run the op."""
+    kwargs = kwargs or {}
+    weights = list(_deferred_in([*args, *kwargs.values()]))
+    with compat.without_subclasses():
+        if not any(map(compat.has_python_dispatch, weights)):
+            return NotImplemented  # Another argument's class has brought the op here.
+        for weight in weights:
+            _catch_up_weight(weight)
+            compat.set_python_dispatch(weight, False)
+        return func(*args, **kwargs)
+
+
+class _Dispatch:
+    """A ``__torch_dispatch__`` that instances have, while their class shows torch's default.
+
+    The dispatcher looks on the instance. ``torch.compile`` looks on the class, and fails on a
+    module whose parameter has a ``__torch_dispatch__`` of its own.
+    """
+
+    def __get__(self, weight: Tensor | None, owner: type | None = None) -> object:
+        return Tensor.__torch_dispatch__ if weight is None else _dispatch
+
+
 class DeferredParameter(Parameter):
     """The class that ``defer`` gives a weight. Its copies and pickles are plain parameters.
 
@@ -251,23 +275,7 @@ class DeferredParameter(Parameter):
         with compat.without_subclasses():
             return func(*args, **kwargs or {})
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        weights = list(_deferred_in([*args, *kwargs.values()]))
-        with compat.without_subclasses():
-            if not any(map(compat.has_python_dispatch, weights)):
-                return NotImplemented  # Another argument's class has brought the op here.
-            for weight in weights:
-                _catch_up_weight(weight)
-                compat.set_python_dispatch(weight, False)
-            return func(*args, **kwargs)
+    __torch_dispatch__ = _Dispatch()
 
     def detach(self) -> Tensor:
         alias = Tensor.detach(self)

@@ -143,8 +143,9 @@ class Replay:
             (b.dtype, b.shape[bool(job.live.sparse) :], b.device, b.fallback_reason)
             for b in (job.buffers[GRAD], grad)
         )
-        low, high = ((grad.address or 0) + offset for offset in grad.extent)
-        if old != new or self._spans.overlap(low, high):
+        if old != new:
+            return False
+        if self._spans.overlap(*((grad.address or 0) + offset for offset in grad.extent)):
             return False
         check_row_range(job)
         return True

@@ -333,7 +333,9 @@ def root_mesh(mesh: Any) -> Any:
 def fsdp_modules() -> Iterator[tuple[Any, list[Tensor]]]:
     """Yield each module that ``fully_shard`` has been applied to, with its sharded parameters."""
     registry = sys.modules.get("torch.distributed._composable_state")
-    for module, reference in list(registry._module_state_mapping.items()) if registry else ():
+    if registry is None:
+        return
+    for module, reference in list(registry._module_state_mapping.items()):
         groups = getattr(state := reference(), "_fsdp_param_groups", None)
         if groups is None:  # In some versions of torch a module has at most one.
             groups = filter(None, [getattr(state, "_fsdp_param_group", None)])

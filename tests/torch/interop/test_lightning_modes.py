@@ -125,5 +125,7 @@ def test_the_learning_rate_finder_trains(tmp_path):
     lightning, module = build("lightning.pytorch")
     trainer = trainer_for(lightning, max_epochs=1, default_root_dir=tmp_path)
     tuner = importlib.import_module("lightning.pytorch.tuner").Tuner(trainer)
-    found = tuner.lr_find(module, BATCHES, num_training=5, update_attr=False, early_stop_threshold=None)
+    found = tuner.lr_find(
+        module, BATCHES, num_training=5, update_attr=False, early_stop_threshold=None
+    )
     assert len(found.results["loss"]) == 5

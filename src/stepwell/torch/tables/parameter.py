@@ -275,7 +275,7 @@ class DeferredParameter(Parameter):
         with compat.without_subclasses():
             return func(*args, **kwargs or {})
 
-    __torch_dispatch__ = _Dispatch()
+    __torch_dispatch__ = _Dispatch()  # type: ignore[assignment]
 
     def detach(self) -> Tensor:
         alias = Tensor.detach(self)

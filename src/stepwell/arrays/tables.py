@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -16,9 +16,6 @@ from stepwell.lifecycle.deferral import Deferral, TableStep
 from stepwell.lifecycle.references import other_references
 from stepwell.lifecycle.tables import DeferredTable, States
 from stepwell.types import Array, State
-
-if TYPE_CHECKING:
-    from stepwell.arrays.optimizer import Optimizer
 
 # Array attributes that do not depend on the values, so reading them needs no catch-up.
 _METADATA = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes", "strides", "device")
@@ -93,6 +90,12 @@ def _held_slot(state: State) -> str | None:
     return None
 
 
+class _Defers(Protocol):
+    """The optimizer that made a table. A copy of the table is made by its copy's ``defer``."""
+
+    def defer(self, key: Hashable) -> "DeferredArray": ...
+
+
 class DeferredArray(NDArrayOperatorsMixin):
     """A deferred table. It is indexed and used as an array is, and its values are always current.
 
@@ -101,7 +104,7 @@ class DeferredArray(NDArrayOperatorsMixin):
     ``table[3]`` or ``table[:10]``, each step updates every row, so that the view is current too.
     """
 
-    def __init__(self, optimizer: "Optimizer", key: Hashable, deferred: DeferredEntry) -> None:
+    def __init__(self, optimizer: _Defers, key: Hashable, deferred: DeferredEntry) -> None:
         self._optimizer, self._key, self._deferred = optimizer, key, deferred
 
     def _catch_up_for(self, index: object) -> bool:

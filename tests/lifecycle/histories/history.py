@@ -284,9 +284,10 @@ class History:
 
     def defer(self):
         i, param = self.pick_param()
-        if param.hyperparams["lazy"] and param.rule != "adagrad":
-            with refused(ValueError):
-                self.ours.defer(i)
+        if param.hyperparams["lazy"]:
+            if param.rule != "adagrad":  # For Adagrad, lazy and dense steps are the same.
+                with refused(ValueError):
+                    self.ours.defer(i)
             return
         try:
             self.ours.defer(i)
@@ -337,7 +338,8 @@ class History:
             with refused(RuntimeError), ours.opt.averaged():
                 pass
             return
-        writes = self.chance(0.2)
+        # Only a write to a weight that has an average is undone.
+        writes = self.chance(0.2) and all(param.count for param in model.params)
         with refused(RuntimeError) if writes else contextlib.nullcontext(), ours.opt.averaged():
             self.call_refused_inside_averaged()
             for i, param in enumerate(model.params):
@@ -494,7 +496,7 @@ class History:
         """Go back to the checkpoint, in the same optimizer if that still fits, or in a new one."""
         if self.checkpoint is None:
             return
-        saved, self.open_rows = copy.deepcopy(self.checkpoint[:2])
+        saved, open_rows = copy.deepcopy(self.checkpoint[:2])
         shapes = [[param.weights.shape for param in one.params] for one in (saved, self.model)]
         becomes_lazy = any(
             param.hyperparams["lazy"] and i in self.ours.deferred
@@ -505,15 +507,22 @@ class History:
             rules, weights = [param.rule for param in saved.params], map(self.draw, shapes[0])
             self.ours = self.front_end(rules, weights, **self.model.options)
             self.views, self.shared = [], False
-        optimizer_first = self.chance(0.5)
+        optimizer_first = self.chance(0.5) or self.shared
         if optimizer_first:
             self.note("before the weights")
-            self.load_optimizer()
+            try:
+                self.load_optimizer()
+            except ValueError as error:  # The checkpoint may lack an array that is shared.
+                if not (self.shared and "shared memory" in str(error)):
+                    raise
+                self.note("refused")
+                return
         for i, param in enumerate(saved.params):
             self.ours.write(i, slice(None), param.weights)
         if not optimizer_first:
             self.load_optimizer()
-        self.model, self.written, self.just_loaded = saved, False, True
+        self.model, self.open_rows = saved, open_rows
+        self.written, self.just_loaded = False, True
         self.forget_restarts()
 
     def copy(self):

@@ -8,7 +8,7 @@ from tests.lifecycle.histories.history import History
 PER_TEST = 10
 
 
-@pytest.mark.parametrize("first", range(12, 42, PER_TEST))
+@pytest.mark.parametrize("first", range(0, 100, PER_TEST))
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_a_random_history_matches_the_model(front_end, first, tmp_path):
     for seed in range(first, first + PER_TEST):

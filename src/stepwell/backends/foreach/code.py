@@ -19,7 +19,11 @@ LISTED = frozenset(
 
 
 class Value(NamedTuple):
-    """The result of the op at ``position``, with its bits read as ``dtype``."""
+    """An array that the code being compiled computes, named by the op that produces it.
+
+    ``position`` is that op's index in ``Builder.ops``. The result's bits are read as ``dtype``,
+    which may differ from the op's own dtype, as when a float is viewed as an integer.
+    """
 
     position: int
     dtype: str
@@ -94,9 +98,11 @@ class Builder:
         return self.emit(Op("fill", level, dtype, numbers=(number,)))
 
     def flat(self, name: str, dtype: str, *args: Value | int) -> Value:
-        """Add an op that works on a whole flat temporary at once. An ``int`` is a scalar node.
+        """Add the op ``name``, to run once on buffers that each hold all the parameters' values.
 
-        The arrays must have one level, or be elements and their per-block values.
+        Each ``Value`` in ``args`` is an array, and each ``int`` is the index of a scalar node. The
+        arrays must have the same level, except that per-element values may be mixed with per-block
+        ones, such as quantization scales. Returns the result, which has the type ``dtype``.
         """
         values = tuple(arg for arg in args if isinstance(arg, Value))
         numbers = tuple(arg for arg in args if isinstance(arg, int))

@@ -21,12 +21,15 @@ Read = Callable[[list[Array]], list[float]]
 
 
 def collapsed(values: list[float]) -> Column:
-    """Return the one value if all are equal, and otherwise the list."""
+    """Shorten a scalar's per-job values to a single number if all are equal, else keep the list."""
     return values[0] if values.count(values[0]) == len(values) else values
 
 
 def each(column: Column, count: int) -> Iterable[Any]:
-    """Iterate over a column's value for each of ``count`` jobs."""
+    """Iterate over a scalar's value for each of ``count`` jobs.
+
+    ``column`` is either a list with a value for each job, or a single number that they all share.
+    """
     return column if isinstance(column, list) else repeat(column, count)
 
 
@@ -90,7 +93,11 @@ class Columns:
         return collapsed(list(map(function, *(each(arg, len(self.jobs)) for arg in args))))
 
     def leaf(self, op: str, detail: int | str = 0) -> Column:
-        """Return an input of the graph, such as a hyperparameter or the step count. Cached."""
+        """Return the jobs' values of a graph input, such as a hyperparameter or the step count.
+
+        ``op`` and ``detail`` are the fields of the input's node. The result, which is cached, is a
+        single number if all the jobs agree, or else a list with one number for each job.
+        """
         if (op, detail) not in self._leaves:
             self._leaves[op, detail] = collapsed(self._find(op, detail))
         return self._leaves[op, detail]
@@ -127,8 +134,9 @@ class Columns:
     def _words(self, op: str, operand: int) -> list[float]:
         """Return an integer for each job that seeds stochastic rounding at this step.
 
-        For the op ``"draw"`` it is the operand's shared random draw. Otherwise it is the noise
-        counter of the job's first element.
+        If ``op`` is ``"draw"``, it is the random number that all elements of the array ``operand``
+        share. Otherwise it is the counter that is hashed to get the noise of the job's first
+        element.
         """
         steps = np.array([*each(self.leaf("fact", "step"), len(self.jobs))]).astype(np.int64)
         codec, keys = Codec(steps), np.array([job.key for job in self.jobs], np.int32)

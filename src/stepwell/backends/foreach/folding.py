@@ -35,7 +35,10 @@ class Folded(NamedTuple):
 
 
 def axes_between(source: Level, level: Level) -> str:
-    """Return the axes that a reduction runs along, as a string such as ``"0 1"`` for a node."""
+    """Return the axes that are reduced away in going from the level ``source`` to ``level``.
+
+    They are joined into a string such as ``"0 1"``, the form that a node's ``detail`` holds.
+    """
     return " ".join(map(str, sorted(source.axes - level.axes)))
 
 
@@ -89,7 +92,11 @@ def _reduced(nodes: list[Node], i: int, source: Level) -> Node:
 
 
 def _chosen(node: Node, truth: int, answer: bool) -> int:
-    """Return the argument that a ``where``, ``and`` or ``or`` equals, given its condition."""
+    """Return the argument that a ``where``, ``and`` or ``or`` node simplifies to.
+
+    ``truth`` is the graph index of the node's scalar condition, and ``answer`` is that condition's
+    known value. The result is a graph index too.
+    """
     if node.op == "where":
         return node.args[1 if answer else 2]
     decides = answer == (node.op == "logical_or")

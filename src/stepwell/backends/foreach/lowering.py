@@ -29,9 +29,13 @@ class Code:
 
 @functools.lru_cache(maxsize=512)
 def lower(form: Form, number: int, answers: tuple[tuple[int, bool], ...]) -> Code | Question:
-    """Compile stage ``number``, given the ``answers`` to its scalar conditions so far.
+    """Compile one stage of an update to foreach instructions.
 
-    If the code depends on another condition, returns that as a ``Question`` instead.
+    A stage is what the device runs without waiting for the CPU: the pass with index ``number``, or
+    the whole graph. ``form`` describes the update's program, dtypes and formats. ``answers`` pairs
+    each scalar condition evaluated so far, such as ``t == 1``, with its value. If the code depends
+    on a further condition, that is returned as a ``Question``, for the caller to evaluate before it
+    calls again.
     """
     stage = stage_of(form, number)
     if isinstance(folded := fold(stage, dict(answers)), Question):

@@ -1,4 +1,8 @@
-"""Assigns memory to each value: the array that will store it if possible, or a temporary."""
+"""Chooses the memory that each foreach op writes its result to.
+
+Where possible, an op works directly in the weight or state array that its result will end up in.
+Otherwise it gets a temporary buffer.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +21,11 @@ class Temporary(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a value lives: a temporary or one of the jobs' arrays, by number, read as ``dtype``."""
+    """The memory that a foreach instruction reads or writes, with its bits read as ``dtype``.
+
+    If ``temporary`` is True, ``number`` is the index of a temporary buffer. Otherwise it is the
+    index of one of each job's own arrays, such as its parameter or a slot.
+    """
 
     temporary: bool
     number: int
@@ -26,10 +34,11 @@ class Place(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """An op with memory assigned to its arguments and its result.
+    """A foreach op with memory assigned to its arguments and to its result, ``out``.
 
-    An op on lists works in place, so ``out`` is its first argument, unless it can run on flat
-    buffers.
+    torch's ops on lists of tensors work in place, so for them ``out`` is also the first argument.
+    It may differ if the op can instead run once on whole temporary buffers. ``numbers`` has the
+    graph indices of the scalar arguments.
     """
 
     name: str
@@ -124,7 +133,11 @@ class _Placement:
             self.instructions.append(Instruction("copy", target, (source,)))
 
     def _move_out(self, position: int) -> None:
-        """Copy a value from a job's array to a temporary, unless it is already in one."""
+        """Copy the result of op ``position`` from a job's own array to a temporary buffer.
+
+        This is needed before that array is overwritten, and for an op that takes only temporaries.
+        It does nothing if the result is in a temporary already.
+        """
         if not (source := self._places[position]).temporary:
             target = self._temporary(source.level, source.dtype)
             self._copy(target, source)
@@ -157,14 +170,22 @@ class _Placement:
         return op.flat or (alike and self._varying.isdisjoint(op.numbers))
 
     def _at_home(self, i: int, op: Op) -> Place | None:
-        """Return the array that will store op ``i``'s result, if it can be overwritten now."""
+        """Return the weight or state array in which op ``i`` can compute its result directly.
+
+        That is the array in which the result will be stored after any further in-place ops. Returns
+        ``None`` if there is no such array, or if its present content is still needed.
+        """
         if i not in self._homes:
             return None
         home, first = _array_of(self._homes[i]), op.args[0].position
         return home if all(v == first and self._is_spent(v) for v in self._held_in(home)) else None
 
     def _reused(self, op: Op) -> Place | None:
-        """Find an argument's temporary that the op may overwrite."""
+        """Return a temporary buffer for ``op``'s result that one of its arguments now occupies.
+
+        The argument must have the result's level and dtype, and no later use. Returns ``None`` if
+        no argument qualifies.
+        """
         if op.name in _IN_PLACE_ONLY or not op.flat:
             candidates = op.args[: op.name in LISTED or op.name in _IN_PLACE_ONLY]
         else:

@@ -75,7 +75,11 @@ class _Selection:
         return self._builder.spread(self._value(i, level), level)
 
     def _flat(self, i: int, level: Level) -> Value | int:
-        """Return a node as a flat op's argument: a scalar if all tensors share it, or an array."""
+        """Return graph node ``i`` as an argument for an op that runs on all tensors as one buffer.
+
+        A scalar that is equal for all the tensors is returned as its index ``i``. Any other node is
+        returned as an array, broadcast to ``level``.
+        """
         uniform = i in self._numbers and i not in self._builder.varying
         return i if uniform else self._spread(i, level)
 
@@ -138,7 +142,11 @@ class _Selection:
         return int(spent and self._nodes[arg].op != "load")
 
     def _overwrite(self, arg: int, i: int) -> Value:
-        """Return the argument that node ``i`` will overwrite, and note which array it lives in."""
+        """Return node ``arg`` as the array on which the in-place op for node ``i`` will work.
+
+        If ``arg`` is held in the weight or state array that the result is bound for, record that
+        ``i`` is held there too.
+        """
         if self._rank(arg, i) == 2:
             self._operand[i] = self._operand[arg]
         return self._value(arg, self._nodes[i].level)
@@ -201,9 +209,11 @@ class _Selection:
         return builder.where(condition, a, self._spread(args[2], level) if both_numbers else b)
 
     def _negated_when(self, value: int, i: int) -> int | None:
-        """Return ``c`` if node ``i`` is ``where(c, -value, 0)``, as in Rprop.
+        """Return the condition ``c`` if node ``i`` is ``where(c, -value, 0)``, or else ``None``.
 
-        The enclosing ``where`` can then multiply by signs, which saves a temporary.
+        All three are graph indices. The pattern is the inner half of Rprop's ``where(d, value,
+        where(c, -value, 0))``, which can be computed by multiplying ``value`` by signs. That saves
+        a temporary array.
         """
         op, args, _, _ = self._nodes[i]
         if op != "where" or i in self._numbers or not self._builder.is_constant(args[2], 0):

@@ -58,7 +58,11 @@ class Stage(NamedTuple):
 
 
 def runs_whole(job: Job) -> bool:
-    """Tell whether a job can run as one stage, because only the device needs its reductions."""
+    """Tell whether the device can run a job's whole graph without stopping between passes.
+
+    It can if the results of the reductions may stay on the device. It cannot if, for example, they
+    must be added to those of other shards or parameters, or the rule makes a call.
+    """
     program, graph = job.program, job.program.graph
     if job.placement.offsets or program.totals or job.setting.plan.calls:
         return False
@@ -86,7 +90,11 @@ def form_of(job: Job) -> Form:
 
 
 def stage_of(form: Form, number: int) -> Stage:
-    """Return stage ``number`` of a step. Only the last stage writes weights and state."""
+    """Return the nodes, stores and sums of pass ``number`` of the update that ``form`` describes.
+
+    If ``form.whole`` is set, the whole graph is returned as a single stage instead. Only the last
+    stage writes weights and state.
+    """
     program, nodes = form.program, list(form.nodes)
     if form.whole:
         last = program.passes[-1]

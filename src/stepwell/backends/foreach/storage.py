@@ -27,7 +27,10 @@ class Storage:
         return self._builder.cast(self._operands.load(operand).value, self._form.compute)
 
     def store(self, operand: int, value: Value) -> None:
-        """Store an operand's new value. An encoded operand waits for :meth:`finish`."""
+        """Emit the ops that store an operand's new value in its storage format.
+
+        A quantized operand, which is stored as codes and scales, is held back until :meth:`finish`.
+        """
         word = Word(self._builder, value)
         if self._form.formats[operand].encoding:
             self._encoded[operand] = self._operands.as_float32(operand, word)
@@ -35,12 +38,19 @@ class Storage:
             self._operands.store({operand: word})
 
     def finish(self) -> None:
-        """Store the encoded slots. They go together, since an overflow in one resets them all."""
+        """Emit the stores of the quantized slots that :meth:`store` has held back.
+
+        They are encoded together, since an overflow in one slot resets them all.
+        """
         self._operands.store(self._encoded)
 
 
 class _Operands(OperandStorage[Word]):
-    """Emits the ops that read and write the arrays. It is also the ``Blocks`` of an encoding."""
+    """Emits the foreach ops through which the storage formats read and write a job's arrays.
+
+    It also implements ``Blocks``, the operations that a quantized format needs on each block of
+    elements that share a scale, such as finding the block's maximum.
+    """
 
     def __init__(self, builder: Builder, form: Form) -> None:
         super().__init__(WORDS, form.formats, form.outputs)
@@ -50,7 +60,10 @@ class _Operands(OperandStorage[Word]):
         return Word(self._builder, self._builder.emit(op))
 
     def flush_rounded(self, operand: int, rounded: Word) -> Word:
-        """Keep subnormal state, since flushing it would take several more passes over memory."""
+        """Return the ``rounded`` state unchanged, without flushing subnormal values to zero.
+
+        On this back end, flushing them would take several more passes over memory.
+        """
         return rounded
 
     def dtype(self, array: int) -> str:
@@ -90,7 +103,11 @@ class _Operands(OperandStorage[Word]):
         self.write(self.outputs[operand], codes)
 
     def cut(self, i: Word) -> Word:
-        """Clear the padding. The temporaries of an encoded job are already laid out in blocks."""
+        """Return the integer array ``i`` with zeros in the padding that ends each row's last block.
+
+        A quantized format calls this to divide an array into the blocks that share a scale.
+        Temporary buffers already pad each row to whole blocks, so no reshaping is needed.
+        """
         return self._emit(Op("zero_padding", Level.ELEMENT, "int32", (i.value,)))
 
     def block_max(self, i: Word) -> Word:

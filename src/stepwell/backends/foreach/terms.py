@@ -52,7 +52,10 @@ class Terms:
         return self._uses[i] == 1 and self._nodes[i].op == op and i not in self._numbers
 
     def _is_scaling(self, i: int) -> bool:
-        """Tell whether node ``i`` is a product that its users can absorb, so it need not exist.
+        """Tell whether node ``i`` is a product that need not be computed as an array of its own.
+
+        That holds if each op that uses it can do the multiplication itself, as ``add(alpha=...)``
+        and ``addcmul`` can.
 
         It may have several users: the averages of x and of its square can share ``(1 - b) * x``.
         """
@@ -83,14 +86,22 @@ class Terms:
                 return term
 
     def _signed(self, i: int) -> Term:
-        """Like :meth:`scaled`, but also peel off a shared negation, since a sign costs nothing."""
+        """Return node ``i`` as a scalar factor times another node, with any negation in the factor.
+
+        Unlike :meth:`scaled`, this also takes apart a negation that other nodes use, since changing
+        the factor's sign costs nothing.
+        """
         term = self.scaled(i)
         if self._nodes[term.node].op != "negative":
             return term
         return self.negated(Term(term.factor, self._nodes[term.node].args[0]))
 
     def term(self, i: int) -> Term:
-        """Return node ``i`` as a ``Term``, exposing any product or quotient of two arrays."""
+        """Return node ``i`` as ``factor * a``, ``factor * a * b`` or ``factor * a / b``.
+
+        ``factor`` is a scalar, and ``a`` and ``b`` are arrays. These are the forms that ``add``,
+        ``addcmul`` and ``addcdiv`` can add to a tensor in a single op.
+        """
         outer = self.scaled(i)
         op, args, level, _ = self._nodes[outer.node]
         fuses = op in ("multiply", "divide") and level is self._nodes[i].level
@@ -118,10 +129,12 @@ class Terms:
         return taken == factor and self._builder.is_constant(one, 1)
 
     def spread_out(self, term: Term) -> list[Term]:
-        """Split a term over ``a + b`` into one term for each, so that the sum needs no temporary.
+        """Split the term ``factor * (a + b)`` into ``factor * a`` and ``factor * b``.
 
-        This is done only if both arrays exist anyway. A sum that includes the weight is left whole,
-        since that part is too small to be rounded by itself.
+        Adding these to the weight in turn needs no temporary array for ``a + b``. Returns
+        ``[term]`` if the term has another form, or unless both arrays exist anyway. It is also left
+        whole if ``a`` or ``b`` is a multiple of the weight, as in weight decay, since that small
+        amount could be lost to rounding if it were added alone.
         """
         args = self._nodes[term.node].args
         if not self._is_private(term.node, "add") or any(arg in self._numbers for arg in args):

@@ -14,13 +14,20 @@ def _binary(name: str, dtype: str | None = None) -> Callable[[Word, Word | int],
 
 @dataclass(frozen=True, eq=False)
 class Word:
-    """A value of the code being built. Its operators emit ops on flat arrays."""
+    """A symbolic array on which the storage formats do their arithmetic and bit operations.
+
+    Its Python operators compute nothing. Each adds an op to ``builder``, the foreach code being
+    compiled, and returns a new ``Word`` for the result.
+    """
 
     builder: Builder
     value: Value
 
     def operand(self, other: Word | int) -> Value | int:
-        """Return an op's other argument: a word's value, or the graph node of a constant."""
+        """Convert ``other``, the second argument of a binary op, to what ``Builder.flat`` takes.
+
+        A symbolic array gives its ``Value``. An integer gives the graph index of a constant node.
+        """
         return other.value if isinstance(other, Word) else self.builder.constant(other)
 
     def apply(self, name: str, other: Word | int, dtype: str | None = None) -> Word:
@@ -36,7 +43,11 @@ class Word:
 
 
 class Words:
-    """Implements ``formats.bits.Bits`` for :class:`Word`."""
+    """The casts, shifts and selections that the storage formats need, for the foreach back end.
+
+    It implements ``formats.bits.Bits``. Each method takes symbolic arrays (:class:`Word`), and adds
+    ops to the code being compiled.
+    """
 
     def bits(self, x: Word) -> Word:
         return Word(x.builder, x.value._replace(dtype="int32"))

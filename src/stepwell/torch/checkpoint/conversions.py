@@ -59,7 +59,12 @@ def _from_pytorch_optimizer(group: Group, state: StateView, param: Tensor) -> St
 
 
 def converted(recipe: Recipe, live: Group, saved: Group, states: SavedStates) -> Group:
-    """Return a saved group in stepwell's layout, and convert its entries of ``states`` in place."""
+    """Convert a group saved by prodigyopt's Prodigy or pytorch_optimizer's SOAP to stepwell's keys.
+
+    Returns the converted group, and replaces its parameters' entries in ``states``. ``live`` is the
+    optimizer's own group that ``saved`` will be loaded into. A group from any other source is
+    returned unchanged.
+    """
     if "d_numerator" in recipe.rule.state and "d_numerator" in saved:
         convert, moved = _from_prodigyopt, {*_PRODIGY_SHARED, "d_denom", "d_hat", "fsdp_in_use"}
         lacking = {"slice_p": 1}  # Earlier versions of prodigyopt had no such argument.

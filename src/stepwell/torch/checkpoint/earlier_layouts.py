@@ -50,9 +50,11 @@ class _AdaptingState(OrderedDict[str, Array]):
 
 
 def adapt_on_load(state_dict: StateDict, settings: Sequence[Setting]) -> None:
-    """Wrap the states that an earlier release laid out differently, so that they can load.
+    """Let torch.distributed.checkpoint load an earlier release's state keys into ``state_dict``.
 
-    ``settings`` has one entry for each parameter group.
+    Each parameter's state that has quantized slots or a copy of the starting weights is replaced by
+    a dict that takes on the checkpoint's keys during the load. ``settings`` has one entry for each
+    parameter group.
     """
     states = state_dict["state"]
     for group, setting in zip(state_dict["param_groups"], settings, strict=True):

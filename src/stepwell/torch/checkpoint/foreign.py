@@ -42,7 +42,10 @@ SIGNATURES: list[Signature] = []
 
 
 def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
-    """Return a saved group with stepwell's key names.
+    """Return a copy of the parameter group ``saved``, with other libraries' keys renamed.
+
+    For example, ``weight_decouple`` becomes ``decoupled_weight_decay``. ``live`` is the optimizer's
+    own group that it will be loaded into.
 
     Raises ``ValueError`` if the group lacks one of the recipe's hyperparameters, or turns on a
     setting that the recipe does not have.

@@ -39,7 +39,11 @@ def _is_reusable(value: object) -> bool:
 
 
 def lend(states: SavedStates) -> None:
-    """Replace the live tensors in a state dict's ``states`` with tracked aliases."""
+    """Replace the optimizer's own tensors in a new state dict's ``states`` with aliases of them.
+
+    The aliases are remembered weakly. A later load can then give each its own copy before it
+    overwrites the memory, so that this state dict keeps its values.
+    """
     aliases: dict[int, Tensor] = {}  # A slot that all parameters share gets a single alias.
     for key, state in states.items():
         if isinstance(state, dict):
@@ -52,7 +56,10 @@ def lend(states: SavedStates) -> None:
 
 
 def held_arrays(states: Mapping[Tensor, State], *, only_shared: bool) -> Held:
-    """List the tensors that a load may write into: all, or only those in shared memory."""
+    """List the optimizer's state tensors that a load may overwrite, as (parameter, key, tensor).
+
+    With ``only_shared``, list only those in memory that is shared between processes.
+    """
     return [
         (param, key, value)
         for param, state in states.items()
@@ -90,7 +97,12 @@ def _fits(old: Tensor, new: Array) -> bool:
 
 @torch.no_grad()
 def put_back(states: Mapping[Tensor, State], held: Held) -> None:
-    """Copy loaded values into the ``held`` tensors where they fit, and put those in ``states``."""
+    """After a load, copy the loaded state into the tensors that the optimizer had before it.
+
+    ``held`` lists those tensors, and each one that is filled replaces the loaded tensor in
+    ``states``. One in shared memory is always filled. Any other is skipped if its shape, dtype or
+    device differs, or if it is torch's own memory and other code has an alias of it.
+    """
     aliases = defaultdict(list)
     for alias in filter(_is_reusable, (ref() for ref in _LENT.valuerefs())):
         aliases[address_of(alias)].append(alias)  # type: ignore[arg-type]

@@ -138,7 +138,10 @@ def _real_shape(tensor: Tensor) -> tuple[int, ...]:
 
 
 def shard_factors(states: Mapping[Tensor, State]) -> None:
-    """Shard Adafactor's row and column factors, which format 1 pickles hold whole on each rank."""
+    """Shard Adafactor's row and column statistics like their DTensor parameters, after unpickling.
+
+    Pickles in stepwell's first format hold those slots whole on each rank.
+    """
     for param in filter(shards.is_dtensor, states):
         for key, slot in adafactor_rule.state.items():
             if slot.reduced and type(factor := states[param].get(key)) is Tensor:
@@ -147,7 +150,10 @@ def shard_factors(states: Mapping[Tensor, State]) -> None:
 
 
 def decode_averages(states: Mapping[Tensor, State]) -> None:
-    """Decode the 8-bit averages in a pickle from 0.1.0. A DTensor's next step decodes its own."""
+    """Convert to floats the running weight averages that stepwell 0.1.0 pickled in 8 bits.
+
+    ``states`` is changed in place. DTensor parameters are skipped, since their next step does it.
+    """
     for param, state in states.items():
         if isinstance(param, Tensor) and not shards.is_dtensor(param):
             decode_average(TORCH, param, state)

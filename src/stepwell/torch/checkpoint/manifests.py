@@ -34,7 +34,10 @@ _UNLISTED = (*TIMES, OF_FLOAT16)
 
 
 def _lists_counts(group: Group, *, counted: bool) -> bool:
-    """Tell whether a group's step counts are saved in its manifest instead of its state.
+    """Tell whether a distributed checkpoint saves a group's step counts apart from its state.
+
+    They then go in the group's manifest, a record attached to one of its hyperparameters, so that
+    the state has the same keys as torch's. That needs a group with no storage option set.
 
     torch's SGD and Muon have no step count (``counted`` is False). stepwell's versions keep one to
     seed their rounding noise.
@@ -45,7 +48,10 @@ def _lists_counts(group: Group, *, counted: bool) -> bool:
 def without_lone_counts(
     groups: Sequence[Group], template: dict[Tensor, State], *, counted: bool
 ) -> dict[Tensor, State]:
-    """Return ``template`` without the states whose only entry is a count saved in the manifest.
+    """Return ``template`` without the states that hold only a step count which is saved elsewhere.
+
+    ``template`` is the placeholder state for torch.distributed.checkpoint to load into. If torch's
+    own optimizer has no count (``counted`` is False), stepwell may save it with the group instead.
 
     When torch loads a flattened checkpoint, it requires saved state for each parameter that has any
     live state.
@@ -59,9 +65,12 @@ def without_lone_counts(
 def attach(
     groups: Sequence[Group], state_dict: StateDict, unstepped: set[Tensor], *, counted: bool
 ) -> None:
-    """Add manifests to a state dict's groups, and remove the keys that a template would lack.
+    """Prepare ``state_dict`` for torch.distributed.checkpoint, by giving its groups manifests.
 
-    ``unstepped`` holds the parameters whose state is only a template.
+    A manifest records a group's options, state keys and salts, so that a load can tell what it
+    missed. State keys that a newly built optimizer might lack are removed. ``groups`` are the
+    optimizer's own, and ``unstepped`` holds the parameters whose state is only a placeholder.
+    ``counted`` is False if torch's version of the optimizer has no step count.
     """
     states = state_dict["state"]
     for live, group in zip(groups, state_dict["param_groups"], strict=True):
@@ -97,7 +106,11 @@ def attach(
 
 
 def _state_to_save(param: Tensor, state: State) -> State:
-    """Return a state without the ``_UNLISTED`` keys, and with its average brought up to date."""
+    """Return a copy of a parameter's state for a distributed checkpoint.
+
+    It leaves out the bookkeeping keys whose presence depends on the run's history. Any running
+    average of the weights is brought up to date.
+    """
     kept = {key: value for key, value in state.items() if key not in _UNLISTED}
     if AVERAGE in state:
         parts = {key: shards.local(value) for key, value in state.items()}
@@ -113,7 +126,10 @@ def _latest_step(states: Sequence[StateView]) -> float:
 
 
 def detach(number: int, group: Group, states: SavedStates, *, distributed: bool) -> Group:
-    """Return a loaded group with the options from its manifest, and complete its ``states``.
+    """Return a loaded parameter group with the options that its manifest recorded.
+
+    A manifest is the record that :func:`attach` saved on one of the group's hyperparameters. The
+    salts and step counts in it are put back into ``states``.
 
     ``number`` is the group's index. ``distributed`` is True if torch.distributed.checkpoint is the
     caller. Raises ``ValueError`` if some of the saved state was not loaded.

@@ -34,7 +34,11 @@ class Match(NamedTuple):
 
 
 def keys_of(groups: Sequence[Group]) -> list[list[str]]:
-    """Return the names in each group, in a form that neither wrappers nor regrouping change."""
+    """Return each group's parameter names, normalized for matching against a checkpoint's.
+
+    The pieces that DDP, ``torch.compile`` and activation checkpointing add, such as ``module.``,
+    are removed. Unnamed parameters are numbered ``#0``, ``#1`` and so on across all groups.
+    """
     # MuonAdamW names an unnamed parameter by its group and position. Regrouping changes both, so
     # number such parameters in order instead.
     unnamed = count()
@@ -48,7 +52,10 @@ def keys_of(groups: Sequence[Group]) -> list[list[str]]:
 
 
 def match(live: Sequence[Group], saved: Sequence[Group]) -> list[Match] | None:
-    """Find each saved group's parameters, or return ``None`` if the names do not pair up."""
+    """For each ``saved`` group, find the parameters in the ``live`` groups that have its names.
+
+    Returns ``None`` unless both sides have the same names and every saved group has ``use_muon``.
+    """
     found = {
         key: (number, name, param)
         for number, (group, keys) in enumerate(zip(live, keys_of(live), strict=True))
@@ -73,7 +80,11 @@ def match(live: Sequence[Group], saved: Sequence[Group]) -> list[Match] | None:
 
 
 def regrouped(live: Sequence[Group], matches: Sequence[Match]) -> list[Group]:
-    """Return groups with the saved members and roles, and the live options."""
+    """Build new parameter groups for ``MuonAdamW``, divided as a checkpoint's groups were.
+
+    Each takes its parameters, ``use_muon``, ``layout`` and ``split`` from one of ``matches``. Its
+    other keys come from the ``live`` group that held its first parameter.
+    """
     return [
         live[source]
         | {"params": params, "param_names": names}

@@ -57,7 +57,11 @@ def finish_state_dict(
 
 
 def finish_load(lifecycle: TorchLifecycle, held: in_place.Held) -> None:
-    """Move the state that torch has installed into ``held``, the tensors from before the load."""
+    """Complete ``load_state_dict``, after torch has installed the loaded state.
+
+    The loaded values are copied, where they fit, into ``held``, the optimizer's state tensors from
+    before the load. Then the lifecycle is told of the load.
+    """
     states = lifecycle.params.reference().state
     loading.unwrap(states)  # For a subclass whose __setstate__ does not call ours.
     in_place.put_back(states, held)

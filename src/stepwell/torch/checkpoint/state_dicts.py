@@ -77,9 +77,12 @@ def _snapshot(value: object) -> object:
 
 
 def settle(states: SavedStates, saved: Callable[[State], State], *, distributed: bool) -> None:
-    """Rewrite ``states`` in place into a form that any loader reads correctly.
+    """Convert the per-parameter ``states`` of a state dict, in place, to the form that is saved.
 
-    ``saved`` is the optimizer class's hook that converts one parameter's state for saving.
+    Each becomes a plain dict, after passing through ``saved``, the optimizer class's own hook. A
+    DTensor's int16 residual is widened so that collectives can send it. Unless
+    torch.distributed.checkpoint is the caller (``distributed``), a quantized momentum is decoded so
+    that torch's SGD and Muon can read it.
     """
     for key, state in states.items():
         if isinstance(state, dict):
@@ -166,7 +169,12 @@ class Loader(NamedTuple):
 
 
 def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> None:
-    """Reject a plain state dict that had no entry to load a trainable parameter's state into."""
+    """Raise an error if a distributed load has silently skipped a trainable parameter's state.
+
+    That happens when it loads into a ``state_dict()`` taken before the parameter's first step,
+    which has no keys to fill. ``has_state`` says which parameters of ``group`` got any state, and
+    ``number`` is the group's index.
+    """
     for position, param in enumerate(group["params"]):
         if not has_state[position] and (param.requires_grad or not isinstance(param, Parameter)):
             raise ValueError(

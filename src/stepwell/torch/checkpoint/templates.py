@@ -26,7 +26,9 @@ def _stand_in(param: Tensor) -> Tensor:
 def starting_state(update: Update, make: Callable[[Update], None]) -> dict[Tensor, State]:
     """Return each trainable parameter's state, with missing entries initialized as by a step.
 
-    Neither the optimizer nor a weight is changed.
+    ``update`` lists the optimizer and its parameters. ``make`` allocates their state without
+    stepping, and is run on a copy of the state's dicts. Neither the optimizer nor a weight is
+    changed.
     """
     optimizer, params, live = update.optimizer, update.params, update.optimizer.state
     update.stand_ins = [
@@ -74,9 +76,10 @@ class Template:
             self._states[param][key] = value
 
     def drop(self, *, if_unused: bool = True) -> None:
-        """Remove all the placeholders, or none if any has been replaced.
+        """Remove the placeholder entries from the optimizer's state, unless a load has used them.
 
-        With ``if_unused``, they are also all kept if any has been written in place.
+        All are kept if any has been replaced by another object. With ``if_unused``, all are also
+        kept if any has been written in place.
         """
         states = self._states
         for param, key, value, version in self._entries:

@@ -35,7 +35,11 @@ class OriginalShapes:
         ]
 
     def were_replaced(self, params: Sequence[Tensor]) -> bool:
-        """Return True if the optimizer was given only ``nn.Parameter``, and now has none."""
+        """Tell whether a wrapper has swapped the optimizer's parameters for tensors of its own.
+
+        That is so if the optimizer was given only ``nn.Parameter`` objects, and none of ``params``,
+        the tensors that it has now, is one.
+        """
         if not (params and self._shapes) or None in self._shapes:
             return False
         return not any(isinstance(param, Parameter) for param in params)

@@ -73,12 +73,19 @@ class ModelParallel:
         self._by_group = {n: value for n, value in self._by_group.items() if n < number}
 
     def regroup(self, sources: Sequence[int]) -> None:
-        """Follow a load that replaced the groups. ``sources`` has each one's old number."""
+        """Renumber the per-group ``model_parallel`` values after a load has replaced the groups.
+
+        ``sources`` has, for each new parameter group, the index of the old group whose value it
+        takes.
+        """
         earlier = self._by_group
         self._by_group = {n: earlier[old] for n, old in enumerate(sources) if old in earlier}
 
     def read(self, groups: Sequence[Group]) -> None:
-        """Move the option out of any parameter group that has it, and update the attributes."""
+        """Remove the ``model_parallel`` key from each parameter group, and keep its value here.
+
+        Then recompute ``self.groups`` and ``self.of_parameters`` from all the values given so far.
+        """
         for number, group in enumerate(groups):
             if KEY in group:
                 if (value := _process_group(group[KEY])) is not None:
@@ -106,7 +113,11 @@ class ModelParallel:
         return self._default is not None or bool(self._by_group)
 
     def check_known(self) -> None:
-        """Refuse a sum over the whole model, if other ranks may hold parts that it would miss."""
+        """Raise an error if ``model_parallel`` is unset but other ranks may hold other layers.
+
+        This is called for a step that sums over the whole model, as ``clip_norm`` does. It raises
+        if unpickling lost the option, or if the program has imported torch's pipelining package.
+        """
         if self._is_given or not has_other_ranks():
             return
         need = "clip_norm, skip_nonfinite and totals such as Prodigy's must cover the whole model"
@@ -135,7 +146,12 @@ class ModelParallel:
 
     @classmethod
     def restored(cls, value: object) -> Self:
-        """Make the object for a copied or unpickled optimizer, from the value in its state."""
+        """Rebuild the ``model_parallel`` values of a copied or unpickled optimizer.
+
+        After a copy, ``value`` is a ``ModelParallel``. After unpickling it is ``None`` or
+        ``False``, as the option was, or ``"lost"`` if the option had process groups, which cannot
+        be pickled.
+        """
         if isinstance(value, cls):
             return value.__deepcopy__({})
         made = cls(lost=value == _LOST)

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 def place(
     position: int, param: Tensor, zero: dist.ProcessGroup | None, parts: dist.ProcessGroup | None
 ) -> Placement:
-    """Describe where a parameter lives.
+    """Return a parameter's ``Placement``: its whole shape, and which ranks hold the rest of it.
+
+    ``position`` is the parameter's index in the step.
 
     Args:
         zero: The ranks among which ``ZeroRedundancyOptimizer`` divides the parameters, if any.

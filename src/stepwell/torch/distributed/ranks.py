@@ -1,4 +1,4 @@
-"""The collectives of a step, on torch.distributed. A few of them serve all the parameters."""
+"""The torch.distributed collectives of a step, batched so that each serves many parameters."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ class Partition(NamedTuple):
 
 
 class ShardSums(Sums):
-    """Sums that are also completed over ranks: a tensor's over its shards, and totals over all.
+    """Holds the results of a step's reductions, and all-reduces those that span several ranks.
+
+    A sum over a sharded tensor is added up over the ranks that hold its shards. A total is added up
+    over all the ranks.
 
     Args:
         device: The device on which the ranks communicate.
@@ -65,7 +68,12 @@ class ShardSums(Sums):
         self._indices: dict[tuple[object, ...], Tensor] = {}
 
     def enter_shard(self, plan: Plan, weight: float, groups: Sequence[RankGroup]) -> SumEntry:
-        """Reserve the sums of a parameter that is sharded over these groups."""
+        """Reserve room for one parameter's sums, and note that ``groups`` must all-reduce them.
+
+        ``groups`` are the process groups over which the parameter is sharded. ``weight`` scales
+        this rank's contribution to totals, so that copies on several ranks count once. Returns the
+        entry that locates the sums.
+        """
         entry, program = self.enter(plan, weight), plan.program
         if not groups:
             return entry
@@ -80,7 +88,10 @@ class ShardSums(Sums):
         return entry
 
     def _index(self, key: tuple[object, ...], positions: list[int], like: Tensor) -> Tensor:
-        """Return positions as a tensor beside ``like``. It is cached, since an upload waits."""
+        """Return ``positions`` as an index tensor on the device of ``like``.
+
+        The tensor is cached under ``key``, since copying it to a GPU at each step would block.
+        """
         if (key := (*key, like.device)) not in self._indices:
             self._indices[key] = torch.tensor(positions, device=like.device)
         return self._indices[key]
@@ -213,7 +224,11 @@ class TorchRanks:
             self._checksums = list(map(zlib.crc32, present))
 
     def _agree(self, report: Tensor) -> Tensor:
-        """Add up the ranks' reports in place, and compare their checksums."""
+        """All-reduce ``report``, this rank's squared gradient norm and failure counts, in place.
+
+        Its last two elements are used to compare checksums of which parameters have gradients. The
+        last ends up nonzero if the ranks differ in that. Returns ``report``.
+        """
         self.has_agreed = True
         for group, checksum in zip(self._groups, self._checksums, strict=True):
             report[_CHECKSUM] = checksum
@@ -274,7 +289,11 @@ def device_for(group: dist.ProcessGroup, params: Sequence[Tensor]) -> torch.devi
 
 
 def any_part_calls(parts: ModelParallel, params: Sequence[Tensor], plans: Sequence[Plan]) -> bool:
-    """Return True if a rule makes a call in any part of the model. This is a collective."""
+    """Tell whether a rule uses ``sw.call`` on this rank or any other ``model_parallel`` rank.
+
+    ``plans`` are this rank's, and ``params`` only choose the device to communicate on. This is a
+    collective, so all those ranks must call it.
+    """
     calls = torch.tensor([any(plan.calls for plan in plans)], dtype=torch.float64)
     for group in parts.groups:
         dist.all_reduce(calls := calls.to(device_for(group, params)), group=group)

@@ -50,7 +50,10 @@ class ShardHashes:
 
 
 def _hash_whole_weights(params: list[DTensor]) -> list[int]:
-    """Hash DTensors that have the same mesh and placements."""
+    """Return a hash of each DTensor's values: the sum, by an all-reduce, of its shards' hashes.
+
+    The DTensors must have the same mesh and placements.
+    """
     parts = map(shards.local, params)
     hashes = [hash_weights(TORCH, part, TORCH.describe(part)) for part in parts]
     mesh, placements = params[0].device_mesh, params[0].placements

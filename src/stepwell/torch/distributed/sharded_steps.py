@@ -69,7 +69,10 @@ class Sharding:
         )
 
     def _find_ranks(self, owner: Owner, step: Step) -> TorchRanks | None:
-        """Check that the shards can be stepped, and find the ranks that take part."""
+        """Validate a distributed step, and build the object that runs its collectives.
+
+        Returns ``None`` if the step needs no other rank.
+        """
         listed: set[int] = set()
         labels = map(owner.label, range(len(step.params)))
         settings = list(map(setting_for, step.settings, labels, step.params))
@@ -99,11 +102,20 @@ class Sharding:
         return TorchRanks(step.params, placements, plans, self._partition, parts, measures=measures)
 
     def owner_of_shards(self, owner: Owner, step: Step) -> Owner:
-        """Return the owner to give the engine along with the last :meth:`local_step`."""
+        """Wrap ``owner`` so that the state which the engine makes for shards is kept as DTensors.
+
+        ``owner`` is the engine's callback for naming parameters and storing their state. Call this
+        after :meth:`local_step`, with the same ``step``. If no other rank takes part, ``owner`` is
+        returned as it is.
+        """
         return ShardOwner(owner, step, self._ranks.placements) if self._ranks else owner
 
     def fail(self, error: Exception) -> None:
-        """Tell the other ranks that this step has failed here, unless they have agreed on it."""
+        """Tell the other ranks that this step has raised ``error`` here, so they cancel theirs.
+
+        This joins the all-reduce in which the ranks report failures. Nothing is sent if the step
+        has no such all-reduce, or is already past it.
+        """
         if self._ranks:
             if self._ranks.agree and not self._ranks.has_agreed:
                 call_off(self._ranks, error)
@@ -144,7 +156,7 @@ def sums_over_model(step: Step, settings: Iterable[Setting]) -> bool:
 
 
 def _check_in_parts(setting: Setting) -> None:
-    """Refuse a recipe that cannot work over the ranks of ``model_parallel``."""
+    """Refuse a recipe with one step count for all parameters, as ``model_parallel`` splits them."""
     if setting.recipe.rule.policy.count == "shared":
         raise ValueError(
             f"{setting.recipe.name} counts the updates of all its parameters together, which it "
@@ -203,7 +215,11 @@ def _local_gradient(owner: Owner, index: int, param: DTensor, grad: DTensor) -> 
 
 @per_plan
 def _specs_read(plan: Plan, ndim: int) -> dict[str, ArraySpec]:
-    """Return the spec for each key of the state that a step with this plan may read."""
+    """Map each state key that a step may read to the description of its array's shape.
+
+    The keys are those of the plan's slots, in every storage format, and the weights' residual.
+    ``ndim`` is the parameter's number of axes.
+    """
     keys = {RESIDUAL, *(key for name in plan.slots for key in every_key(name))}
     return {key: spec for key, spec in specs_of(plan, ndim).items() if key in keys}
 

@@ -116,7 +116,11 @@ def placements_for(param: DTensor, spec: ArraySpec) -> tuple[AxisPlacement, ...]
 
 
 def wrap(param: Tensor, part: Tensor, spec: ArraySpec = ELEMENTS) -> Tensor:
-    """Make a DTensor of an array that was made for a local shard. A scalar stays plain."""
+    """Wrap ``part``, this rank's shard of a state array, in a DTensor sharded like ``param``.
+
+    ``spec`` says which of the parameter's axes the array has. ``part`` is returned unchanged if
+    ``param`` is not a DTensor, or if the array does not follow its shards, as a scalar does not.
+    """
     if not (is_dtensor(param) and spec.follows_shards):
         return part
     shared = _axes_of(param, spec).intersection(range(param.ndim))
@@ -128,7 +132,11 @@ def wrap(param: Tensor, part: Tensor, spec: ArraySpec = ELEMENTS) -> Tensor:
 
 @torch.no_grad()
 def take_part(param: Tensor, given: Tensor, spec: ArraySpec) -> Any:
-    """Return this rank's part of an array that is whole, or a DTensor on any mesh."""
+    """Return the piece of the state array ``given`` that goes with this rank's shard of ``param``.
+
+    ``given`` is a whole plain tensor, or a DTensor on any mesh. ``spec`` says which of the
+    parameter's axes it has. The whole array is returned if it is not to be sharded.
+    """
     if not (is_dtensor(param) and spec.follows_shards):
         return whole(given)
     placements, mesh = placements_for(param, spec), param.device_mesh

@@ -30,7 +30,9 @@ from stepwell.torch.foreach.watch import Watch
 
 
 class ForeachBatch(Batch):
-    """Runs like jobs together, with ops on lists of tensors.
+    """Runs jobs with torch's ``_foreach`` ops, each of which works on a list of tensors.
+
+    Jobs share a list if they have the same program, setting, dtypes, formats and devices.
 
     The ops run in inference mode, since only there may both inference and normal tensors be
     written.
@@ -140,7 +142,10 @@ class ForeachBatch(Batch):
             sums.expect(partial(self._collect, reports))
 
     def _active(self) -> Iterator[tuple[Form, list[Job]]]:
-        """Yield each group of like jobs, without the jobs that have no gradient."""
+        """Yield each group of jobs that share compiled code, less the jobs with no gradient.
+
+        Each list comes with its ``Form``, which describes that code. Empty groups are skipped.
+        """
         for form, jobs in self._groups:
             if active := [job for job in jobs if job.live.active]:
                 yield form, active
@@ -149,13 +154,21 @@ class ForeachBatch(Batch):
         return Columns(jobs, scalars.read, self._scale, self._summed)
 
     def _calls(self, stages: Sequence[tuple[Form, int, Columns]]) -> list[Calls]:
-        """Prepare the calls for some stages, and allocate the temporaries that they share."""
+        """Prepare the torch calls that run some passes, and allocate their temporary buffers.
+
+        Each of ``stages`` gives an update's description, the index of a pass, and the jobs to run
+        it on. None of the calls is made yet.
+        """
         parts = [part for stage in stages for part in parts_of(*stage)]
         self._arena.reserve(parts)
         return [Calls(Memory(part, self._arena)) for part in parts]
 
     def _rehearse(self, part: Part) -> None:
-        """Run new code on tiny tensors, so that a missing op fails before any write."""
+        """Try ``part``'s instructions on tiny tensors, the first time that a device is to run them.
+
+        An op that the device lacks then fails before any weight or state is written. This is
+        skipped on the CPU.
+        """
         device = device_of(part)
         if device.type != "cpu" and (part.code, device) not in self._rehearsed:
             Calls(StandIns(part)).run()
@@ -173,7 +186,7 @@ class ForeachBatch(Batch):
             self._scalar_writes += scalars.writes([job.live.count for job in jobs], steps)
 
     def _place_of(self, job: Job, node: int) -> tuple[Sums, int]:
-        """Return the table that holds one of a job's sums, and its position there."""
+        """Return the ``Sums`` that holds a job's reduction ``node``, and its index there."""
         _, sums, start = self._sum_entries[job]
         assert sums is not None
         return sums, start + job.program.sums.index(node)
@@ -199,7 +212,11 @@ _Report = tuple[Sequence[Job], Sequence[int], Tensor]
 
 
 def _reports(ready: Sequence[Calls]) -> list[_Report]:
-    """List the sums that some calls leave on a device: their jobs, nodes and values."""
+    """List the sums that the prepared calls in ``ready`` compute for the CPU to read.
+
+    Each entry has some jobs, the graph indices of their reductions, and the tensor on the device
+    that receives the results, with a row for each reduction and a column for each job.
+    """
     return [
         (calls.part.columns.jobs, calls.part.code.reports, calls.reported)
         for calls in ready

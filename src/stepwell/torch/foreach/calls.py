@@ -29,9 +29,10 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def fitted(column: Column, dtype: str) -> Column:
-    """Convert numbers to what torch accepts for a type. A value too large for it becomes inf.
+    """Convert a number, or a list of them, to scalar arguments for torch ops on ``dtype``.
 
-    torch would raise an error for such a value.
+    The result is an int for int32, and otherwise a float. For float32, a value that is too large
+    becomes an infinity, since torch would raise an error for it.
     """
     if isinstance(column, list):
         return [fitted(number, dtype) for number in column]
@@ -99,7 +100,11 @@ class Calls:
             yield self._elementwise(one, *numbers)
 
     def _is_flat(self, one: Instruction, *numbers: Column) -> bool:
-        """Return True if one op on the flat temporaries can replace an op on lists."""
+        """Tell whether instruction ``one`` can run as a single torch op and not as a foreach op.
+
+        It can if all its arrays are temporary buffers with matching elements, each covering all the
+        jobs, and each of its scalar arguments ``numbers`` is the same for every job.
+        """
         levels = (one.out.level, BLOCKS)
         alike = all(x.temporary and x.level in levels for x in (one.out, *one.args))
         return alike and list not in map(type, numbers)
@@ -130,7 +135,10 @@ class Calls:
             yield self._elementwise(one._replace(name="add_scaled"), new)
 
     def _reduce(self, name: str, out: Place, source: Place) -> Iterator[Call]:
-        """Yield a reduction for each tensor, since foreach ones allocate and take no axes."""
+        """Yield a torch call for each job that reduces ``source`` into ``out`` by the op ``name``.
+
+        torch's foreach reductions are not used, since they allocate their results and take no axes.
+        """
         reduced, function = source.level.axes - out.level.axes, _REDUCTIONS[name]
         for x, result in zip(self._memory.listed(source), self._memory.listed(out), strict=True):
             if axes := [axis for axis in range(x.ndim) if axis in reduced]:
@@ -143,9 +151,11 @@ class Calls:
                 )
 
     def _counter(self, out: Place, starts: Column) -> Iterator[Call]:
-        """Yield calls that set each element to ``start + noise.spread(index)``, for rounding noise.
+        """Yield the calls that fill ``out`` with the counters that are hashed into rounding noise.
 
-        ``spread`` is linear, so one ``arange`` over the flat temporary serves all tensors.
+        An element gets its job's value in ``starts``, plus ``noise.spread`` of its index in its
+        tensor. ``spread`` is linear, so one ``arange`` over the whole buffer serves all the
+        tensors.
         """
         flat, factor = self._memory.flat(out), noise.spread(1)
         pairs = zip(each(starts, self._count), self._memory.layout(out).offsets, strict=True)

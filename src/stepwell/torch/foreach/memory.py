@@ -18,13 +18,21 @@ _LARGE_BYTES = 1 << 24
 
 
 class Arena:
-    """The memory for a step's temporaries. Parts run in turn, so all on one device reuse it."""
+    """The buffers for the temporary values of a foreach step.
+
+    The step runs one ``Part`` (a list of jobs with their instructions) at a time, so all the parts
+    on a device reuse the same buffers.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[torch.device, list[Tensor]] = {}  # For each device, the largest first.
 
     def reserve(self, parts: Sequence[Part]) -> None:
-        """Make the buffers large enough for any one of these parts."""
+        """Grow each device's temporary buffers until they can serve any single one of ``parts``.
+
+        A part is a list of jobs with their instructions. Parts run in turn, so their needs do not
+        add up.
+        """
         needs: dict[torch.device, list[list[int]]] = {}
         for part in parts:
             needs.setdefault(device_of(part), []).append(sorted(part.temporary_bytes, reverse=True))
@@ -36,7 +44,11 @@ class Arena:
                 self._buffers[device] = [_allocate(size, device) for size in wanted]
 
     def lend(self, part: Part) -> dict[int, Tensor]:
-        """Return a buffer for each of a part's temporaries, by the temporary's number."""
+        """Return a reserved byte buffer for each temporary value that ``part``'s instructions use.
+
+        The keys are the temporaries' indices in ``part.code.temporaries``. Call :meth:`reserve`
+        first.
+        """
         sizes = part.temporary_bytes
         order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
         return dict(zip(order, self._buffers.get(device_of(part), ()), strict=False))
@@ -57,7 +69,11 @@ def _allocate(size: int, device: torch.device) -> Tensor:
 
 
 class Memory:
-    """Gives one part its tensors: views of an arena's buffers, and its jobs' arrays."""
+    """Finds the real tensors for each ``Place`` that a list of foreach instructions names.
+
+    ``part`` has the instructions and the jobs that they run on. A place is either one of each job's
+    own arrays, or a temporary, which is a view of a buffer from ``arena``.
+    """
 
     def __init__(self, part: Part, arena: Arena) -> None:
         self.part, self._buffers = part, arena.lend(part)
@@ -68,7 +84,7 @@ class Memory:
         return layout_of(self.part.tensors, place.level)
 
     def flat(self, place: Place) -> Tensor:
-        """Return a temporary as one tensor that covers all of the part's jobs."""
+        """Return the temporary buffer ``place`` as one tensor with all the jobs' values."""
         if place not in self._flat:
             shape, dtype = self.layout(place).flat, getattr(torch, place.dtype)
             self._flat[place] = (
@@ -77,7 +93,10 @@ class Memory:
         return self._flat[place]
 
     def listed(self, place: Place) -> list[Tensor]:
-        """Return a tensor for each job, with all of its parameter's axes."""
+        """Return the memory ``place`` as a list with one tensor for each job, as foreach ops take.
+
+        Each tensor has as many axes as its parameter, with size 1 along any that were reduced.
+        """
         if place not in self._lists:
             self._lists[place] = self._views(place) if place.temporary else self._arrays(place)
         return self._lists[place]
@@ -95,7 +114,10 @@ class Memory:
 
 
 class StandIns(Memory):
-    """Tiny tensors in place of a part's real ones, on which its code can be tried safely."""
+    """A ``Memory`` that gives foreach instructions tiny dummy tensors in place of the real ones.
+
+    Running them on these shows whether a device has every op, and touches no weight or state.
+    """
 
     def __init__(self, part: Part) -> None:
         shapes = tuple((2,) * len(shape) for shape in part.tensors.shapes)

@@ -1,4 +1,4 @@
-"""Measures gradients with foreach ops, waiting once for each device."""
+"""Computes each gradient's sum of squares with foreach ops, for clipping and finiteness checks."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Divides like jobs into parts. A part runs one piece of code on lists of its jobs' tensors."""
+"""Divides jobs into parts: lists of jobs on which the same foreach instructions run together.
+
+Jobs with the same program are split up if they take different branches of a scalar condition, or if
+their temporary buffers would together be too large.
+"""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +28,12 @@ _TIMES_WEIGHTS, _NEGLIGIBLE_BYTES = 2, 1 << 27
 
 
 class Part(NamedTuple):
-    """Some jobs (in ``columns``), the code that they run, and their tensors' layouts."""
+    """A list of jobs on which the same foreach instructions run together.
+
+    ``form`` describes their program, dtypes and formats, and ``code`` has the instructions.
+    ``columns`` holds the jobs and computes their scalars. ``tensors`` has their parameters' shapes
+    and strides.
+    """
 
     form: Form
     code: Code
@@ -33,7 +42,7 @@ class Part(NamedTuple):
 
     @property
     def temporary_bytes(self) -> list[int]:
-        """The size of each of the code's temporaries."""
+        """The size in bytes of each temporary buffer that the instructions need for these jobs."""
         return [
             math.prod(layout_of(self.tensors, level).flat) * item_bytes
             for level, item_bytes in self.code.temporaries
@@ -41,7 +50,11 @@ class Part(NamedTuple):
 
 
 def parts_of(form: Form, number: int, columns: Columns) -> Iterator[Part]:
-    """Yield the parts that run pass ``number`` of some jobs. Empty tensors are left out."""
+    """Divide the jobs in ``columns`` into lists that run pass ``number`` by the same instructions.
+
+    ``form`` describes the program that the jobs share. Each list is yielded as a ``Part``, with its
+    compiled instructions. Jobs whose parameter has no elements are left out.
+    """
     members = [n for n, job in enumerate(columns.jobs) if 0 not in job.buffers[PARAM].shape]
     if not members:
         return
@@ -57,9 +70,11 @@ def parts_of(form: Form, number: int, columns: Columns) -> Iterator[Part]:
 def _answered(
     form: Form, number: int, columns: Columns, answers: tuple[tuple[int, bool], ...]
 ) -> Iterator[tuple[Code, Columns]]:
-    """Yield code and the jobs that it suits, splitting the jobs wherever a condition differs.
+    """Compile pass ``number`` for the jobs in ``columns``, and yield each version with its jobs.
 
-    Lowering asks for the value of each scalar condition, so that it can drop the unused branch.
+    The compiler asks for the value of each scalar condition, such as ``t == 1``, so that it can
+    drop the unused branch. Jobs that give different values get different versions. ``answers`` has
+    the conditions settled so far, as pairs of a graph index and a value.
     """
     if not isinstance(found := lower(form, number, answers), Question):
         yield found, columns

@@ -16,7 +16,7 @@ _is_on_host = attrgetter("is_cpu")
 
 
 def fetch(tensors: Sequence[Tensor]) -> list[list[float]]:
-    """Return each tensor's values, with one wait for each device."""
+    """Return each tensor's elements as a flat Python list, with one transfer from each device."""
     found: dict[int, list[float]] = {}
     for device in {x.device for x in tensors}:
         here = {n: x.reshape(-1) for n, x in enumerate(tensors) if x.device == device}
@@ -34,7 +34,11 @@ def read(tensors: list[Tensor]) -> list[float]:
 
 
 def writes(tensors: list[Tensor], column: Column) -> list[Call]:
-    """Return the calls that fill each tensor with its number. The tensors have one type."""
+    """Return functions that, when called, fill each one-element tensor with its new value.
+
+    ``column`` is a list with a number for each tensor, or one number for all. The tensors must have
+    the same dtype.
+    """
     values = list(each(fitted(column, type_name(tensors[0].dtype)), len(tensors)))
     if all(map(_is_on_host, tensors)):
         return [lambda: list(map(Tensor.fill_, tensors, values))]

@@ -20,21 +20,29 @@ _DTYPE, _SHAPE, _DEVICE = map(attrgetter, ("dtype", "shape", "device"))
 
 
 def _traits(tensors: Sequence[Tensor], place: Trait) -> list[tuple[Trait, list[object]]]:
-    """Record what must not change about some tensors, as pairs of a getter and its values."""
+    """Record the class, dtype, shape, strides and location of tensors, to compare at later steps.
+
+    ``place`` reads a tensor's location: its address or its device. Each pair in the result has a
+    function that reads one property, and that property's present value for each tensor.
+    """
     order = Tensor.is_contiguous if all(map(Tensor.is_contiguous, tensors)) else Tensor.stride
     traits: tuple[Trait, ...] = (type, _DTYPE, _SHAPE, order, place)
     return [(trait, list(map(trait, tensors))) for trait in traits]
 
 
 def _have(tensors: Sequence[Tensor], traits: Iterable[tuple[Trait, Iterable[object]]]) -> bool:
-    """Return True if tensors still have the recorded traits."""
+    """Tell whether ``tensors`` still have the properties, such as dtype and shape, in ``traits``.
+
+    Each pair has a function that reads one property, and the value expected for each tensor.
+    """
     return all(all(map(eq, map(trait, tensors), values)) for trait, values in traits)
 
 
 class Watch:
-    """Compares a step's tensors with the bound ones. Only gradients may have moved.
+    """Checks that a foreach batch can be reused for a later step, without validating it anew.
 
-    It keeps no tensor alive.
+    The step's tensors must have the dtypes, shapes and strides of those that the batch was built
+    for. All but the gradients must have the same addresses too. It keeps no tensor alive.
     """
 
     def __init__(self, framework: Framework[Tensor], jobs: Sequence[Job], spans: Spans) -> None:

@@ -62,7 +62,7 @@ def confirmed(partition: Partition | None, optimizer: Optimizer) -> Partition | 
 
 
 def all_parameters(partition: Partition) -> list[Tensor]:
-    """List the parameters of every rank."""
+    """List the parameters of a ``ZeroRedundancyOptimizer``, including those other ranks step."""
     groups = getattr(partition.wrapper(), "param_groups", ())
     return [param for group in groups for param in group["params"]]
 

@@ -66,7 +66,12 @@ def is_linear_weight(layer: nn.Module, name: str) -> bool:
 
 
 def as_matrix(layer: nn.Module, name: str, param: Tensor) -> Matrix | None:
-    """Return a parameter's layout for Muon, or ``None`` unless its layer shows it is a matrix."""
+    """Describe how Muon should read ``layer``'s parameter ``name`` as a matrix.
+
+    The result says which axes are inputs and which are outputs. It is ``None`` unless the layer
+    shows that the parameter is a matrix or a stack of them, so also for biases and depthwise
+    filters.
+    """
     if is_stack(layer, param):
         return _as_experts(layer)
     if not is_linear_weight(layer, name) or param.ndim < 2 or min(param.shape[:2]) < 2:

@@ -53,7 +53,7 @@ class Place:
 
     @property
     def matrix(self) -> layers.Matrix | None:
-        """The parameter's layout for Muon, or ``None`` unless all its layers use it as a matrix."""
+        """How Muon reads the weight's axes, or ``None`` unless every layer uses it as a matrix."""
         return self.matrices[0] if self.matrices and all(self.matrices) else None
 
     def is_named(self, end: str) -> bool:
@@ -96,7 +96,10 @@ class Roles:
         self._layouts, self._splits = dict(layout or {}), dict(split or {})
 
     def divide(self, groups: Sequence[Group]) -> list[Group]:
-        """Split each group by ``use_muon``, ``layout`` and ``split``. Parts keep its other keys."""
+        """Split each group into smaller ones that agree on ``use_muon``, ``layout`` and ``split``.
+
+        Each new group keeps the original's other keys, such as ``lr``.
+        """
         places = _places(self._model)  # Read anew, since the model may have gained layers.
         return [part for group in groups for part in self._divide(group, _members(group, places))]
 

@@ -60,7 +60,12 @@ def step_in_backward(
     run: Callable[[Update], None],
     access: Access,
 ) -> None:
-    """Run the backward pass, and update each parameter of ``whole`` once its gradient is ready."""
+    """Run ``loss.backward()``, and update each parameter as soon as its gradient is ready.
+
+    ``whole`` describes a step of all the parameters, and ``steppers`` has a ``Stepper`` for each.
+    ``run`` takes the step of a single parameter, whose gradient is then freed. ``access`` holds the
+    optimizer's lock.
+    """
     _check(loss, whole)
     indices = {id(param): index for index, param in enumerate(whole.params)}
     done: set[int] = set()

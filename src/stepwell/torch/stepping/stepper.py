@@ -90,7 +90,11 @@ class Stepper:
             self._sharding.fail(error)
 
     def _start(self, owner: Owner, step: Step) -> None:
-        """Bind the step anew, first refusing a whole-model sum that might miss other ranks."""
+        """Have the engine validate and run a step that it cannot replay, or only make its state.
+
+        If the step sums over the whole model, as ``clip_norm`` does, first raise an error if
+        ``model_parallel`` is unset although other ranks may hold other layers.
+        """
         if self._parts and has_other_ranks():
             pairs = zip(step.settings, step.params, strict=True)
             if sums_over_model(step, {setting.for_ndim(p.ndim) for setting, p in pairs}):

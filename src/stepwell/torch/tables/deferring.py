@@ -73,7 +73,11 @@ def defer_weights(
 
 
 class SteppedTable(Table):
-    """A :class:`Table` with the hooks that an optimizer's ``step`` and ``replace`` call."""
+    """A deferred embedding weight, with the methods that its optimizer calls on it.
+
+    Before a step, they choose between updating the touched rows and all rows. After it, they make
+    reads of the state catch up. They also move the deferral to a weight given to ``replace``.
+    """
 
     why_dense = (
         "the weight is also used outside lookups, as a tied output head is; or other code has read "

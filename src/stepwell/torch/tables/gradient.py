@@ -23,7 +23,11 @@ _NORMS = (aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt
 
 
 def each_row(part: Sparse) -> Tensor:
-    """Return one gradient row per id, with the part's ``sources`` and ``weights`` applied."""
+    """Expand a sparse gradient to a tensor with one row for each of ``part.ids``.
+
+    Row ``i`` is ``values[sources[i]] * weights[i]``. Without ``sources`` it starts from
+    ``values[i]``, and without ``weights`` it is not scaled.
+    """
     rows: Tensor = part.values if part.sources is None else part.values[part.sources]
     return rows if part.weights is None else rows * part.weights[:, None].to(rows.dtype)
 
@@ -136,7 +140,11 @@ class TableGradient(Tensor):
         self.content.parts, self.content.dense = [], values.detach()
 
     def to_scale(self) -> Tensor:
-        """Return a tensor that can be scaled in place to scale this gradient."""
+        """Return the tensor of values behind this gradient, for the caller to multiply in place.
+
+        That is the dense tensor if there is one. Otherwise it is the touched rows, which are first
+        copied, since a clone of the gradient may share them.
+        """
         if (rows := self.rows()) is None:
             return self.dense()
         self.hold(rows._replace(values=(values := rows.values.clone())))
@@ -205,7 +213,11 @@ def _densified(value: Any) -> Any:
 
 
 def _scale(func: _Op, targets: list[Any], *rest: object) -> None:
-    """Run an op that multiplies its first argument, a tensor or a list of them, in place."""
+    """Call the in-place scaling op ``func``, without making any ``TableGradient`` dense.
+
+    ``targets`` has one item, the op's first argument, which is a tensor or a list of them. Each
+    ``TableGradient`` there is replaced by its stored values. ``rest`` has the other arguments.
+    """
     tensors = targets[0] if isinstance(targets[0], list | tuple) else targets
     own = [x.to_scale() if isinstance(x, TableGradient) else x for x in tensors]
     func(own if tensors is not targets else own[0], *rest)
@@ -214,7 +226,11 @@ def _scale(func: _Op, targets: list[Any], *rest: object) -> None:
 def _on_rows(
     func: _Op, first: TableGradient, rest: Sequence[Any], kwargs: dict[str, object]
 ) -> Tensor | None:
-    """Run an op on the gradient's rows, or return ``None`` if the op needs a dense tensor."""
+    """Run ``func(first, *rest, **kwargs)`` using only the touched rows that ``first`` stores.
+
+    This covers cloning, copying, adding, scaling and norms. Returns ``None`` for an op that needs
+    the dense gradient.
+    """
     other = rest[0] if rest else None
     if (
         func is aten.new_empty_strided.default

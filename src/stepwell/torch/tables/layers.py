@@ -30,7 +30,11 @@ def _is_hook(value: object) -> bool:
 
 
 def install_hooks(layer: nn.Module, catch_up: Callable[[nn.Module], None]) -> None:
-    """Override methods on a layer. ``catch_up`` brings a layer's deferred weights up to date."""
+    """Make ``layer`` call ``catch_up(layer)`` when it is put in eval mode or scripted.
+
+    ``catch_up`` brings the layer's deferred weights up to date. The methods are overridden on this
+    instance only.
+    """
     reference = _LayerReference(layer)
     for name, method in _METHODS.items():
         # Use a partial, because TorchScript would try to compile a function or a custom callable.

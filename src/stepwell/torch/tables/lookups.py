@@ -64,7 +64,10 @@ def _keeps_torchs_gradient(weight: Tensor, options: _Options) -> bool:
 
 
 def embedding(ids: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """Run ``F.embedding``. ``ids`` is a flat int64 copy of ``input``; those rows are caught up."""
+    """Run ``F.embedding`` on a deferred table, with a gradient that stores only the rows read.
+
+    ``ids`` is a flat int64 copy of ``input``. The caller must have caught those rows up already.
+    """
     if _keeps_torchs_gradient(weight, options):
         return F.embedding(input, weight, **options)
     result = F.embedding(input, weight.detach(), **options).detach()

@@ -64,7 +64,11 @@ class Table(DeferredTable):
         self._orphaned = self._was_looked_up = False
 
     def attach(self) -> None:
-        """Start intercepting the weight's reads, and take over from any earlier table."""
+        """Start intercepting the weight's reads, by making it a ``DeferredParameter``.
+
+        If the weight was deferred before, as by another optimizer, its rows are first caught up
+        under that deferral, which this one then replaces.
+        """
         weight: Any = self.array
         if earlier := table_of(weight):
             earlier.catch_up()
@@ -99,7 +103,11 @@ class Table(DeferredTable):
         install_hooks(layer, _catch_up_layer)
 
     def note_lookup(self) -> None:
-        """Find the layer of a weight that was deferred without its module, at its first lookup."""
+        """At the weight's first lookup, find the module that holds it on the call stack.
+
+        That module then catches the weight up when it is put in eval mode or scripted. This is
+        needed only if ``defer`` was given the weight and not its module.
+        """
         if not (self._was_looked_up or self.layers):
             layer = callers.calling_layer(self.array)
             if layer is not None:
@@ -153,7 +161,7 @@ class Table(DeferredTable):
 
 
 def table_of(value: object) -> Table | None:
-    """Return the table that watches a value, if that is a deferred weight."""
+    """Return the ``Table`` intercepting reads of ``value``, or ``None`` if it is not deferred."""
     return vars(value).get("table") if type(value) is DeferredParameter else None
 
 

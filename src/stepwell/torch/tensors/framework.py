@@ -248,7 +248,10 @@ TORCH = Torch()
 
 
 def _as_sparse(grad: Tensor) -> Sparse | Tensor:
-    """View a COO tensor as rows, without coalescing it."""
+    """View a sparse COO gradient as row ids and their values, without merging repeated ids.
+
+    Several sparse axes are flattened into one id. With no sparse axis, a dense tensor is returned.
+    """
     ids, values = compat.coo_parts(grad)
     depth = ids.shape[0]
     if depth == 0:
@@ -271,7 +274,11 @@ def _as_sparse(grad: Tensor) -> Sparse | Tensor:
 
 @functools.cache
 def _dlpack_reader() -> int | None:
-    """Find ``dltensor_from_py_object_no_sync`` in the table that DLPack 1.x specifies."""
+    """Return the address of torch's C function that describes a tensor through DLPack.
+
+    It is ``dltensor_from_py_object_no_sync`` in DLPack 1.x's C exchange API, with which a replay
+    checks tensors. Returns ``None`` if this torch lacks that version of the API.
+    """
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     if capsule is None:
         return None

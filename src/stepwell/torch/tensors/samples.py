@@ -27,7 +27,10 @@ def _elements(tensor: Tensor, is_plain: Callable[[type], bool]) -> Tensor | None
 
 
 def sample(tensors: Sequence[Tensor], is_plain: Callable[[type], bool]) -> Samples:
-    """Copy a few elements of each tensor, in one op per device, without catching up any table.
+    """Copy a few elements of each tensor, so that a later comparison can detect an overwrite.
+
+    Returns a function that gives each tensor's ``Sample``, or ``None`` for one that cannot be
+    sampled. The copy takes one op per device, and catches up no deferred table.
 
     ``is_plain`` tells whether a tensor class keeps its values unencoded in its storage.
     """

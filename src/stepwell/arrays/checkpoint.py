@@ -16,7 +16,10 @@ FORMAT_VERSION = 1
 
 
 def _on_host(entry: Entry, values: GroupView) -> Group:
-    """Return the values with each hyperparameter as a Python value, even one on a GPU."""
+    """Copy ``entry``'s hyperparameters and options, given as ``values``, for a checkpoint.
+
+    Each hyperparameter becomes a plain Python value, even if it was an array on a GPU.
+    """
     return {k: v if k in OPTIONS else entry.recipe.clean(k, v) for k, v in values.items()}
 
 
@@ -38,7 +41,11 @@ def export(entries: Sequence[Entry]) -> dict[str, Any]:
 
 
 def _as_saved(entry: Entry, state: State) -> State:
-    """Return a parameter's state as it is saved: an int step count, and any projection added."""
+    """Return a parameter's state as a checkpoint holds it, with the step count as an int.
+
+    A schedule-free parameter also gets its projection, a number that later shows whether the
+    weights were saved in train mode or in eval mode.
+    """
     state = with_projection(entry.framework, entry.recipe.rule, entry.param, state)
     return {name: int(value) if name == "step" else value for name, value in state.items()}
 

@@ -311,9 +311,11 @@ class State(_View):
                 self._share(name, key, given=name in values)
 
     def _share(self, name: str, key: object, *, given: bool) -> None:
-        """Keep a slot that has one value per optimizer equal across all parameters.
+        """Keep the slot ``name``, which has one value per optimizer, equal across parameters.
 
-        If the user has ``given`` the value, copy it to the other parameters. Otherwise copy theirs.
+        ``key`` identifies the slot by its rule and its name, so only parameters with the same key
+        take part. If the user has ``given`` this parameter's value, copy it to the others.
+        Otherwise copy their value to this one.
         """
         ours = self._entry.state[name]
         for other in self._everyone:
@@ -326,7 +328,11 @@ V = TypeVar("V", Overrides, State)
 
 
 class PerParameter(Mapping[Hashable, V]):
-    """Maps each parameter's key to a live view. Assigning to a key replaces the view's content."""
+    """The mapping behind ``opt.state`` and ``opt.overrides``, from each parameter's key.
+
+    Each value is a live mapping of that parameter's slots or overrides. Assigning a dict to a key
+    replaces all of them.
+    """
 
     def __init__(self, entries: Mapping[Hashable, Entry], view: Callable[[Entry], V]) -> None:
         self._entries = entries

@@ -115,9 +115,10 @@ class NumPy:
         return np.asarray(ids, np.int64, order="C")
 
     def listed_rows(self, index: object, param: Array) -> Array:
-        """Return the rows that an index selects, as non-negative int64 row numbers.
+        """Return the rows of ``param`` that an integer or integers ``index`` selects, as int64.
 
-        Returns ``None`` for any other kind of index, such as a slice, or for a row out of range.
+        Negative numbers are converted to count from the start. Returns ``None`` for any other kind
+        of index, such as a slice or a mask, or for a row out of range.
         """
         if not isinstance(index, int | np.integer | list | tuple | range | np.ndarray):
             return None
@@ -238,7 +239,10 @@ def as_array(value: object) -> np.ndarray:
 
 
 def check_rows(ids: Array, values: Array, shape: tuple[int, ...]) -> None:
-    """Check the two arrays of a ``Rows`` against each other and a parameter's shape."""
+    """Raise an error unless a sparse gradient (``sw.Rows``) fits a parameter of shape ``shape``.
+
+    ``ids`` must be integers, and ``values`` must hold one row for each. Their range is not checked.
+    """
     dtype, empty = type_name(ids.dtype), 0 in ids.shape
     if not (empty or dtype.startswith(("int", "uint"))):
         raise TypeError(f"has row numbers of dtype {dtype}, not integers")

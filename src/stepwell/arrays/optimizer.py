@@ -129,7 +129,10 @@ class Optimizer:
             return DeferredArray(self, key, table)
 
     def gather(self, key: Hashable, ids: Array) -> Array:
-        """Return a copy of some rows of a table, as the dense optimizer would have them now."""
+        """Return an up-to-date copy of the rows ``ids`` of the parameter ``key``.
+
+        If the parameter is a deferred table, those rows first catch up on the steps they missed.
+        """
         entry = self._lifecycle.params.entry(key)
         with self._lifecycle.access.lock:
             ids = prefix_errors(
@@ -202,7 +205,10 @@ class Optimizer:
 
     @property
     def grad_norm(self) -> float | None:
-        """The last gradients' norm before clipping, with ``clip_norm`` or ``skip_nonfinite``."""
+        """The 2-norm of the last step's gradients taken together, before clipping.
+
+        It is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` had it measured.
+        """
         return self._lifecycle.grad_norm
 
     @property

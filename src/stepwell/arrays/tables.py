@@ -41,7 +41,11 @@ class DeferredEntry(DeferredTable):
                 overlook()
 
     def new_view(self) -> Array:
-        """Return a view of the whole array. It stays alive for as long as any view of it does."""
+        """Return a view of the whole table, and track it by a weak reference.
+
+        Any view derived from it keeps it alive, so a step can tell whether the user still holds
+        one, through which stale rows could be read.
+        """
         view = self.entry.framework.untied_view(self.array)
         self._views[id(view)] = view
         return view
@@ -91,7 +95,10 @@ def _held_slot(state: State) -> str | None:
 
 
 class _Defers(Protocol):
-    """The optimizer that made a table. A copy of the table is made by its copy's ``defer``."""
+    """The optimizer that made a ``DeferredArray``, of which only ``defer`` is needed.
+
+    Pickling or deep-copying the array copies the optimizer, and calls ``defer`` on that copy.
+    """
 
     def defer(self, key: Hashable) -> "DeferredArray": ...
 
@@ -108,7 +115,10 @@ class DeferredArray(NDArrayOperatorsMixin):
         self._optimizer, self._key, self._deferred = optimizer, key, deferred
 
     def _catch_up_for(self, index: object) -> bool:
-        """Catch up the rows that an index selects. Return True if indexing surely copies them."""
+        """Catch up the rows that ``table[index]`` selects, or all unless it lists row numbers.
+
+        Returns True if that indexing is sure to give a copy, and False if it may give a view.
+        """
         entry = self._deferred.entry
         self._deferred.deferral.refuse_capture(entry.param)
         first = index[0] if isinstance(index, tuple) and index else index
@@ -162,5 +172,5 @@ class DeferredArray(NDArrayOperatorsMixin):
 
 
 def _plain(value: object) -> Array:
-    """Return a deferred array's up-to-date values as an ordinary array. Other values pass."""
+    """Return a ``DeferredArray`` as a caught-up ordinary array, and anything else unchanged."""
     return value[...] if isinstance(value, DeferredArray) else value

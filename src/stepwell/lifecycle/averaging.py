@@ -43,7 +43,11 @@ def current_average(framework: Framework, param: Array, state: StateView) -> Arr
 
 
 def catch_up_averages(params: Params, members: Sequence[Param]) -> None:
-    """Bring lagging averages up to date in the state. Call this before the weights change."""
+    """Update, in place, each stored ``ema_decay`` average of ``members`` that has missed steps.
+
+    An average misses the steps in which its weights have no gradient. Making those up assumes that
+    the weights stayed the same, so call this before changing the weights outside a step.
+    """
 
     def writes() -> Iterator[Write]:
         for _, array, state, _ in members:
@@ -58,7 +62,10 @@ def catch_up_averages(params: Params, members: Sequence[Param]) -> None:
 
 
 class Weight(NamedTuple):
-    """A parameter that a swap may change. ``state`` is ``None`` if another rank steps it."""
+    """A parameter that ``averaged()`` may overwrite with its moving average.
+
+    ``state`` is its optimizer state, or ``None`` if another rank steps it.
+    """
 
     label: str
     param: Array
@@ -66,7 +73,11 @@ class Weight(NamedTuple):
 
 
 class _Trained(NamedTuple):
-    """A backup of a weight's trained values. Rows that equal their averages may be left out."""
+    """A backup of a weight's trained values, which ``averaged()`` restores when its block ends.
+
+    ``values`` holds the rows listed in ``rows``, or the whole weight if that is ``...``. Rows that
+    equal their moving averages may be left out.
+    """
 
     weight: Weight
     rows: Array
@@ -74,7 +85,10 @@ class _Trained(NamedTuple):
 
 
 def _moved_rows(weight: Array, average: Array) -> Array:
-    """Find the rows that differ from their averages, or ``...`` if most do."""
+    """Return the numbers of the rows in which ``weight`` differs from its moving ``average``.
+
+    If half of the rows or more differ, return ``...``, which selects them all.
+    """
     xp, differs = namespace.of(weight), namespace.empty((len(weight),), "bool", weight)
     for rows in chunks(weight):
         part = weight[rows] != average[rows]
@@ -105,7 +119,11 @@ class Averaged(ContextDecorator):
         self._signals = HeldSignals((Averaged.__enter__.__code__, Averaged.__exit__.__code__))
 
     def _weights(self, params: Sequence[Param]) -> list[Weight]:
-        """List the parameters that the swap changes, in this process or through another one."""
+        """List the parameters that ``averaged()`` must back up before it writes their averages.
+
+        Normally those are the ones that have a moving average. Under ``ZeroRedundancyOptimizer``
+        they are all the model's parameters, since other ranks send their averages to this one.
+        """
         # Under ZeRO each rank backs up the whole model, so that it can restore the weights without
         # waiting for the other ranks.
         others = self._params.other_ranks_arrays()
@@ -164,7 +182,11 @@ class Averaged(ContextDecorator):
         self._expected = [self._version_and_fingerprint(one.weight.param) for one in self._trained]
 
     def _leave(self) -> str | None:
-        """Restore the trained weights. Return the label of a weight that the user wrote, if any."""
+        """Restore the trained weights, if the averages are swapped in.
+
+        Returns the label of the first parameter that the user wrote inside the ``averaged()``
+        block, so that the caller can report the lost write, or else ``None``.
+        """
         try:
             with self._access.lock:
                 return None if self._trained is None else self._swap_out(self._trained)
@@ -198,7 +220,11 @@ class Averaged(ContextDecorator):
         )
 
     def _copy(self, weight: Weight) -> _Trained:
-        """Back up a weight. For a sparsely trained table, copy only rows that the swap changes."""
+        """Copy a weight's trained values, before ``averaged()`` overwrites them with the average.
+
+        For a table trained with sparse gradients, copy only the rows that differ from their
+        averages, provided that those are fewer than half.
+        """
         framework, part, state = (
             self._framework,
             self._params.local(weight.param),

@@ -115,24 +115,40 @@ class Deferral:
         self._stepping: Array = None  # The weight, during a step that leaves rows behind.
 
     def _is_dense(self, part: TableStep) -> bool:
-        """Tell whether a step updates every row. A skipped table keeps the last step's answer."""
+        """Tell whether the coming step counts as dense, which means that it updates every row.
+
+        If the step skips the table because it has no gradient, return the previous step's answer.
+        """
         if part.by_rows is None and part.setting.recipe.rule.policy.missing != "zeros":
             return self.dense
         return not part.by_rows
 
     def _history_fits(self, part: TableStep) -> bool:
-        """Tell whether the history has room for this step, and was made for the same arrays."""
+        """Tell whether the coming step can be appended to the history of steps that rows missed.
+
+        The history must not be full. The setting, the state arrays, and the weight's shape, dtype
+        and device must be the ones that it was started with.
+        """
         same_state = all(part.state.get(key) is value for key, value in self._state.items())
         return same_state and _plan_key(part) == self._planned_key and self._steps < HISTORY_LENGTH
 
     def continues(self, part: TableStep) -> bool:
-        """Tell whether this step will leave ``behind`` unchanged and can keep the history."""
+        """Tell whether the coming step needs no change in how this table's missed steps are kept.
+
+        That is so if ``behind`` (whether any row has missed a step) will stay as it is, and the
+        history of missed steps need not be restarted. The caller then need not hold back Ctrl-C.
+        """
         if self._is_dense(part):
             return not self.behind
         return self._history_fits(part) and (self.behind or not self._settings)
 
     def prepare(self, part: TableStep) -> tuple[StateView, Setting]:
-        """Get ready for a step, and return the state and the setting that the engine is to use."""
+        """Get the table ready for a step, and return the state and setting for the engine to use.
+
+        If the step is dense, or cannot be appended to the history of missed steps, every row is
+        caught up first. For a step that leaves rows behind, the returned state includes that
+        history, and the returned setting appends to it. Otherwise they are those in ``part``.
+        """
         weight, state, setting, by_rows = part
         self.dense, self._stepping = self._is_dense(part), None
         if self.dense or not self._history_fits(part):
@@ -153,7 +169,11 @@ class Deferral:
         return {**state, **self._history_state}, self._settings[0]
 
     def stepped(self, state: StateView) -> None:
-        """Record the state after a step, whether or not that step has succeeded."""
+        """After a step, work out whether any of the table's rows are now behind.
+
+        If so, keep the arrays of ``state``, the table's optimizer state, to catch them up later.
+        Call this even if the step failed.
+        """
         if self._stepping is not None:  # A signal's handler may have caught the table up meanwhile.
             self._weight, self._steps, self._stepping = self._stepping, self._steps or 1, None
         slots = (
@@ -179,7 +199,12 @@ class Deferral:
             )
 
     def _start(self, weight: Array, setting: Setting, *, by_row: bool) -> None:
-        """Plan the deferred step and its catch-ups, and allocate an empty history."""
+        """Make the plans for a deferred step and its catch-ups, and an empty history of steps.
+
+        ``setting`` is that of the ordinary, dense step. ``by_row`` is True if the state tracks, for
+        each row, how far its ``ema_decay`` average lags. A rule under which a zero gradient changes
+        nothing needs neither plans nor a history.
+        """
         check_deferrable(setting, self.label, weight)
         dense, self._settings = setting.for_ndim(weight.ndim), []
         if dense.plan.program.ignores_zeros:
@@ -238,7 +263,11 @@ class Deferral:
         engine.expect_replanning()
 
     def describe(self, why_dense: str) -> str:
-        """Say for ``explain`` what deferring does for this table."""
+        """Return a line for ``sw.explain`` that says how this deferred table's rows catch up.
+
+        If the last step updated every row, the line says that instead, and gives ``why_dense`` as
+        the reason.
+        """
         plan = self._settings[0].plan.program.catch_up if self._settings else None
         if self.dense:
             return f"{self.label} is deferred, but its last step was dense: {why_dense}"

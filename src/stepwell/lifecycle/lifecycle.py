@@ -108,7 +108,11 @@ class Lifecycle(Generic[P]):
                 update(*arguments)
 
     def _start_stepping(self) -> None:
-        """Stop refreshing new slots from the weights, since a step is about to use them."""
+        """Stop copying the weights into new slots, since a step is about to use those slots.
+
+        Some slots start as a copy of the weights. From ``reset``, ``replace`` or ``share_memory``
+        until the next step, they are copied again if the user changes the weights.
+        """
         self.restarted.clear()
         if self.sharing:
             self.sharing.note_start()
@@ -139,7 +143,11 @@ class Lifecycle(Generic[P]):
         return Averaged(self.params, self.access, lambda: self.settled(Op.AVERAGE))
 
     def reset(self, key: Hashable, rows: object) -> None:
-        """Restart a parameter's state from its present weights, in some rows or in all."""
+        """Reset a parameter's optimizer state, as if training began from its present weights.
+
+        ``key`` is the tensor in torch, and the parameter's name or position in an array optimizer.
+        ``rows`` holds the row numbers or the mask of the rows to reset, or is ``None`` for all.
+        """
         with self.settled(Op.RESET), uninterrupted():
             position = self.params.positions(key)[0]
             param, restarted_rows = resizing.reset(self.params, self.tables, position, rows)
@@ -147,7 +155,12 @@ class Lifecycle(Generic[P]):
             self.access.overwrites.accept(self.params.framework, param.array, param.array)
 
     def replace(self, key: Hashable, new: Array, rows: object) -> None:
-        """Replace a parameter by an array with another number of rows, keeping the rows' state."""
+        """Replace the parameter ``key`` by ``new``, whose number of rows may differ.
+
+        ``rows`` gives, for each new row, the old row whose optimizer state it gets, or -1 for fresh
+        state. It may also be a mask of the old rows to keep. With ``None``, the leading rows keep
+        their state.
+        """
         with self.settled(Op.REPLACE), uninterrupted():
             positions = self.params.positions(key)
             old, sources = resizing.replace(self.params, self.tables, positions, new, rows)
@@ -174,7 +187,10 @@ class Lifecycle(Generic[P]):
         return self.engine.skipped_steps if self.engine else 0
 
     def norms(self) -> list[Norms]:
-        """Return each parameter's norms in the last step, in the parameters' order."""
+        """Return each parameter's gradient, update and weight norms from the last step, in order.
+
+        Raises ``AttributeError`` unless the option ``monitor`` is set.
+        """
         with self.settled(Op.INSPECT):
             params = self.params.all()
             if not any(param.setting.plan.guards.monitor for param in params):

@@ -52,7 +52,11 @@ def _with_modes(params: Params) -> list[Param]:
 
 @contextmanager
 def training(params: Params, overwrites: Overwrites) -> Iterator[None]:
-    """Wrap a step: raise an error in eval mode, and record the weights after the step."""
+    """Wrap a training step with the checks that schedule-free recipes need, if there are any.
+
+    Raises an error if one is in eval mode. After the step, it records the weights' versions and
+    samples in ``overwrites``, so that a later write by other code can be detected.
+    """
     if False in (modes := params.modes()):
         raise RuntimeError(_NOT_TRAINING)
     if not modes:
@@ -146,7 +150,11 @@ def _along(slot: str) -> Rule:
 
 
 def _move(setting: Setting, training: bool) -> Setting:
-    """Return the setting of the update that takes a schedule-free recipe's weights to a mode."""
+    """Return the setting of an update that switches a schedule-free recipe's weights' mode.
+
+    The update adds a multiple of one slot to the weights. It goes to train mode if ``training``,
+    and otherwise to eval mode. ``setting`` is the recipe's own.
+    """
     slot, share = _point_of(setting)
     rate = share(setting.given) * (-1 if training else 1)
     recipe = Recipe(_along(slot), {"lr": rate}, setting.recipe.name)

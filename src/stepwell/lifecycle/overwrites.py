@@ -75,12 +75,19 @@ class Overwrites:
         self._samples, self._between_steps, self._steps = None, None, 0
 
     def note_switch(self, framework: Framework, params: Sequence[Array]) -> None:
-        """Record a ``train()`` or ``eval()``. Writes right after it are not taken as routine."""
+        """Record that ``train()`` or ``eval()`` has just written the weights ``params``.
+
+        This also restarts the count of steps, so that the sampling for writes which the training
+        loop makes routinely, such as clamping, leaves out the gap before the next step.
+        """
         self.note_own_write(framework, params)
         self._steps = 0
 
     def note_foreign(self, params: Sequence[Array]) -> None:
-        """Mark all of these weights as overwritten by other code."""
+        """Mark the weights ``params`` as overwritten by code other than the optimizer.
+
+        They then no longer match the schedule-free state, so ``eval()`` can refuse to move them.
+        """
         self._params, self._versions, self._samples = params, [self] * len(params), None
 
     def before_step(self, framework: Framework) -> None:
@@ -95,7 +102,11 @@ class Overwrites:
         self._samples, self._resampled = framework.sample(params), {}
 
     def accept(self, framework: Framework, old: Array, new: Array) -> None:
-        """Treat the present values of ``new``, which is or replaces ``old``, as not overwritten."""
+        """Record a weight's present values as the optimizer's own, not a write by other code.
+
+        Call this once the state has been made to match the weight, as by ``reset``. After
+        ``replace``, ``new`` is watched in place of ``old``. Otherwise pass the same array twice.
+        """
         self._params = [new if param is old else param for param in self._params]
         for i, param in enumerate(self._params):
             if self._versions and param is new:
@@ -103,7 +114,11 @@ class Overwrites:
         self.resample(framework, new)
 
     def resample(self, framework: Framework, param: Array) -> None:
-        """Sample a weight again, after the optimizer wrote it without changing its version."""
+        """Copy a few elements of ``param`` again, as the baseline for detecting others' writes.
+
+        Call this after the optimizer itself changed the weight without raising its version counter,
+        as catching up a deferred table does.
+        """
         if self._samples:
             self._resampled = self._resampled | {id(param): framework.sample([param])}
 
@@ -144,7 +159,12 @@ class Overwrites:
         return overlook
 
     def export(self, framework: Framework, params: Sequence[Array]) -> dict[str, object] | None:
-        """Return what a copy of the optimizer must know, by the position of each parameter."""
+        """Return what a copy of the optimizer needs to go on detecting overwritten weights.
+
+        That is the fingerprints of the weights after each ``eval()``, a loaded checkpoint's
+        unchecked projections (see ``projections.py``), and which weights other code has written.
+        Parameters are given by position in ``params``. Returns ``None`` if all three are empty.
+        """
         written, keys = self.written(framework), list(enumerate(map(id, params)))
         if not (written or self.projections or self.averages):
             return None

@@ -48,10 +48,17 @@ class Params(Protocol):
         """List only the parameters' arrays, which is cheaper than :meth:`all`."""
 
     def positions(self, key: Hashable) -> list[int]:
-        """Return a parameter's positions, or raise an error. torch allows duplicate parameters."""
+        """Return the indices in :meth:`all` of the parameter ``key``, or raise if it is unknown.
+
+        ``key`` is the tensor in torch, and the parameter's name or position in an array optimizer.
+        There can be several indices, since torch lets a parameter be listed twice.
+        """
 
     def local(self, array: Array) -> Array:
-        """Return this process's part of a parameter or a slot, without catching a table up."""
+        """Return this process's shard of a parameter or a slot, or all of it if it is unsharded.
+
+        Reading the result does not catch up a deferred table's rows.
+        """
 
     def to_host(self, rows: object) -> object:
         """Convert row numbers that a user gave to a form that NumPy can read."""
@@ -60,13 +67,19 @@ class Params(Protocol):
         """Store new arrays in a parameter's state. A value of ``None`` removes its key."""
 
     def check_whole(self, position: int, action: str) -> None:
-        """Raise an error if this process has only a shard, since ``action`` needs all rows."""
+        """Raise an error if this process holds only a shard of the parameter at ``position``.
+
+        ``action`` names the operation that needs all the rows, for the error message.
+        """
 
     def check_replacement(self, position: int, new: Array) -> None:
         """Raise an error if this front end cannot use ``new`` in the parameter's place."""
 
     def put(self, positions: Sequence[int], new: Array, state: State) -> None:
-        """Put an array and its state in a parameter's place. This must not fail."""
+        """Replace the parameter at ``positions`` by ``new``, with the optimizer state ``state``.
+
+        This is the last stage of ``replace``, after every check, and must not fail.
+        """
 
     def modes(self) -> set[bool]:
         """Return the ``train_mode`` values of the schedule-free recipes, if there are any."""
@@ -81,10 +94,17 @@ class Params(Protocol):
         """Run an update that is not a training step, such as a switch between the two modes."""
 
     def other_ranks_arrays(self) -> Sequence[Array]:
-        """List the model's parameters that :meth:`after_weights_change` may overwrite."""
+        """List the parameters that other ranks may overwrite in :meth:`after_weights_change`.
+
+        Under ``ZeroRedundancyOptimizer`` those are all of its parameters. Otherwise there are none.
+        """
 
     def check_reaches_model(self, arrays: Sequence[Array], action: str) -> None:
-        """Raise an error if the arrays are a wrapper's copies, which the model does not read."""
+        """Raise an error if writing the parameters ``arrays`` would not change the model.
+
+        That happens when a training wrapper has given the optimizer its own copies of the weights.
+        ``action`` names the operation that wants to write them, for the error message.
+        """
 
     def before_weights_change(self, arrays: Sequence[Array]) -> None:
         """Make the model drop its copies of these weights, such as those that FSDP2 gathers."""

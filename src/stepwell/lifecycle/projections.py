@@ -17,7 +17,11 @@ PROJECTION = "weight:projection"
 
 
 class Projection(NamedTuple):
-    """A parameter's weights, and the slot along which a switch of modes moves them."""
+    """A schedule-free parameter's weights, and the slot along which ``eval()`` moves them.
+
+    ``direction`` is that slot. Checkpoints save its dot product with the weights, ``value()``,
+    which later shows whether the loaded weights are those of train mode or of eval mode.
+    """
 
     framework: Framework
     weights: Array
@@ -27,7 +31,10 @@ class Projection(NamedTuple):
         return self._dot(self.weights)
 
     def squared_length(self) -> float:
-        """Return how much the value changes when the weights move by the whole slot."""
+        """Return the dot product of the slot ``direction`` with itself.
+
+        Adding ``c * direction`` to the weights changes :meth:`value` by ``c`` times this number.
+        """
         return self._dot(self.direction)
 
     def _dot(self, array: Array) -> float:
@@ -43,10 +50,11 @@ class Projection(NamedTuple):
 def projection_of(
     framework: Framework, rule: Rule, weights: Array, state: StateView | None
 ) -> Projection | None:
-    """Return a parameter's projection, or ``None`` if it cannot have one.
+    """Return the ``Projection`` that tells if a parameter's weights are in train or eval mode.
 
-    The rule must be schedule-free, and the weights and the slot must be plain arrays with the same
-    shape and device.
+    It pairs ``weights`` with the slot of ``state`` along which a switch of modes moves them.
+    Returns ``None`` unless the rule is schedule-free, and the weights and that slot are plain
+    arrays with the same shape and device.
     """
     direction = (state or {}).get(rule.evaluation.slot) if rule.evaluation else None
     if direction is None:
@@ -59,6 +67,10 @@ def projection_of(
 
 
 def with_projection(framework: Framework, rule: Rule, weights: Array, state: State) -> State:
-    """Return a parameter's state, with its projection added if a checkpoint needs one."""
+    """Return a parameter's state for a checkpoint, with a projection if it is schedule-free.
+
+    The projection is the dot product of the weights with one slot. After a load, it shows whether
+    the weights were saved in train mode or in eval mode. ``state`` is not changed.
+    """
     projection = projection_of(framework, rule, weights, state)
     return state if projection is None else {**state, PROJECTION: projection.value()}

@@ -18,7 +18,10 @@ from stepwell.types import Array
 
 
 def restart_of(params: Params, param: Param) -> Restart:
-    """Return the object that edits this process's part of a parameter's state."""
+    """Return a ``Restart``, which resets or rearranges rows of ``param``'s optimizer state.
+
+    For a sharded parameter, it covers only this process's shard.
+    """
     framework, weights = params.framework, params.local(param.array)
     builder = StateBuilder(
         framework, param.label, weights, describe(framework, weights, param.label)
@@ -37,7 +40,12 @@ def beside(params: Params, param: Param, rows: np.ndarray) -> Array:
 def reset(
     params: Params, tables: DeferredTables, position: int, rows: object
 ) -> tuple[Param, np.ndarray | None]:
-    """Reset the state of some rows, or all for ``None``. Return the parameter and those rows."""
+    """Reset the optimizer state of the parameter at ``position`` to its starting values.
+
+    ``rows`` holds the row numbers or the mask of the rows to reset, or is ``None`` for all. If the
+    parameter is one of the deferred ``tables``, those rows are caught up first. Returns the
+    parameter, and the rows as an int64 vector or ``None``.
+    """
     param, checked = params.all()[position], None
     if rows is not None:
         params.check_whole(position, "reset with rows")
@@ -52,9 +60,10 @@ def reset(
 def replace(
     params: Params, tables: DeferredTables, positions: Sequence[int], new: Array, rows: object
 ) -> tuple[Param, np.ndarray]:
-    """Put an array in a parameter's place.
+    """Replace the parameter at ``positions`` by ``new``, and carry over its rows' state.
 
-    Returns the old parameter, and for each new row the old one that it continues, or ``FRESH``.
+    ``rows`` is as for ``Optimizer.replace``. Returns the old parameter, and a vector that gives,
+    for each row of ``new``, the old row whose state it got, or ``FRESH`` (-1) if it starts afresh.
     """
     param, framework = params.all()[positions[0]], params.framework
     old, label, rows = param.array, param.label, params.to_host(rows)

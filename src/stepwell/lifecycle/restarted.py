@@ -22,7 +22,12 @@ _UNKNOWN = "unknown"  # Equal to no fingerprint.
 
 @dataclass
 class _Rows:
-    """Some restarted rows of one parameter, or all for ``None``, and their weights' fingerprint."""
+    """Rows of one parameter that ``reset`` or ``replace`` gave fresh state since the last step.
+
+    ``position`` is the parameter's index, and ``rows`` is ``None`` for all its rows.
+    ``fingerprint`` is a hash of the weights in those rows, which shows whether the user has written
+    them since.
+    """
 
     position: int
     rows: np.ndarray | None
@@ -30,7 +35,11 @@ class _Rows:
 
 
 class Restarted:
-    """The restarts that one optimizer has had since its last step."""
+    """The rows that ``reset`` or ``replace`` gave fresh state since the optimizer's last step.
+
+    If the user writes new weights into those rows before the next step, the slots that start as a
+    copy of the weights are copied again.
+    """
 
     def __init__(self, params: Params, overwrites: Overwrites) -> None:
         self._params, self._overwrites, self._pending = params, overwrites, list[_Rows]()
@@ -39,14 +48,25 @@ class Restarted:
         self._pending = []
 
     def add(self, position: int, param: Param, rows: np.ndarray | None) -> None:
-        """Record a restart, if a later write to its rows would require an update of the state."""
+        """Start watching the weights of ``rows`` (``None`` for all), which just got fresh state.
+
+        ``position`` is the index of ``param`` in the optimizer. Nothing is recorded unless a later
+        write to those weights would matter: a slot starts as a copy of them, or the recipe is
+        schedule-free.
+        """
         slots = param.setting.for_ndim(param.array.ndim).plan.slots.values()
         matters = any(slot.from_weight for slot in slots) or has_modes(param.setting.recipe)
         if matters and (rows is None or len(rows)):
             self._pending.append(_Rows(position, rows, self._fingerprint(param, rows)))
 
     def renumber(self, position: int, param: Param, sources: np.ndarray) -> None:
-        """Renumber the rows after ``replace``. ``sources`` has each old number, or ``FRESH``."""
+        """Update the record of rows with fresh state, after ``replace`` has rearranged a parameter.
+
+        ``param`` is the replacement, at index ``position`` in the optimizer. ``sources[i]`` is the
+        old row whose state the new row ``i`` got, or ``FRESH`` (-1) if it got fresh state. Rows
+        that were recorded since the last step take their new numbers, or are forgotten if they were
+        removed. The ``FRESH`` rows are added to the record.
+        """
         for one in [one for one in self._pending if one.position == position]:
             one.fingerprint = _UNKNOWN  # The replacement may have other values in these rows.
             if one.rows is not None:
@@ -55,7 +75,10 @@ class Restarted:
         self.add(position, param, np.flatnonzero(sources == FRESH))
 
     def export(self) -> list[tuple[int, np.ndarray | None, Hashable]]:
-        """Return the restarts as plain values, for a copy of the optimizer to :meth:`restore`."""
+        """Return the record of rows with fresh state, for an optimizer's copy to :meth:`restore`.
+
+        Each item holds a parameter's index, its rows (``None`` for all), and their weights' hash.
+        """
         return [(one.position, one.rows, one.fingerprint) for one in self._pending]
 
     def restore(self, exported: Iterable[tuple[int, np.ndarray | None, Hashable]]) -> None:

@@ -34,7 +34,11 @@ FRESH = -1  # In a list of source rows, marks a new row that starts with fresh s
 def read_rows(
     label: str, rows: object, height: int | None, *, or_fresh: bool = False
 ) -> np.ndarray:
-    """Check row numbers of any integer type, or a mask, and return them as an int64 vector."""
+    """Validate row numbers or a boolean mask, and return the row numbers as an int64 vector.
+
+    ``height`` is the parameter's number of rows, or ``None`` if unknown, and ``label`` is its name
+    in errors. With ``or_fresh``, ``FRESH`` (-1), which asks for fresh state, is allowed too.
+    """
     ids, name = np.asarray(rows), f"rows, for {label},"
     if ids.dtype == bool:
         if ids.shape != (len(ids.flat) if height is None else height,):
@@ -66,7 +70,11 @@ def first_step_slots(plan: Plan) -> list[str]:
 
 
 class Restart:
-    """Resets or moves rows of one parameter's state. ``builder`` holds the new weights."""
+    """Resets or rearranges rows of one parameter's optimizer state, for ``reset`` and ``replace``.
+
+    ``builder`` makes new slots for the parameter. For ``replace``, it holds the replacement array,
+    while ``state`` is still the old parameter's.
+    """
 
     def __init__(self, builder: StateBuilder, setting: Setting, state: StateView) -> None:
         self._builder, self._framework, self._state = builder, builder.framework, state
@@ -83,11 +91,18 @@ class Restart:
         return spec.follows_shards and 0 in spec.level.axes
 
     def _across_rows(self, name: str) -> bool:
-        """Tell whether a slot is 8-bit with blocks that span rows, as in a 1-D parameter."""
+        """Tell whether the slot ``name`` is stored in 8 bits, with several rows sharing one scale.
+
+        That is so in a 1-D parameter. Changing some rows then means encoding the whole slot again.
+        """
         return len(self._shape) < 2 and encoding_of(self._state, name) is not None
 
     def _mixes_rows(self) -> bool:
-        """Tell whether any slot's shape depends on the number of rows, so rows cannot be split."""
+        """Tell whether a slot combines all the rows, as a matrix of rows by rows does.
+
+        Such a slot's shape depends on the number of rows, but it cannot be edited row by row. So
+        all the rule's state has to be reset instead.
+        """
         heights = (self._shape[0], self._shape[0] + 1, 2 * self._shape[0] + 1024)
         for name in self._slots:
             if isinstance((spec := self._builder.spec(self._setting, name)).level, Shaped):
@@ -119,9 +134,11 @@ class Restart:
                 raise ValueError(f"{what} has shape {found.shape}, expected {spec.shape(shape)}")
 
     def reset(self, rows: np.ndarray | None) -> Changes:
-        """Write starting values into the slots in place, all or none.
+        """Write starting values into ``rows`` of the slots (``None`` for all rows), in place.
 
-        Returns the state keys that the caller must still set or remove.
+        After an error, nothing has been written. Returns the changes that cannot be made in place,
+        for the caller to apply: each maps a state key to its new value, or to ``None`` to remove
+        it.
         """
         if rows is not None:
             self._check(self._shape[0])
@@ -160,7 +177,10 @@ class Restart:
         return changes
 
     def follow_weights(self, rows: np.ndarray | None = None) -> None:
-        """Copy the present weights into the slots that start as a copy, in some or all rows."""
+        """Copy the present weights into each slot whose starting value is the weights.
+
+        The ``ema_decay`` average is such a slot. Only ``rows`` are copied, or all for ``None``.
+        """
         names = [name for name, slot in self._slots.items() if slot.from_weight]
         with self._computing():
             index = ... if rows is None else self._beside(rows)

@@ -48,19 +48,31 @@ class DeferredTable:
                 self.access.overwrites.resample(self.deferral.framework, self.array)
 
     def before_step(self, step: Step, index: int) -> TableStep:
-        """Return this table's inputs to a step. May replace its array and gradient in ``step``."""
+        """Return this table's weight, state and setting for the coming ``step``.
+
+        ``index`` is the table's position in the lists of ``step``. A subclass may replace the
+        parameter and the gradient at that position with the arrays that the engine is to use.
+        """
         raise NotImplementedError
 
     def after_step(self, states: States) -> None:
-        """Pass the state after a step to the deferral. This is called even if the step failed."""
+        """Pass this table's optimizer state to ``Deferral.stepped``, even after a failed step.
+
+        ``states`` maps each parameter of a torch optimizer to its state. The array front end passes
+        an empty mapping, since its tables hold their state.
+        """
         raise NotImplementedError
 
     def before_replacement(self, new: Array) -> None:
-        """Catch the table up for ``replace``, or refuse to defer the new array in its place."""
+        """Prepare for ``replace`` to put the array ``new`` in this deferred table's place.
+
+        Afterwards no row may be behind. A subclass catches the rows up, or raises an error if the
+        replacement cannot go ahead.
+        """
         raise NotImplementedError
 
     def move_to(self, new: Array) -> None:
-        """Defer the array that has replaced this one."""
+        """Make ``new`` the deferred array, after ``replace`` has put it in the old one's place."""
         self.array = new
 
     def release(self) -> None:
@@ -68,7 +80,11 @@ class DeferredTable:
         self.catch_up()
 
     def note_reader(self, reader: str | None) -> None:
-        """Record a step's ``reader``, and warn if readers force many dense steps in a row."""
+        """Record, before a step, whether something could read the table without catching it up.
+
+        ``reader`` describes that thing, such as a view, or is ``None``. A reader forces the step to
+        update every row, so this warns when many steps in a row have had one.
+        """
         self._read_whole_before_step = self._read_whole_since_step
         self._read_whole_since_step, self.reader = False, reader
         self._steps_with_reader = self._steps_with_reader + 1 if reader else 0
@@ -80,7 +96,7 @@ class DeferredTable:
             )
 
     def describe(self) -> str:
-        """Say for ``explain`` what deferring does for this table."""
+        """Return a line for ``sw.explain``: how the rows catch up, or why all were updated."""
         text = self.deferral.describe(self.reader or self.why_dense)
         if self._read_whole_before_step and not self.deferral.dense:
             text += (

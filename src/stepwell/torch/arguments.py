@@ -27,7 +27,10 @@ class DropInOptions(Options, total=False):
 
 
 class TorchOptions(DropInOptions, total=False):
-    """The options of a class that torch lacks, with the three that torch's own classes take."""
+    """The keyword options of stepwell's optimizers that ``torch.optim`` lacks, such as Lion.
+
+    It adds ``foreach``, ``fused`` and ``capturable``, which torch's own classes take as arguments.
+    """
 
     foreach: bool | None
     fused: bool | None

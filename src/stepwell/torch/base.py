@@ -124,12 +124,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _restore_state(
         self, setting: Setting, name: str, param: Tensor, saved: StateView, group: Group
     ) -> State:
-        """Return the state that loading will install, given the group that it was saved in."""
+        """Validate one parameter's ``saved`` state, and return what ``load_state_dict`` installs.
+
+        ``name`` is the parameter's label in errors. ``group`` is the parameter group that the state
+        was saved in.
+        """
         vet = loading.vet_shard if shards.is_dtensor(param) else loading.vet
         return vet(setting, name, param, saved, group, self._counted)
 
     def _take_options(self, options: GroupView) -> None:
-        """Finish construction with the keyword options. Only those given appear in the groups."""
+        """Finish construction: validate and store the keyword ``options``, such as ``clip_norm``.
+
+        Options that the user did not pass are not added to ``defaults`` or the parameter groups.
+        """
         params = self._lifecycle.params
         chosen = {name: options[name] for name in IMPLEMENTATIONS if name in options}
         if chosen.get("fused") and chosen.get("foreach"):
@@ -305,7 +312,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @overridable
     def grad_norm(self) -> float | None:
-        """The last gradients' norm before clipping, with ``clip_norm`` or ``skip_nonfinite``."""
+        """The 2-norm of the last step's gradients taken together, before clipping.
+
+        It is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` had it measured.
+        """
         return self._lifecycle.grad_norm
 
     @overridable

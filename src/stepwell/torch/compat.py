@@ -58,7 +58,7 @@ def scale_of(scaler: object) -> Tensor | None:
 
 
 def foreach(name: str) -> Callable[..., Any]:
-    """Return one of torch's ops on lists of tensors."""
+    """Return ``torch._foreach_<name>``, which applies an op to each tensor of a list."""
     function: Callable[..., Any] = getattr(torch, f"_foreach_{name}")
     return function
 
@@ -77,7 +77,11 @@ def is_observed() -> bool:
 
 
 def is_tracing_real(tensors: Sequence[Tensor]) -> bool:
-    """Tell whether ops are being recorded or faked, though not all of these tensors are fake."""
+    """Tell whether a tracer or ``FakeTensorMode`` is active while any of ``tensors`` is real.
+
+    A real tensor is one that is not a ``FakeTensor``. The tracers are ``torch.jit.trace`` and
+    ``make_fx``.
+    """
     from torch._subclasses.fake_tensor import is_fake  # noqa: PLC0415
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # noqa: PLC0415
 
@@ -164,7 +168,10 @@ def _dispatch_keys(tensor: Tensor) -> int:
 
 @functools.cache
 def _dispatch_keys_offset() -> int | None:
-    """Find a tensor's dispatch keys in its C++ object, by comparing with what torch reports."""
+    """Return the byte offset of the dispatch key set in a C++ ``TensorImpl``, or ``None``.
+
+    It is found by searching a few tensors' memory for the keys that torch reports for them.
+    """
     with outside_tracers(), torch.inference_mode(False):
         plain = torch.empty(1, device="cpu")
         samples = plain, torch.empty(1, device="meta"), plain._neg_view()
@@ -232,7 +239,11 @@ def _pointers(tensor: Tensor) -> tuple[int, int]:
 
 @functools.cache
 def _knows_layout() -> bool:
-    """Check the offsets in ``_pointers``: a view shares its base's storage and version counter."""
+    """Tell whether ``_pointers`` reads the right fields of this torch's C++ ``TensorImpl``.
+
+    The test is that a view gives the same storage and version counter addresses as its base, and
+    that an unrelated tensor has another counter.
+    """
     with torch.inference_mode(False):
         base, other = (torch.empty(1, device="cpu") for _ in range(2))
         ours, views, others = map(_pointers, (base, base[:], other))
@@ -252,10 +263,11 @@ def _metadata(tensor: Tensor, offset: int) -> list[int]:
 @functools.cache
 @torch.inference_mode(False)
 def metadata_offset() -> int:
-    """Find the byte offset at which a Python tensor points to its C++ object.
+    """Return the byte offset of the ``TensorImpl`` pointer in a tensor's Python object.
 
-    Returns 0 unless every kind of metadata change that is tried here shows in the words that
-    ``_metadata`` reads through that pointer.
+    Native code follows that pointer to see cheaply whether a tensor's shape, strides, dtype or
+    storage has changed. Each such change is tried here. If one does not show in the memory that
+    ``_metadata`` reads, or the pointer is not found, the result is 0, which means unusable.
     """
     changes: list[Callable[[Tensor], object]] = [
         lambda x: x.transpose_(-1, -2),

@@ -68,7 +68,10 @@ class DropIn(FusedOptimizer):
                 _hide_from_registries(cls)
 
     def _construct(self, arguments: GroupView) -> None:
-        """Pass a constructor's ``locals()`` on to torch's."""
+        """Call the ``torch.optim`` class's constructor, and then apply stepwell's own options.
+
+        ``arguments`` is the ``locals()`` of the subclass's ``__init__``.
+        """
         passed = {k: v for k, v in arguments.items() if k not in ("self", "options")}
         passed |= plain_values(passed, self._recipe.hyperparams)
         for name, value in passed.items():

@@ -57,7 +57,10 @@ class GroupSettings:
         self.options = leading([setting.values for setting in of_groups])
 
     def find(self, index: int) -> tuple[int, int]:
-        """Return a parameter's group number, and its position in that group."""
+        """Return a parameter's group number, and its position in that group.
+
+        ``index`` counts through the parameters of all the groups, in order.
+        """
         number = bisect_right(self._starts, index) - 1
         return number, index - self._starts[number]
 

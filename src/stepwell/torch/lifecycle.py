@@ -68,7 +68,11 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         return Update(params.reference(), groups, stepper, params.arrays(), groups.settings)
 
     def _next_update(self) -> Update:
-        """Prepare a step of all parameters. If a group is invalid, the other ranks fail too."""
+        """Read the parameter groups, and return the ``Update`` that will step all parameters.
+
+        If a group is invalid, the other ranks are told before the error is raised, so that they
+        fail too instead of waiting for this one.
+        """
         params = self.params
         if self.sharing:
             self.sharing.check_covers(params.reference().param_groups, params.reference().state)
@@ -128,7 +132,10 @@ class TorchLifecycle(Lifecycle[TorchParams]):
             defer_weights(tables, self.params, self.tables, self.access)
 
     def _starting_state(self, run: Run) -> dict[Tensor, State]:
-        """Return the state that the next step would start from, without taking that step."""
+        """Return each parameter's state as the next step would start from it, without stepping.
+
+        ``run`` is the optimizer's ``_run`` method, in which a subclass may create state of its own.
+        """
         stepper = Stepper(None, counted=self.counted, state_only=True)
         return starting_state(self._update_of_all(stepper), run)
 

@@ -10,7 +10,11 @@ import torch
 
 
 class WithManifest(float):
-    """A hyperparameter's value, with a list of the state and options that its group saved."""
+    """A float hyperparameter that also carries a list of what its parameter group saved.
+
+    That list, ``manifest``, names the state keys and options. It lets a load detect any that
+    ``torch.distributed.checkpoint`` has silently dropped.
+    """
 
     manifest: dict[str, Any]
 

@@ -113,7 +113,7 @@ class MuonAdamW(FusedOptimizer):
         self._take_options(options)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group, divided by role as the constructor's groups are."""
+        """Add parameters, divided into Muon groups and AdamW groups as the constructor does."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         if (inner := self._lifecycle.params.reference()) is not self:  # A wrapper lacks `_roles`.
@@ -169,7 +169,10 @@ class MuonAdamW(FusedOptimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as torch does, and adopt the checkpoint's groups and roles if they differ."""
+        """Load as torch does, but first regroup the parameters if the checkpoint's groups differ.
+
+        Each parameter then gets Muon or AdamW as it did in the run that was saved.
+        """
         lifecycle = self._lifecycle
         if (inner := lifecycle.params.reference()) is not self:
             inner.load_state_dict(state_dict)
@@ -252,6 +255,9 @@ def _with_names(group: Group, number: int) -> Group:
 
 
 def _is_one_of_several_parts(settings: Iterable[GroupView]) -> bool:
-    """Tell whether ``model_parallel`` says that other ranks hold other parts of the model."""
+    """Tell whether other ranks hold other parts of the model, such as pipeline stages.
+
+    That is so if any dict in ``settings`` has a ``model_parallel`` other than ``None`` or False.
+    """
     given = (values.get("model_parallel") for values in settings)
     return any(ranks is not None and ranks is not False for ranks in given)

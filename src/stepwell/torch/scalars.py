@@ -32,7 +32,11 @@ def _in_scalar_type(slot: Tensor, param: Tensor) -> Tensor:
 
 
 class WithScalars(FusedOptimizer):
-    """Creates the slots in ``_scalars`` itself, since the engine would make them float64."""
+    """A base for optimizers with scalar slots, such as NAdam's ``mu_product``.
+
+    A subclass names those slots in ``_scalars``. They are created here, in the dtype that torch
+    gives them, since the engine would make them float64.
+    """
 
     _scalars: ClassVar[tuple[str, ...]]
 

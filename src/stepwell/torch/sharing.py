@@ -73,7 +73,11 @@ def check_shareable(label: str, param: Tensor, setting: Setting, live: StateView
 
 
 def shared(label: str, param: Tensor, state: State, *, counts: bool) -> State:
-    """Move a state to shared memory, first adding every array that a later step could need."""
+    """Move one parameter's optimizer state to shared memory, and return it.
+
+    Any array that a later step could need is added first, since it could not be shared afterwards.
+    The step count is shared only with ``counts``. ``label`` names the parameter in errors.
+    """
     # Any process may later get a sparse gradient, and then needs per-row timestamps for the weight
     # average. A vector with 8-bit state cannot use them, since its blocks span rows.
     is_encoded_vector = len(TORCH.describe(param).shape) == 1 and has_encoded_slot(state)

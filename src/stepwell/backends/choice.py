@@ -17,7 +17,10 @@ _FALLBACK: BackendName = "interpret"
 
 @functools.cache
 def _foreach(framework: Framework) -> Backend | None:
-    """Return the framework's foreach back end, if it has one. That keeps no state."""
+    """Return the framework's foreach back end, or ``None`` if the framework supplies none.
+
+    The back end keeps no state, so all optimizers share the cached instance.
+    """
     return framework.foreach() if isinstance(framework, SuppliesForeach) else None
 
 
@@ -53,7 +56,15 @@ class Backends:
         return Interpreter()
 
     def route(self, framework: Framework, job: Job, wave: int) -> Job:
-        """Return the job with its wave and its back end set, and the reason for any fallback."""
+        """Choose the back end that will run a job, and return a copy of the job that names it.
+
+        The choice is the one that the user forced, or else the kernels for the parameter's device.
+        If those refuse the job, it falls back to ``foreach`` or the interpreter, and the copy
+        records why. A forced back end that refuses raises ``ValueError``.
+
+        ``wave`` is only stored in the copy. It is the job's turn in the step: jobs that share
+        memory get different numbers, and run in that order.
+        """
         param = job.buffers[PARAM]
         backend = self.forced or ("cuda" if param.on_gpu else "cpu")
         if reason := self._refusal(backend, framework, job):

@@ -69,7 +69,7 @@ def _kernel(program: Program, layout: Layout) -> jit.Address:
 
 
 def _chunk(size: int) -> int:
-    """Return the elements in each task of a dense tensor."""
+    """Return how many elements one thread takes at a time from a dense tensor of this size."""
     return CHUNK * min(max(size // (_FEWEST_TASKS * CHUNK), 1), _MOST_CHUNKS)
 
 
@@ -78,7 +78,10 @@ def _address(words: np.ndarray) -> int:
 
 
 def _along_rows(job: Job, each: Pass) -> list[Partial]:
-    """List a pass's reductions along the first axis. Every task adds to their results."""
+    """List the reductions in the pass ``each`` that reduce over the parameter's first axis.
+
+    Tasks divide the rows between them, so every task contributes to the same results.
+    """
     return [one for one in each.partials if 0 not in job.specs[one.operand].level.axes]
 
 
@@ -220,7 +223,10 @@ class CpuBatch(Compiled):
         self._jobs[:, JobWord.SOURCE] = address + 8 * np.array(self.indices)
 
     def _protect(self, spans: Spans) -> None:
-        """Set the memory that no gradient may overlap."""
+        """Tell the native driver which address ranges the step writes.
+
+        Its checks then fail for a gradient that overlaps any of them.
+        """
         self._spans = spans.pairs
         self._launch[Launch.SPANS], self._launch[Launch.SPAN_COUNT] = (
             _address(self._spans),
@@ -230,9 +236,15 @@ class CpuBatch(Compiled):
     def move(
         self, jobs: np.ndarray, operands: np.ndarray, addresses: np.ndarray, extents: np.ndarray
     ) -> bool:
-        """Take new addresses for all parameters, slots and counts (operand -1).
+        """Point the batch at new addresses for all of its parameters, slots and step counts.
 
-        Returns False if their extents overlap. Only binding can tell whether their elements do.
+        The arguments have an entry for each array: its job's position in the batch, its operand
+        index (-1 for a step count), its address, and the start and end of its memory in bytes from
+        that address.
+
+        Returns False, changing nothing, if an array's memory starts at address 0 or two ranges
+        overlap. The step must then be bound again, which can tell whether they really share
+        elements.
         """
         spans = (addresses[:, None] + extents)[extents[:, 0] < extents[:, 1]]
         spans = spans[spans[:, 0].argsort()]
@@ -269,7 +281,11 @@ class CpuBatch(Compiled):
         self._sources[0], self._launch[_SPAN_COUNT] = addresses[GRAD], 0
 
     def set_rows(self, index: int, gradient: Sparse, ids: int) -> bool:
-        """Give a job the row numbers at the address ``ids``. False if they are too many."""
+        """Give the job at ``index`` in the step its sparse gradient for this step.
+
+        ``ids`` is the address of the gradient's int64 row numbers. Returns False if there are so
+        many that a row number and its position in the list do not fit together in one sort key.
+        """
         table, count = self.tables[index], gradient.entries
         record, reach = table.record, gradient.values.shape[0] * table.row_bytes
         record[_IDS] = ids
@@ -303,7 +319,10 @@ class CpuBatch(Compiled):
             self._launch[Launch.PARTIALS] = _address(self._partials)
 
     def _call(self, mode: int, work: int) -> bool:
-        """Run the driver on as many threads as ``work`` justifies. False if a check fails."""
+        """Run the native driver in a ``Mode``, and return False if one of its checks fails.
+
+        ``work`` estimates the cost in elements, and decides how many threads are used.
+        """
         launch = self._launch
         team, openmp = 1, 0
         if work >= _OPENMP_GRAIN:

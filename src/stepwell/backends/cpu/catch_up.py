@@ -19,7 +19,10 @@ _STEPS_PER_FLUSH = 16
 
 
 def _scaled(value: Val, factor: Val) -> Val:
-    """Multiply by a scalar in float64. A float32 factor's error would add up over many visits."""
+    """Multiply a vector by a float64 scalar, in float64, and round back to the vector's type.
+
+    If the factor were rounded to float32, its error would add up over a row's many catch-ups.
+    """
     product = storage.convert(value, "double") * factor.splat(value.lanes)
     return storage.convert(product, value.element)
 
@@ -60,14 +63,17 @@ class Gap:
                         self._after_loop.value = self._factor(decay, self._stop.value)
 
     def _find_stop(self, life: Life) -> None:
-        """Stop the loop at the first line after which the weight's steps are negligible."""
+        """Write the search for the history line at which the loop over missed steps can stop.
+
+        That is the first line after which the steps move the weight too little to survive rounding.
+        """
         f, start, end = self._function, self._start, self._end
         negligible = self._history.negligible_after(life, start, end, self._arrays.layout.compute)
         with f.when(negligible(end)):
             self._stop.value = start + f.bisect(end - start, lambda n: ~negligible(start + n))
 
     def _factor(self, decay: Decay, start: Val) -> Val:
-        """Return the product of an operand's factors over the steps after a line."""
+        """Return the factor by which an operand decays over all the steps after line ``start``."""
         size, signs = self._history.decay_between(decay, start, self._end)
         product = Variable(size)
         with self._function.when(signs.ne(0)):
@@ -76,7 +82,10 @@ class Gap:
         return product.value
 
     def caught_up(self, values: Mapping[int, Val]) -> dict[int, Val]:
-        """Return some operands' vectors as they are after the missed steps."""
+        """Write the code that takes one vector of the row through the steps that it has missed.
+
+        ``values`` maps operand indices to their stored values. Returns their up-to-date values.
+        """
         f, plan, steps = self._function, self._plan, self._plan.steps_for(values)
         results = {k: Variable(value) for k, value in values.items()}
         with f.when(self.exists):
@@ -93,7 +102,12 @@ class Gap:
         return {k: result.value for k, result in results.items()}
 
     def _is_moving(self, values: Mapping[int, Val]) -> Val:
-        """Return true if the loop must run: some slot that moves the weight is not zero."""
+        """Return a condition that holds if the missed steps must be replayed one by one.
+
+        They need not be if the slots that move the weight, such as momentum, are zero throughout
+        ``values``, since the weight then only decays. A plan that names no such slots always
+        replays.
+        """
         moving = self._function.constant("i1", not self._plan.drivers)
         for k in self._plan.drivers:
             nonzero = values[k].ne(0)

@@ -141,7 +141,11 @@ def _commit(job: Val) -> None:
 
 
 def _extent(job: Val, phase: Val) -> tuple[Val, Val]:
-    """Return how many units a job has in this phase, and how many of them make one task."""
+    """Return how much work a job has in a phase, and how much of it makes one task.
+
+    ``job`` is the address of its record. Both numbers count elements, rows or entries of a sparse
+    gradient, whichever the job's kernel loops over in that phase.
+    """
     entries = phase.eq(MEASURE) & job[JobWord.KEYS].ne(0)
     return (
         entries.select(job[JobWord.ENTRIES], job[JobWord.UNITS]),

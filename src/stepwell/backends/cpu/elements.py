@@ -32,10 +32,11 @@ class _ShortNanBits(KernelBits[Val]):
 
 
 def _has_short_nans(program: Program, layout: Layout) -> bool:
-    """Return True if the low 16 bits of every NaN are zero, so that adding noise cannot carry.
+    """Return True if every NaN that this kernel can compute has zeros in its low 16 bits.
 
-    The NaNs that a CPU creates are like that, and it passes other NaNs on unchanged. So only an
-    input of more than 16 bits can bring in a NaN that needs the test.
+    Stochastic rounding to bfloat16 adds noise to those bits. If they are zero, the sum cannot carry
+    and spoil the NaN, so the kernel need not test for NaNs. A CPU creates only such NaNs, and
+    passes others on unchanged, so only an input of more than 16 bits can bring in another kind.
     """
     narrow = all(one.method != "compensated" for one in layout.formats) and all(
         layout.operands[node.index].dtype in ("bfloat16", "int8")
@@ -99,11 +100,17 @@ class Elements:
             self._woven_counters = self._counters.shuffle(storage.woven_order(arrays.lanes))
 
     def is_woven(self, lanes: int) -> bool:
-        """Return True if vectors with this many lanes are in ``storage.woven_order``."""
+        """Return True if this pass's vectors of ``lanes`` elements hold the even elements first.
+
+        That order, ``storage.woven_order``, makes 16-bit values cheaper to load and store.
+        """
         return self._weaves and lanes == self.arrays.lanes
 
     def noise_counters(self, first_index: Val, lanes: int) -> Val:
-        """Return the ``counter`` of ``noise.draw`` for a vector, given its first index."""
+        """Return for each lane of a vector the integer that ``noise.draw`` hashes to get noise.
+
+        ``first_index`` is the index, in the whole tensor, of the vector's first element.
+        """
         first = noise.spread(first_index.cast("trunc", "i32")).splat(lanes)
         rest = self._woven_counters if self.is_woven(lanes) else self._counters
         return first + rest.shuffle([*range(lanes)])
@@ -167,7 +174,11 @@ class Elements:
     def _scatter_codes(
         self, bases: list[Val], span: Span, size: int, encoded: dict[int, BlockCoder]
     ) -> None:
-        """Store the codes of a partial or strided block, by way of each coder's buffer."""
+        """Store the codes of an encoded block that cannot be written as whole vectors.
+
+        Such a block is shorter than ``size``, or is not contiguous. The codes of each ``encoded``
+        operand go to its coder's buffer first, and are copied from there into the slot.
+        """
         for coder in encoded.values():
             coder.write_codes(size, coder.buffer)
 
@@ -199,9 +210,11 @@ class VectorStorage(OperandStorage[Val]):
         super().__init__(elements.bits, self._arrays.layout.formats, self._arrays.layout.outputs)
 
     def screen(self, values: dict[int, Val]) -> tuple[dict[int, Val], None]:
-        """Put zeros in place of values that cannot be encoded, in a branch that is rarely taken.
+        """Return the encoded slots' new ``values``, with zeros for elements that cannot be encoded.
 
-        If the sum of their squares is finite, all the values can be encoded.
+        If the sum of their squares is finite, all can be encoded, so the kernel rarely takes the
+        branch that clears any. The second result is ``None``: no mask of the kept elements is
+        needed.
         """
         kept = {k: Variable(x) for k, x in values.items()}
         halves = [half for x in values.values() for half in x.halves()]
@@ -253,6 +266,9 @@ class VectorStorage(OperandStorage[Val]):
     def store_encoded(
         self, operand: int, scales: int, encoding: Encoding, value: Val, kept: Val | None
     ) -> None:
-        """Hand the values to the operand's coder. :class:`Elements` finishes the block."""
+        """Buffer one vector of an encoded slot's new values in the slot's ``BlockCoder``.
+
+        :class:`Elements` stores the codes and the scale later, once the whole block is buffered.
+        """
         coder, position = self._elements.coders[operand], self._elements.position.value
         coder.hold(position, value, self.noise(operand), woven=self._woven)

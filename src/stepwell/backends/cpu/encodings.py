@@ -42,11 +42,11 @@ class BlockCoder(ABC):
 
     @abstractmethod
     def allocate(self) -> None:
-        """Reserve the buffer."""
+        """Reserve ``buffer``: the stack memory where a block's new values wait to be encoded."""
 
     @abstractmethod
     def begin_decoding(self, scale: Val) -> None:
-        """Take the block's old scale."""
+        """Prepare to :meth:`decode` a block, given the scale that is stored with its codes."""
 
     @abstractmethod
     def decode(self, codes: Val, *, woven: bool) -> Val:
@@ -62,7 +62,11 @@ class BlockCoder(ABC):
 
     @abstractmethod
     def choose_scale(self, size: int, count: Val, shared_random: Val) -> Val:
-        """Return the block's new scale, once its ``count`` values are all held."""
+        """Return the block's new scale, once :meth:`hold` has buffered all ``count`` new values.
+
+        ``size`` is the block's length with padding. ``shared_random`` is the part of the rounding
+        noise that is the same for all elements.
+        """
 
     @abstractmethod
     def write_codes(self, size: int, target: Val) -> None:
@@ -70,9 +74,9 @@ class BlockCoder(ABC):
 
 
 class GeneralCoder(BlockCoder):
-    """Runs any encoding, by passing the whole block to ``encode`` as one long vector.
+    """Runs any encoding, by passing a whole block to ``Encoding.encode`` as one long vector.
 
-    It is also the ``Blocks`` of that call.
+    It passes itself as that method's ``Blocks`` argument, and so has ``cut`` and ``block_max``.
     """
 
     def allocate(self) -> None:

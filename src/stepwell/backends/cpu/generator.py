@@ -81,7 +81,11 @@ class LlvmGenerator(Generator[Val]):
         return _PRIMITIVES[op](*args)
 
     def add_to_sum(self, reduction: str, total: Val, value: Val) -> Val:
-        """Do what :meth:`accumulate` does for a sum, given a vector that may have fewer lanes."""
+        """Return the float64 vector ``total`` plus ``value``, or its squares for ``sum_squares``.
+
+        Unlike :meth:`accumulate`, this accepts a ``value`` with fewer lanes, and pads it with
+        zeros.
+        """
         wide = self.convert(value, "float64")
         wide = wide.shuffle([min(lane, value.lanes) for lane in range(total.lanes)])
         if reduction == "sum_squares" and value.element == "float":

@@ -28,7 +28,11 @@ from stepwell.plan.program import Pass, Program, Sweep
 
 
 def write_kernel(program: Program, layout: Layout, vector_bytes: int) -> Module:
-    """Return a module whose one function runs any phase of a program."""
+    """Return an LLVM module with one function, ``kernel``, that runs any pass of a program.
+
+    That function's ``phase`` argument is a pass's number, or ``MEASURE``, ``COMMIT`` or ``IDLE``.
+    ``layout`` describes the loops and arrays, and ``vector_bytes`` is the CPU's vector size.
+    """
     module = Module()
     function = module.function("kernel", 6)
     phases = dict(enumerate(program.passes))
@@ -77,7 +81,11 @@ class _PassWriter:
         return Variable(self.function.constant(vector("double", self.arrays.lanes), 0))
 
     def write_commit(self) -> None:
-        """Write the ``commit`` or ``idle`` pass, which stores only scalars."""
+        """Write the code that stores the slots that hold a single number, with no loop.
+
+        The pass is ``program.commit``, which also extends a deferred table's history, or
+        ``program.idle``, which replaces it in a step without a gradient.
+        """
         self.prologue.store_slots(self.one, self.layout.outputs)
         if self.one is self.program.commit:
             self.prologue.record_step(len(self.layout.operands) - 1)
@@ -140,7 +148,11 @@ class _PassWriter:
     def _load_elements(
         self, sweep: Sweep, vectors: VectorStorage, lanes: int, stale: _StaleRow | None
     ) -> dict[int, Val]:
-        """Load one vector of each operand that a sweep needs, caught up if the row is stale."""
+        """Load one vector of each operand that a loop over elements reads, by operand index.
+
+        ``stale`` is given for a deferred table's row. The values are then taken through the steps
+        that the row has missed.
+        """
         if stale:
             operands = loaded_at(self.program, self.one, Level.ELEMENT)
         else:
@@ -154,7 +166,11 @@ class _PassWriter:
     def _write_sweeps(
         self, bases: list[Val], span: tuple[Val, Val] | None, stale: _StaleRow | None = None
     ) -> None:
-        """Write the pass for one row, or for a span of elements if it has no row values."""
+        """Write all of the pass's loops over one row, or over a ``span`` (start, end) of elements.
+
+        ``bases`` holds the address at which the row or tensor starts in each array. A span is given
+        only if the rule has no per-row values. ``stale`` is given for a deferred table's row.
+        """
         known: MutableMapping[int, Val] = ChainMap({}, self.scalars)
 
         def load_row_slot(node: Node) -> Val:
@@ -184,7 +200,11 @@ class _PassWriter:
         sums: Mapping[int, Variable],
         stale: _StaleRow | None,
     ) -> None:
-        """Write a sweep's loop over elements, given the scalars and row values in ``known``."""
+        """Write one of the pass's loops over elements. The last loop also stores the new values.
+
+        ``known`` holds the scalars and per-row values, and ``sums`` the totals to add to, both by
+        node. The other arguments are those of :meth:`_write_sweeps`.
+        """
         nodes, full = self.program.nodes, self.arrays.lanes
         is_last = sweep is self.one.sweeps[-1]
         stores = stored_at(self.program, self.one, Level.ELEMENT) if is_last else {}

@@ -65,9 +65,11 @@ class Arrays:
         ]
 
     def use_task_copy(self, operand: int, task: Val) -> None:
-        """Switch an operand to a task's private copy, which all of the task's rows share.
+        """Make a task accumulate a reduction over the rows in its own copy of the results.
 
-        In the job's record, such an operand's row stride is the distance between copies.
+        ``operand`` is the scratch array for the results, and ``task`` is the task's number. All of
+        the task's rows then use the same address. In the job's record, such an operand's row stride
+        is the distance between copies.
         """
         self.addresses[operand] += task * self.row_strides[operand]
         self.row_strides[operand] = self.function.word(0)

@@ -53,7 +53,10 @@ class Entries:
         return self._arrays.addresses[GRAD] + source.value * row_bytes
 
     def _bases(self, row: Val) -> list[Val]:
-        """Return where a row starts in each array, with the scratch row as the gradient."""
+        """Return the address at which a table's row starts in each of the job's arrays.
+
+        The gradient's is that of this thread's buffer, where the row's entries are summed.
+        """
         bases = self._arrays.row(row)
         bases[GRAD] = self._scratch
         return bases

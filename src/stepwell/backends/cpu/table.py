@@ -102,5 +102,8 @@ def stride_word(layout: Layout, operand: int, axis: int) -> int:
 
 
 def key_word(layout: Layout) -> int:
-    """Return the offset in a job's record of its noise key. The first element's index follows."""
+    """Return the offset in a job's record of the key that seeds its rounding noise.
+
+    The next word holds the index, in the whole tensor, of the job's first element.
+    """
     return stride_word(layout, len(layout.operands) + 1, -1)

@@ -128,7 +128,11 @@ def _library() -> tuple[str, ctypes.CDLL] | None:
 
 @functools.lru_cache(maxsize=1)
 def _loaded(modules_loaded: int) -> Runtime | None:
-    """Look for a runtime. The argument only expires the cache, since an import may add one."""
+    """Return the OpenMP runtime that is loaded in this process, or ``None`` if none is usable.
+
+    ``modules_loaded``, the number of imported modules, only serves as the cache's key. So the
+    search is repeated after an import, which may have loaded a runtime.
+    """
     if (found := _library()) is None:
         return None
     path, library = found
@@ -146,7 +150,11 @@ def runtime() -> Runtime | None:
 
 @functools.cache
 def _stand_in(kmpc: tuple[int, ...]) -> int:
-    """Compile a function like ``GOMP_parallel`` for a runtime that has only the kmpc interface."""
+    """Compile a substitute for ``GOMP_parallel`` for an OpenMP runtime that lacks it.
+
+    ``kmpc`` holds the addresses of the runtime's ``__kmpc_*`` functions that ``write_parallel``
+    takes. Returns the substitute's address.
+    """
     # Imported late, since `python -m stepwell` imports this module even if the compiler is broken.
     from stepwell.backends.cpu.fork_call import write_parallel  # noqa: PLC0415
     from stepwell.backends.llvm import cache  # noqa: PLC0415

@@ -120,7 +120,11 @@ class InterpretedBatch(Batch):
         return Gaps(plan, job.live.arrays[-1], end, view.like, job.compute).caught_up(values)
 
     def _open(self, job: Job, passes: int) -> tuple[View, Evaluation]:
-        """Return a view and an evaluation for a job, given how many passes have already run."""
+        """Prepare to run a job's next pass, given that ``passes`` passes have already run.
+
+        Returns a view of the elements that the step visits, and an evaluator of the rule's graph on
+        them. A deferred table's rows are read as if caught up.
+        """
         program, (rows, gradient) = job.program, self._gradient(job)
         if job.sweeps:
             dense = namespace.full(job.buffers[PARAM].shape, 0, job.compute, gradient)
@@ -151,7 +155,11 @@ def _squares(job: Job, g: Array) -> float:
 
 
 def _note(job: Job, sums: Sequence[int], values: Sequence[Array]) -> None:
-    """Write a job's sums to the shared table, if it has an entry there."""
+    """Write the ``values`` of a job's sums over its tensor, whose graph nodes are ``sums``.
+
+    They go to the table where they are combined with those of other tensors or ranks. Nothing is
+    written if the job uses no such table.
+    """
     if job.sum_entry.sums:
         places = [job.sum_entry.start + job.program.sums.index(i) for i in sums]
         job.sum_entry.sums.on_host()[places] = list(map(float, values))

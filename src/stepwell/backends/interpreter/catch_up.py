@@ -57,11 +57,18 @@ class Gaps:
         return Codec(self._like).flushed(value, self._compute) if operand >= FIRST_SLOT else value
 
     def _sum_from(self, start: Array, column: int) -> Array:
-        """Return for each row the sum of a column's scalar over the steps after its line."""
+        """Return for each row the sum of a recorded scalar over the steps after line ``start``.
+
+        ``column`` is the history's column that holds that scalar's running sum.
+        """
         return self._history[self._end, column] - self._history[start, column]
 
     def _decayed(self, value: Array, decay: Decay, start: Array) -> Array:
-        """Multiply each row by the product of its factors over the steps after its line."""
+        """Return an operand's rows after the decay of all the steps after history line ``start``.
+
+        ``start`` has a line for each row. ``decay`` names the columns that record the decay
+        factors.
+        """
         xp, signs = self._xp, self._sum_from(start, decay.signs)
         factor = xp.exp(self._sum_from(start, decay.logarithm)) * (1 - 2 * (signs % 2))
         factor = xp.where(signs < ZERO_FACTOR, factor, xp.zeros_like(factor))

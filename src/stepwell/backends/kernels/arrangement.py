@@ -34,11 +34,15 @@ class Layout(NamedTuple):
         walk: ``flat`` visits all elements as one range, and ``rows`` goes row by row. The rest are
             for a sparse gradient: ``listed`` visits only its rows, ``sweep`` visits every row of
             the table, and ``tiles`` is a sweep that takes many evenly spaced rows at a time.
-        rank: The number of axes left after merging. If the walk is by rows, those inside a row.
+        rank: The number of axes to loop over, once neighbouring axes that are contiguous in every
+            array are merged. If the walk is by rows, only the axes inside a row count.
         width: The number of elements in a row if that is compiled in, and otherwise 0.
         compute: The type of the arithmetic.
-        operands: The arrays: the program's operands, then any separate outputs and companions.
-        outputs: For each operand of the program, the array that receives its new value.
+        operands: The dtype and stride pattern of each array that the kernel is given. The
+            program's operands come first. Then come any arrays that receive new values when the
+            update is not in place, and any companions, such as an 8-bit slot's scales.
+        outputs: For each operand of the program, the index in ``operands`` of the array that
+            receives its new value.
         formats: For each operand of the program, how it is stored.
         noisy: True if a store rounds stochastically. The noise needs each element's index, so the
             indices get strides too, as if they were one more array.
@@ -55,7 +59,7 @@ class Layout(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """A job's layout, and the sizes and strides that its kernel reads at run time.
+    """A job's loops: the ``Layout`` to compile, and the sizes and strides to read at run time.
 
     Attributes:
         height: The number of rows, or 1 for a flat walk.
@@ -78,7 +82,11 @@ def why_no_loops(job: Job) -> str | None:
 
 
 def arrange(job: Job) -> Arrangement | None:
-    """Plan a job's loops. ``None`` if the axes that a sparse gradient indexes cannot be merged."""
+    """Choose the loops with which a CPU or GPU kernel visits the elements of a job's arrays.
+
+    Returns ``None`` if the gradient is sparse in several axes, and the arrays' strides do not allow
+    those axes to be treated as a single axis of rows.
+    """
     shape, placement = job.buffers[PARAM].shape, job.placement if job.noisy else None
     by_row = job.program.by_row or (block_of(job.formats) > 0 and len(shape) > 1)
     if job.live.sparse is not None:
@@ -124,7 +132,13 @@ def _arrange(
     index_strides: tuple[int, ...] | None,
     by_row: bool,
 ) -> Arrangement | None:
-    """Do the work of :func:`arrange`, on hashable arguments. ``depth`` axes make up the rows."""
+    """Do the work of :func:`arrange`, on hashable arguments so that the result can be cached.
+
+    The first ``depth`` axes of the parameter's ``shape`` select a row. ``arrays`` holds each
+    array's dtype and byte strides. ``index_strides`` are the strides of an element's index in the
+    whole tensor, or ``None`` if no rounding noise needs that index. ``by_row`` is true if the rule
+    or the storage format must be run a row at a time.
+    """
     compute = compute_type(arrays[PARAM][0])
     strides = [given for _, given in arrays]
     items = [ITEM_BYTES[dtype] for dtype, _ in arrays]

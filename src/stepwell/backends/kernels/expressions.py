@@ -29,16 +29,22 @@ def evaluate(
 
 
 def loaded_at(program: Program, one: Pass, level: Level) -> list[int]:
-    """List the operands of one level that a pass loads, including those needed to catch up."""
+    """List the indices of the operands that the pass ``one`` loads and that have this level.
+
+    For a deferred table, they include those that are loaded only to catch its rows up.
+    """
     return [k for k in program.loads(one) if program.levels[k] is level]
 
 
 def loaded_in(program: Program, sweep: Sweep) -> list[int]:
-    """List the operands that a sweep's loop over elements loads, in the graph's order."""
+    """List the indices of the operands that a sweep loads for each element, in graph order.
+
+    A sweep is one of a pass's loops over elements.
+    """
     nodes = (program.nodes[i] for i in sweep.elements)
     return [node.index for node in nodes if node.op == "load"]
 
 
 def stored_at(program: Program, one: Pass, level: Level) -> dict[int, int]:
-    """Return the operands of one level that a pass stores, each with the node of its new value."""
+    """Map each operand that the pass ``one`` stores at this level to its new value's node."""
     return {k: source for k, source in one.stores if program.levels[k] is level}

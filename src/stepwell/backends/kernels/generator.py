@@ -49,9 +49,11 @@ class Generator(ABC, Generic[V]):
 
     @abstractmethod
     def primitive(self, op: str, *args: V | float) -> V:
-        """Apply a graph op that :meth:`apply` does not build from others, or ``shift_right``.
+        """Write one basic operation that the back end implements itself, and return its result.
 
-        ``shift_right`` fills with zeros. A plain number takes the dtype of the value beside it.
+        ``op`` is an element-wise op of the graph, such as ``add`` or ``sqrt``, but not one that
+        :meth:`apply` builds from others, such as ``maximum``. It may also be ``shift_right``, which
+        fills with zeros. A plain number among ``args`` takes the dtype of the value beside it.
         """
 
     def apply(self, op: str, *args: V) -> V:

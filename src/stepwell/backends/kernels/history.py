@@ -16,7 +16,12 @@ from stepwell.plan.deferred.catch_up import CatchUp, Decay, Life, negligible
 
 
 class History(Generic[V]):
-    """The float64 array at ``address``, with a line for each step. Lines are given as int64."""
+    """Writes the code that reads and extends a deferred table's history.
+
+    The history is the float64 matrix at ``address``. Each step adds a *line* to it: the scalars,
+    such as the learning rate, with which a row that missed the step can take it later. ``plan``
+    says what the columns hold. The methods take line numbers as int64 values.
+    """
 
     def __init__(self, generator: Generator[V], plan: CatchUp, address: V) -> None:
         self._generator, self._plan, self._address = generator, plan, address
@@ -35,21 +40,29 @@ class History(Generic[V]):
             generator.store(self._address, "float64", value, (end + 1) * len(plan.columns), column)
 
     def sum_between(self, start: V, end: V, column: int) -> V:
-        """Return the sum of a summed column's scalar over the steps after ``start``, to ``end``."""
+        """Return the sum of a recorded scalar over the lines from ``start + 1`` to ``end``.
+
+        ``column`` must be one that holds the scalar's running sum.
+        """
         return self.read(end, column) - self.read(start, column)
 
     def decay_between(self, decay: Decay, start: V, end: V) -> tuple[V, V]:
-        """Return the size of the product of some steps' decay factors, and their int64 signs.
+        """Return the product of an operand's decay factors over lines ``start + 1`` to ``end``.
 
-        The signs are odd if the product is negative, and at least ``ZERO_FACTOR`` if it is zero.
+        A decay factor is what a step with a zero gradient multiplies the operand by. The product
+        comes as a pair: the magnitude of the nonzero factors' product, and an int64 that is at
+        least ``ZERO_FACTOR`` if any factor is zero, and otherwise is odd if the product is
+        negative.
         """
         size = self._generator.apply("exp", self.sum_between(start, end, decay.logarithm))
         return size, self._generator.convert(self.sum_between(start, end, decay.signs), "int64")
 
     def negligible_after(self, life: Life, start: V, end: V, compute: str) -> Callable[[V], V]:
-        """Return a test of whether the weight's idle steps after a line are lost in rounding.
+        """Return a function that tests whether a row's catch-up loop may stop at a given line.
 
-        The test is for a row that has missed the steps after ``start``, up to ``end``.
+        The row has missed the steps from line ``start + 1`` to ``end``. The loop may stop once
+        those zero-gradient steps move the weight too little to survive rounding to the dtype
+        ``compute``. ``life`` names the history's columns that bound how fast the steps shrink.
         """
         limit = self.read(start, life.shrinking) - self.sum_between(start, end, life.growth)
         limit = limit + self._generator.constant(negligible(compute), "float64")

@@ -54,12 +54,21 @@ class Prologue(ABC, Generic[V]):
         return generator.apply(node.op, *(self.values[arg] for arg in node.args))
 
     def store_slots(self, one: Pass, outputs: tuple[int, ...]) -> None:
-        """Store the scalar slots of the ``commit`` or ``idle`` pass, whose scalars are computed."""
+        """Write the code that stores the new values of the slots that hold a single number.
+
+        ``one`` is ``program.commit``, or ``program.idle`` for a step without a gradient. Its
+        scalars must have been given to :meth:`compute`. ``outputs`` gives, for each operand, the
+        index of the array that receives its new value.
+        """
         for operand, node in one.stores:
             self.generator.store(*self.array(outputs[operand]), self.values[node])
 
     def record_step(self, history: int) -> None:
-        """Add this step to a deferred table's history, given its array. Other jobs have none."""
+        """Write the code that appends this step's scalars to a deferred table's history.
+
+        ``history`` is the history's index among the job's arrays. Nothing is written if the table
+        is not deferred, or if the program only catches rows up.
+        """
         plan = self.program.catch_up
         if plan and plan.records:
             History(self.generator, plan, self.array(history)[0]).record(self.values)
@@ -70,7 +79,7 @@ class Prologue(ABC, Generic[V]):
 
     @abstractmethod
     def hyperparameter(self, index: int) -> V:
-        """Return one of the setting's numbers."""
+        """Return the value of the hyperparameter at this index in the job's ``setting.numbers``."""
 
     @abstractmethod
     def step(self) -> V:

@@ -46,7 +46,11 @@ class _Member:
         self._stores: list[tuple[int, Array]] = []
 
     def start(self, scale: float) -> Operands | None:
-        """Allocate the job's scratch, and return its operands. ``None`` if it has no elements."""
+        """Allocate the job's scratch for this step, and return its inputs to the step's cuts.
+
+        ``scale`` is the gradient's clipping factor. Returns ``None`` if the step visits no
+        elements.
+        """
         job, arrays = self.job, self.job.live.arrays
         for k in self._scratch:
             if (array := self._kept.get(k)) is None:
@@ -72,7 +76,10 @@ class _Member:
         return Operands(job.index, job.setting.plan, evaluation, shape, home, self.context)
 
     def receive(self, one: Operands, number: int) -> None:
-        """Give the evaluation the values that a pass has left in scratch."""
+        """Give ``one``, this job's inputs to a cut, the scratch and totals left by pass ``number``.
+
+        It is also told which scratch arrays receive the results of the cut's calls.
+        """
         view, cut, graph = self._view, self.job.program.cuts[number], self.job.program.graph
         one.evaluation.known |= {i: view.get(k) for k, i in cut.inputs}
         if (job := self.job).program.totals:
@@ -84,9 +91,10 @@ class _Member:
         }
 
     def hand_back(self, one: Operands, number: int) -> None:
-        """Write the scratch that later passes read.
+        """Write the results of the cut after pass ``number`` to the scratch that later passes read.
 
-        After the last cut, also compute the slots that the library stores, ready for the commit.
+        ``one`` holds the values that the cut computed. After the last cut, also compute the new
+        values of the slots that no pass stores, and keep them for the commit.
         """
         job, program, codec = self.job, self.job.program, Codec(self._view.like)
         small = {k: i for k, i in program.cuts[number].results if i not in one.places}

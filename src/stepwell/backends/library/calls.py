@@ -35,7 +35,8 @@ class Operands:
 
     Attributes:
         index: The parameter's position in the step.
-        shape: The shape of the whole tensor, or of the rows that a lazy step visits.
+        shape: The shape of the whole tensor, or of a sparse gradient's rows if the step visits
+            only those.
         home: Identifies the device and hyperparameters. Only parameters with equal ones are
             stacked.
         context: Returns the context in which to run the library's ops on that device.
@@ -59,7 +60,12 @@ def run_cut(
     ranks: Ranks | None = None,
     branch: Branch | None = None,
 ) -> None:
-    """Run the reductions and calls after a pass, adding the results to each evaluation."""
+    """Run the reductions and ``sw.call`` functions that follow pass ``number``.
+
+    ``everyone`` has an entry for each parameter, and the results are added to its ``evaluation``.
+    ``ranks`` communicates between the shards of parameters. ``branch`` is for JAX: it runs a
+    conditional call whose condition is a traced value.
+    """
     by_plan: dict[Plan, list[Operands]] = {}
     for one in everyone:
         by_plan.setdefault(one.plan, []).append(one)
@@ -108,7 +114,11 @@ class _Call:
         self._passed_on = {arg for node in graph if node.op == "call" for arg in node.args}
 
     def run(self, alike: Sequence[Operands]) -> None:
-        """Call the function on stacks of the parameters for which it is due in this step."""
+        """Call the user's function on stacks of the parameters in ``alike``, and hand out results.
+
+        They all have this call's plan. A parameter is left out if the call has a condition that is
+        known to be false for it in this step.
+        """
         due = [one for one in alike if self._is_due(one)]
         for stack in self._stacks(due):
             with stack[0].context():
@@ -154,7 +164,10 @@ class _Call:
         return stacks
 
     def _stacked(self, stack: Sequence[Operands], arg: int) -> Array:
-        """Stack one argument, gathered from all shards. A uniform scalar is not stacked."""
+        """Return the argument at node ``arg`` for all the parameters, stacked on a new first axis.
+
+        A sharded value is gathered first. A scalar that all parameters share is returned as it is.
+        """
         first = stack[0].evaluation
         if (level := first.nodes[arg].level) is Level.UNIFORM:
             return first.value(arg)
@@ -207,7 +220,11 @@ class _Call:
         return found
 
     def _deliver(self, one: Operands, i: int, level: Level, result: Array) -> None:
-        """Give a parameter its result, or this rank's part of it."""
+        """Record ``result`` as the value of the call's node ``i`` for the parameter ``one``.
+
+        It goes to scratch, to the parameter's evaluation, or to both. A sharded parameter gets only
+        this rank's part.
+        """
         evaluation = one.evaluation
         result = self._ranks.cut_out(one.index, result, level) if self._ranks else result
         if i in one.places:

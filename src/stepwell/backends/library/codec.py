@@ -58,7 +58,12 @@ class Codec:
         return self.where(abs(exact) < math.inf, rounded + (exact - constant), rounded)
 
     def noise(self, index: Array, key: Array, step: Array, operand: int) -> Noise[Array]:
-        """Draw the random bits of an operand's elements, given their :meth:`indices`."""
+        """Draw the random bits with which an operand's elements are rounded in one step.
+
+        ``index`` holds the elements' :meth:`indices`, ``key`` seeds the parameter's noise, and
+        ``step`` is the step's number. The result has bits for each element, and bits that all of
+        them share.
+        """
         key = noise.step_key(self, key, self.to_int(self.cast(step, "int64")))
         each = noise.draw(self, noise.spread(index) + key, operand)
         return Noise(each, noise.shared_draw(self, key, operand))
@@ -130,6 +135,6 @@ class _ArrayBlocks:
         return namespace.of(i).max(i, axis=2, keepdims=True)
 
     def join(self, blocks: Array) -> Array:
-        """Undo :meth:`cut`."""
+        """Reshape (rows, blocks, block size) back to the original shape, dropping the padding."""
         padded = blocks.reshape(self._height, self._count * self._block)
         return padded[:, : self._width].reshape(self._shape)

@@ -99,7 +99,11 @@ class Evaluation:
         return tuple(axis for axis in range(self.like.ndim) if axis in axes)
 
     def reduce(self, node: Node, x: Array) -> Array:
-        """Reduce this process's elements. A mean is left as a sum, for :meth:`finish`."""
+        """Apply the reduction ``node`` to ``x``, the part of its argument that this rank holds.
+
+        The reduced axes are kept with length 1. A mean is left as a sum, which :meth:`finish`
+        divides once the shards' parts have been added.
+        """
         # Sum in float64, so that the order of the terms hardly affects a float32 result.
         level, wide = self.nodes[node.args[0]].level, namespace.widest(self.like)
         x, axes = self.spread(x, level, wide), self.reduced_axes(node)

@@ -16,7 +16,10 @@ from stepwell.types import Array
 
 
 def totals_of(program: Program, entry: SumEntry, number: int, device: Device) -> dict[int, Array]:
-    """Return, by node, the totals that were completed after a pass."""
+    """Return the sums over all parameters that pass ``number`` contributed to, by graph node.
+
+    ``entry`` locates the job's sums in their shared table, and ``device`` is where they are needed.
+    """
     found = (i for i in program.totals if i in program.passes[number].sums)
     sums, start = entry.sums, entry.start
     return {i: sums.value(start + program.sums.index(i), device) for i in found} if sums else {}

@@ -90,7 +90,10 @@ class View:
                 self.like = namespace.broadcast(namespace.convert(0, job.compute, param), shape)
 
     def _find(self, k: int) -> tuple[Array, Any]:
-        """Return an array, with all of the parameter's axes, and the index of its visited part."""
+        """Return the job's array ``k``, and the index that selects the part that the step visits.
+
+        A slot that lacks some of the parameter's last axes gets them with length 1, to broadcast.
+        """
         spec = self.job.specs[k]
         array = (
             self._in_numpy[k] if self._in_numpy else self._framework.real(self.job.live.arrays[k])

@@ -129,7 +129,11 @@ def _read_buffer(item: Val, reader: Val, record: Val, use: Callable[[_View], Non
 
 
 def _digest(item: Val, offset: Val) -> Val:
-    """Hash the words that describe an array and its storage. Gives 0 if they cannot be found."""
+    """Write the code that hashes an array's metadata, so that a change can be noticed cheaply.
+
+    ``item`` is the address of the array's Python object, and ``offset`` is where that object keeps
+    a pointer to its metadata. The result is 0 if ``offset`` is 0 or the array has no storage.
+    """
     f, factors = item.function, random.Random(0)
     digest = Variable(f.word(0))
     with f.when(offset.ne(0)):
@@ -145,7 +149,11 @@ def _digest(item: Val, offset: Val) -> Val:
 
 
 def load_probe(protocol: str, optimized: bool) -> Callable[..., int]:
-    """Compile the probe if need be, and return it as a function that keeps the GIL."""
+    """Return the probe, the native check for changed arrays, as a callable that keeps the GIL.
+
+    It is compiled on first use. ``protocol`` is how it reads arrays: ``dlpack`` or ``buffer``. With
+    ``optimized`` false, it compiles faster and runs slower.
+    """
     signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.py_object] * 5)
     key = (protocol, optimized)
     return signature(cache.address("probe", key, lambda: write_probe(*key)))

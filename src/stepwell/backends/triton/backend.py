@@ -47,7 +47,10 @@ class Triton(Backend):
 
 
 def _kind_of(job: Job) -> Hashable:
-    """Return a key that is equal for jobs that would fail to bind for the same reason."""
+    """Return the key under which a failure to compile or launch a job's kernels is remembered.
+
+    Jobs have equal keys if they use the same kernels on the same device.
+    """
     return job.buffers[PARAM].device, job.program, keys.classify(job, count_on_device=False)[0]
 
 

@@ -148,7 +148,10 @@ class DeviceBatch:
             fields["numbers",] = self._live.address + 8 * (ends[1] + offsets[job.setting])
 
     def _make_flags(self, members: Sequence[_Member]) -> None:
-        """Give each new slot a word that its first step clears, if the rule calls ``is_new``."""
+        """Allocate a flag on the GPU for each just-created slot on which the rule calls ``is_new``.
+
+        The flag starts as 1, and the kernels clear it in the first step that updates the slot.
+        """
         new = []
         for job, _, fields in members:
             for k in (node.index for node in job.program.nodes if node.op == "new"):
@@ -184,7 +187,10 @@ class DeviceBatch:
         self._sources, self._positions = np.asarray(words), np.array(self.indices)
 
     def set_rows(self, index: int, gradient: Sparse) -> bool:
-        """Give a job its sparse gradient. False if it lists too many rows."""
+        """Give the job at ``index`` in the step its sparse gradient for this step.
+
+        Returns False if the gradient has too many entries to sort, or to cover in one launch.
+        """
         count, (position, row_bytes) = gradient.values.shape[0], self._row_bytes[index]
         # The gradient's size has changed, so check its overlap again.
         if self._high[position] != count * row_bytes:
@@ -193,7 +199,12 @@ class DeviceBatch:
         return self._tables[index].takes(self._launcher, gradient.entries)
 
     def check(self) -> bool:
-        """Run the host's last checks. Returns False if the step must be bound again."""
+        """Check on the host, before anything is queued, that this batch can run the current step.
+
+        Returns False if it must be bound again: the stream has changed, a gradient is at a null,
+        misaligned or overlapping address, or a step count is unusable. Raises ``RuntimeError`` if a
+        CUDA graph is capturing a step that it cannot record.
+        """
         self._launcher = launcher = Launcher(self.device)
         if launcher.capturing and self._counts.kept.any():
             raise RuntimeError(
@@ -226,7 +237,12 @@ class DeviceBatch:
         return len(self._checked)
 
     def start(self) -> None:
-        """Queue the uploads, sorts, checks and measuring, which fill in ``report``."""
+        """Queue the GPU work that comes before the decision whether to take the step.
+
+        It uploads the tables, sorts sparse gradients' row numbers, checks the ranges of those and
+        of hyperparameters on the GPU, and sums the gradients' squares if an option needs them. The
+        sum and the number of failed checks are left in ``report``.
+        """
         launcher, device = self._launcher, self.device
         if launcher.capturing:
             self._captured = True
@@ -279,10 +295,13 @@ class DeviceBatch:
         *,
         counts: bool,
     ) -> None:
-        """Queue this device's decision, from the reports of all devices.
+        """Queue the kernel that decides whether this GPU takes the step, and its clipping factor.
 
-        Every device adds them up in the same order, and so decides alike. Pass ``counts=True`` for
-        just one device, which then tells the host if the step is skipped.
+        ``reports`` holds every device's sum of squared gradients and number of failed checks. Each
+        device adds them up in the same order, and so decides alike. ``clip_norm`` limits the
+        gradients' norm, ``skips`` says to skip a step with an inf or a NaN, and ``found_inf`` is a
+        gradient scaler's flag or ``None``. Pass ``counts=True`` for just one device, which then
+        tells the host if the step is skipped.
         """
         flag = 0 if found_inf is None else self._launcher.hold(self.device.bring(found_inf))
         for number, report in enumerate(reports):

@@ -40,7 +40,10 @@ class Gaps:
         self._start = generator.let(start, "int64")
 
     def caught_up(self, values: Mapping[int, Value]) -> dict[int, Value]:
-        """Return some operands' tiles as they are after the missed steps."""
+        """Write the code that takes the tile's rows through the steps that they have missed.
+
+        ``values`` maps operand indices to their stored values. Returns their up-to-date values.
+        """
         generator, results, stop = self._generator, dict(values), self._start
         if steps := self._plan.steps_for(values):
             carried, stop = self._loop(steps, values)
@@ -53,13 +56,17 @@ class Gaps:
         return results
 
     def _factor(self, decay: Decay, start: Value) -> Value:
-        """Return for each row the product of an operand's factors over the steps after its line."""
+        """Return the factor by which each row of an operand decays after history line ``start``."""
         size, signs = self._history.decay_between(decay, start, self._end)
         product = f"tl.where({signs} < {ZERO_FACTOR}, {size} * (1 - 2 * ({signs} & 1)), 0)"
         return self._generator.let(product, "float64")
 
     def _loop_condition(self, values: Mapping[int, Value]) -> Callable[[Value], str]:
-        """Return a function that tells for each row whether to take the step after its line."""
+        """Return a function that tells which rows must replay another missed step.
+
+        It takes the history line that each row has reached, and returns the source of a mask. A row
+        stops when it is up to date, or when its remaining steps can only decay the weight.
+        """
         life = self._plan.life
         if life is None:
             return lambda line: f"{line} < {self._end}"
@@ -72,7 +79,11 @@ class Gaps:
         return lambda line: f"{moving} & ({line} < {self._end}) & ~{is_negligible(line)}"
 
     def _loop(self, steps: Stores, values: Mapping[int, Value]) -> tuple[dict[int, Value], Value]:
-        """Write the loop. Returns the carried values, and the line where each row stopped."""
+        """Write the loop that replays the rows' missed steps, starting from the stored ``values``.
+
+        ``steps`` pairs each operand that the loop updates with the node of its next value. Returns
+        those operands' final values, and the history line at which each row stopped.
+        """
         generator, f, compute = self._generator, self._generator.function, self._compute
         goes_on = self._loop_condition(values)
         carried = {

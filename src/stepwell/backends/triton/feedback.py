@@ -23,7 +23,10 @@ _mailboxes: list[np.ndarray] = []
 
 
 class Feedback:
-    """One optimizer's mailboxes. It outlives batches, since a report may arrive steps later.
+    """Turns what one optimizer's GPUs report into errors and warnings on the host.
+
+    Each GPU writes its failed checks and skipped steps to a *mailbox*, a few words of pinned host
+    memory. This object outlives batches, since a report may arrive steps later.
 
     Attributes:
         captured: Keeps alive everything that a captured CUDA graph may still read.

@@ -17,13 +17,16 @@ _NO_ARGUMENTS = Arguments(*[0] * len(Arguments._fields))
 
 
 class Group:
-    """Launches the kernels for jobs of one kind. A job with a sparse gradient is always alone.
+    """Launches the kernels for jobs that have the same program and ``KernelKey``.
+
+    A job with a sparse gradient always has a group to itself.
 
     Each job is divided into tasks, and a launch runs one Triton program for each task.
 
     Args:
         jobs: The fields of each job's record.
-        entries: Each job's entry in the sums. Either all have a place there, or none has.
+        entries: Where each job's sums over its tensor go, in the table that combines them with
+            those of other tensors or ranks. Either all the jobs use that table, or none does.
         early: How many passes run before the commit.
         norm_weight: The factor on these gradients' squares in the global norm.
         shared: The kernel arguments that point into the batch's tables.
@@ -113,7 +116,12 @@ class Group:
     def set_rows(
         self, launcher: Launcher, ids: int, order: int, weights: int, entries: int
     ) -> None:
-        """Set the addresses of this step's sorted sparse gradient, and its number of entries."""
+        """Point the next launches at this step's sparse gradient, which has ``entries`` entries.
+
+        ``ids``, ``order`` and ``weights`` are addresses on the GPU: of the sorted row numbers, of
+        each sorted entry's row among the gradient's values, and of each one's factor (0 if there
+        are none).
+        """
         tasks = count_tasks(self.kind, self.height, self.width, entries)
         self._arguments = self._arguments._replace(
             ids=ids,
@@ -125,7 +133,11 @@ class Group:
         )
 
     def measure(self, launcher: Launcher, report: int, *, adding: bool) -> None:
-        """Queue the sum of the gradients' squares into the report, ``adding`` to it or not."""
+        """Queue the kernels that sum the squares of these jobs' gradients, for the global norm.
+
+        ``report`` is the address of the device's ``Report``. The sum is added to its total if
+        ``adding`` is true, and otherwise replaces it.
+        """
         arguments = self._arguments
         assert self._sources.measure is not None
         launcher.run(self._sources.measure, arguments.tasks, arguments)
@@ -134,14 +146,21 @@ class Group:
         self._collect(launcher, self._program.norms[:1])
 
     def reduce(self, launcher: Launcher, tick: int, number: int) -> None:
-        """Queue one pass that precedes the commit, if these jobs have that pass."""
+        """Queue pass ``number``, if it is among those that these jobs run before the commit.
+
+        Kernels add ``tick`` to each job's entry in the table of steps to get its step number.
+        """
         if number >= self._early:
             return
         self._run(launcher, tick, number)
         self._collect(launcher, self._program.passes[number].sums)
 
     def _collect(self, launcher: Launcher, sums: Sequence[int]) -> None:
-        """Add up the tasks' parts of some sums into the shared table, if the jobs use one."""
+        """Queue the kernels that add up the tasks' parts of the sums at the nodes ``sums``.
+
+        Each job's results go to the table where they are combined with those of other tensors or
+        ranks. Nothing is queued if the jobs use no such table.
+        """
         if not self._completed:
             return
         for k in map(self._program.sums.index, sums):

@@ -119,14 +119,22 @@ class _PassWriter:
         return self.f.let(start)
 
     def _whole_vectors(self, count: str, holds: bool) -> str:
-        """Tell the compiler that ``count`` elements fill whole vectors, if that ``holds``."""
+        """Return the expression ``count``, marked if possible as filling whole 16-byte vectors.
+
+        The mark lets Triton use vector loads and stores. It is added only if the job's arrays are
+        aligned and the caller passes ``holds=True``, to say that their alignment covers this count.
+        """
         if not (holds and self.kind.aligned and self.elementwise):
             return count
         narrowest = min(ITEM_BYTES[self.kind.operands[k].dtype] for k in self.elementwise)
         return self.f.let(f"tl.multiple_of({count}, {VECTOR_BYTES // narrowest})")
 
     def _flat_shape(self, columns: int) -> tuple[int, ...]:
-        """Return the shape of a value with this many columns, or one axis if the tile has one."""
+        """Return the shape that a value must have to be combined with the task's tile of elements.
+
+        That is (the tile's rows, ``columns``). But a flat walk with no encoded slot has a
+        one-dimensional tile, and then the result is that tile's shape, whatever ``columns`` is.
+        """
         line = self.kind.walk == "flat" and not self.block
         return (DENSE_TILE,) if line else (self.kind.rows, columns)
 
@@ -174,9 +182,11 @@ class _PassWriter:
             self._write_elements(sweep, known, ragged, self.sums)
 
     def _places(self, starts: Mapping[int, str], first: str, index: str) -> dict[int, str]:
-        """Return each array's pointers to the elements at ``index``, in a row or the tensor.
+        """Return, for each array with a value per element, pointers to the elements at ``index``.
 
-        ``first`` is the first of those indices, which says which block's scale they share.
+        ``starts`` points at the start of the tensor, or of the tile's rows, in each array, and
+        ``index`` counts elements from there. An encoded slot's array of scales gets pointers to the
+        scale of the block that holds element ``first``.
         """
         f, last = self.f, self.kind.rank - 1
         along = {}
@@ -201,7 +211,11 @@ class _PassWriter:
         return places
 
     def _find_rows(self, index: str) -> sparse.Runs:
-        """Find the rows at some positions among the tensor's, or among the listed entries."""
+        """Write the code that finds which of the parameter's rows a task works on.
+
+        ``index`` holds row numbers. If the kernel visits only the rows that a sparse gradient
+        lists, it holds positions among that gradient's sorted entries instead.
+        """
         f = self.f
         if self.kind.walk == "listed":
             return sparse.listed_runs(f, index)
@@ -211,7 +225,11 @@ class _PassWriter:
         return sparse.Runs(index, inside, index, inside)
 
     def _row_starts(self, runs: sparse.Runs) -> dict[int, str]:
-        """Return each array's pointers to the start of some rows."""
+        """Return, by array index, pointers to the start of each row in ``runs.row``.
+
+        A sparse gradient's pointer stays at the start of its values, since it lacks the table's
+        rows.
+        """
         starts = dict(self.arrays)
         for k in starts.keys() - ({GRAD} if self.kind.sparse else set()):
             stride = self._whole_vectors(self.read("stride", k, -1), k in self.elementwise)
@@ -219,7 +237,10 @@ class _PassWriter:
         return starts
 
     def _add_row_values(self, sweep: Sweep, known: MutableMapping[int, Value], rows: Tile) -> None:
-        """Compute the per-row values that a sweep needs, and add them to ``known``."""
+        """Compute the per-row values that one loop over elements needs, and add them to ``known``.
+
+        ``rows`` points at the start of the task's rows in each array.
+        """
 
         def load(node: Node) -> Value:
             return self.new_rows.get(node.index) or self._storage(rows).load(node.index)
@@ -293,7 +314,12 @@ class _PassWriter:
     def _tile(
         self, runs: sparse.Runs, starts: Mapping[int, str], first: str, index: str = ""
     ) -> Tile:
-        """Return the tile of some rows from column ``first`` on, or at ``index`` if given."""
+        """Return the pointers and masks for some columns of the rows in ``runs``.
+
+        ``starts`` points at those rows in each array. The columns are those in ``index``, or by
+        default ``kind.columns`` of them from ``first`` on. A sparse gradient is loaded and summed
+        here too.
+        """
         f = self.f
         index = index or f.let(f"{first} + tl.arange(0, {self.kind.columns})[None, :]")
         inside = f.let(f"{index} < {self.width}")
@@ -317,7 +343,11 @@ class _PassWriter:
     def _write_elements(
         self, sweep: Sweep, known: Mapping[int, Value], tile: Tile, sums: Mapping[int, str]
     ) -> None:
-        """Write a sweep for one tile: compute it, add to the sums, and store if it is the last."""
+        """Write the body of one of the pass's loops over elements (a sweep), for one tile.
+
+        It computes the elements' values and adds to the variables in ``sums``, which are given by
+        node. The pass's last sweep also stores the new values.
+        """
         nodes, values = self.program.nodes, self._evaluate(sweep, known, tile)
         for i, total in sums.items():
             wide = self.generator.convert(values[nodes[i].args[0]], "float64")

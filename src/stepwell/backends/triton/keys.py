@@ -34,7 +34,11 @@ def _aligned(buffer: Buffer, size: int) -> bool:
 
 
 def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field, int]]:
-    """Return the key that selects a job's kernels, and the fields of its record."""
+    """Return the key that selects a job's kernels, and the numbers that they read at run time.
+
+    The numbers are addresses, sizes, strides and so on, by their ``JobRecord`` field.
+    ``count_on_device`` is true if the kernels, and not the host, read and advance the step count.
+    """
     arrangement = arrange(job)
     assert arrangement is not None
     layout, words, height, width = arrangement

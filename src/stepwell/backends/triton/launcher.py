@@ -90,7 +90,10 @@ class Launcher:
         self.held: list[object] = []
 
     def refuse_first_step(self) -> None:
-        """Raise an error under a capture, before one-time work that a graph cannot record."""
+        """Raise ``RuntimeError`` if a CUDA graph is being captured.
+
+        Call it before the one-time setup of a first step, which a graph cannot record.
+        """
         if self.capturing:
             raise RuntimeError(f"a CUDA graph cannot capture a first step; {WARM_UP}")
 

@@ -16,12 +16,16 @@ _DENSE_RESULTS, _SPARSE_RESULTS = 32, 1
 
 
 class Reduction:
-    """Writes one reduction: :meth:`each_tile` goes inside :meth:`each_result`.
+    """Writes the Triton loops of one reduction along some of a tensor's axes.
+
+    A *result* is one element of the output, and its *terms* are the elements that are reduced into
+    it. Nest :meth:`each_tile`, the loop over terms, inside :meth:`each_result`.
 
     Args:
         op: The graph's reduction op. A ``mean`` is left as a sum.
         sizes: The number of rows, and then the size of each axis inside a row.
         reduced: For each of those axes, whether the reduction runs along it.
+        sparse: True if the job's gradient is sparse, which makes the tiles smaller.
     """
 
     def __init__(
@@ -32,11 +36,14 @@ class Reduction:
         self._start = constant(empty_total(op))
 
     def _count(self, *, reduced: bool) -> str:
-        """Return the number of terms in each result if ``reduced``, or else of results."""
+        """Return the product of the sizes of the reduced axes, or else of the kept axes."""
         return self._f.let(" * ".join([integer(1), *(n for n, r in self._axes if r == reduced)]))
 
     def _locate(self, result: str, term: str) -> tuple[str, str]:
-        """Return the tensor's row, and the index in that row, of a term of a result."""
+        """Return the row, and the index in that row, of one element that the reduction reads.
+
+        It is number ``term`` among the elements that are reduced into output element ``result``.
+        """
         f, rest = self._f, {False: result, True: term}
         index, span = f.let(f"{result} * 0 + {term} * 0"), "1"
         row = index
@@ -47,7 +54,10 @@ class Reduction:
 
     @contextmanager
     def each_result(self, task: str, tasks: str) -> Iterator[None]:
-        """Write the loop over one task's results, a tile's height at a time."""
+        """Write the loop over the output elements that task number ``task`` of ``tasks`` computes.
+
+        Each iteration takes as many of them as a tile has rows.
+        """
         f, count, height = self._f, self._count(reduced=False), self.shape[0]
         with f.loop(f"{count} - {task} * {height}", f"{tasks} * {height}") as first:
             self._result = f.let(f"{first} + {task} * {height} + tl.arange(0, {height})[:, None]")
@@ -57,7 +67,11 @@ class Reduction:
 
     @contextmanager
     def each_tile(self) -> Iterator[tuple[str, str, str]]:
-        """Write the loop over the terms. Yields their rows, indices in the row, and mask."""
+        """Write the loop over the input elements that are reduced into the current outputs.
+
+        Yields each element's row in the tensor, its index in that row, and a mask of those that
+        exist.
+        """
         f, count = self._f, self._count(reduced=True)
         with f.loop(count, _TERMS) as first:
             term = f.let(f"{first} + tl.arange(0, {_TERMS})[None, :]")
@@ -71,7 +85,11 @@ class Reduction:
         self._f.line(f"{totals} = {generator.accumulate(self._op, totals, term)}")
 
     def results(self) -> tuple[str, str, str]:
-        """Return the row and index of each result's first term, and which results exist."""
+        """Return where the current output elements belong, and a mask of those that exist.
+
+        Each place is the row, and the index in that row, of the first element reduced into the
+        output.
+        """
         return *self._locate(self._result, "0"), self._exists
 
     def total(self) -> str:

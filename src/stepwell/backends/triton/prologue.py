@@ -45,7 +45,11 @@ class TritonPrologue(Prologue[Value]):
         self._step = self.generator.let(step, "float64")
 
     def write(self, one: Pass) -> Source:
-        """Return the kernel for a pass. It tells the pass to skip a job that takes no step."""
+        """Return the source of the kernel that computes each job's scalars for the pass ``one``.
+
+        If a job has no gradient or the step is skipped, it marks the job so that the pass leaves it
+        alone.
+        """
         f, program, kind = self._f, self.program, self._kind
         last = one is program.passes[-1]
         gradient = f.let(f"tl.load({pointer('gradients')} + job)")
@@ -71,7 +75,11 @@ class TritonPrologue(Prologue[Value]):
         return f.source()
 
     def _commit(self, scratch: str) -> None:
-        """Write what only the last prologue does, for a job that takes a step."""
+        """Write the state changes that the last pass's prologue makes for a job that is updated.
+
+        It stores the scalar slots, clears the ``is_new`` flags and extends a deferred table's
+        history. It also leaves this step's noise key in the job's memory at ``scratch``.
+        """
         f, kind = self._f, self._kind
         if kind.noisy:
             key, step = (

@@ -33,7 +33,10 @@ class Runs(NamedTuple):
 
 
 def listed_runs(f: Function, entry: str) -> Runs:
-    """Return the runs at some entries. A row is updated only from the first entry of its run."""
+    """Return the table rows that a sparse gradient lists at the sorted positions ``entry``.
+
+    A row that is listed several times is marked as updated only at its first position.
+    """
     inside = f.let(f"{entry} < entries")
     row = f.let(f"tl.load({_IDS} + {entry}, {inside}, 0)")
     before = f.let(f"tl.load({_IDS} + {entry} - 1, {inside} & ({entry} > 0), -1)")
@@ -42,7 +45,10 @@ def listed_runs(f: Function, entry: str) -> Runs:
 
 
 def swept_runs(f: Function, row: str, inside: str) -> Runs:
-    """Return the runs of some rows of the table, found by binary search among the ids."""
+    """Find, by binary search, where a sparse gradient's sorted entries list each ``row``.
+
+    This is for a kernel that updates every row of the table. ``inside`` masks the rows that exist.
+    """
     first, span = f.let(f"{row} * 0"), f.let("entries + 0")
     with f.block(f"while {span} > 0"):
         half = f.let(f"({span} + 1) >> 1")
@@ -54,7 +60,7 @@ def swept_runs(f: Function, row: str, inside: str) -> Runs:
 
 
 def _continues(f: Function, row: str, entry: str, mask: str) -> str:
-    """Return true where an entry exists and belongs to the row."""
+    """Return where ``mask`` holds and the sparse gradient's sorted ``entry`` lists ``row``."""
     inside = f.let(f"{mask} & ({entry} < entries)")
     return f.let(f"{inside} & (tl.load({_IDS} + {entry}, {inside}, 0) == {row})")
 

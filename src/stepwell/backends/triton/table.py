@@ -22,13 +22,16 @@ class KernelKey(NamedTuple):
 
     Attributes:
         walk: ``flat`` over all elements, ``rows`` over whole rows, ``listed`` over the rows of a
-            sparse gradient, or ``sweep`` over every row of a table that has one.
-        rank: How many axes are left, inside a row if there are rows, after merging.
+            sparse gradient, or ``sweep`` over every row although the gradient is sparse.
+        rank: The number of axes to loop over, once neighbouring axes that are contiguous in every
+            array are merged. If the walk is by rows, only the axes inside a row count.
         columns: How many elements of a row a task takes at a time.
         wide: Whether a row may have more elements than ``columns``.
         aligned: Whether every row of every array is made of whole, aligned 16-byte vectors.
         compute: The type of the arithmetic.
-        operands: The arrays: the program's operands, then any separate outputs or companions.
+        operands: The dtype and stride pattern of each array that the kernels are given. The
+            program's operands come first. Then come any arrays that receive new values when the
+            update is not in place, and any companions, such as an 8-bit slot's scales.
         outputs: For each operand of the program, the array that its store goes to.
         formats: For each operand of the program, how it is stored.
         noisy: Whether a store needs noise.
@@ -143,7 +146,10 @@ class JobRecord:
 
 
 def scalar_inputs(program: Program, one: Pass) -> list[int]:
-    """List the scalar nodes that a pass's kernel gets from its prologue, in scratch order."""
+    """List the scalar nodes that the kernel of the pass ``one`` reads from its prologue kernel.
+
+    The prologue leaves their values in GPU memory in this order.
+    """
     nodes = program.nodes
     inside = [i for sweep in one.sweeps for i in (*sweep.rows, *sweep.elements, *sweep.sums)]
     used = {arg for i in inside for arg in nodes[i].args} | {
@@ -154,7 +160,11 @@ def scalar_inputs(program: Program, one: Pass) -> list[int]:
 
 
 def scratch_words(program: Program) -> int:
-    """Count a job's scratch words: its gradient's address or ABSENT, scalars, and noise key."""
+    """Count the 64-bit words through which a prologue kernel hands one job's values to a pass.
+
+    They hold the gradient's address (``ABSENT`` if the job is not to be updated), then the pass's
+    scalars, and last the key of this step's rounding noise.
+    """
     return 2 + max(len(scalar_inputs(program, one)) for one in program.passes)
 
 

@@ -97,11 +97,18 @@ class Dialect(Rule):
         _DIALECTS[self.name, *self.choices.items()] = self
 
     def _key(self, argument: str) -> str:
-        """Return an argument's hyperparameter name. The learning rate is ``lr``, for schedulers."""
+        """Return the recipe's name for an argument of the other framework's constructor.
+
+        The name is unchanged, except that the learning rate becomes ``lr``, which schedulers
+        expect.
+        """
         return "lr" if self.names.get(argument) == "lr" else argument
 
     def _slot(self, name: str) -> Slot:
-        """Return the base rule's slot for a state name, with the framework's initial value."""
+        """Return the ``Slot`` declaration for the state that the other framework calls ``name``.
+
+        It is the matching slot of the base rule, with the initial value that the framework uses.
+        """
         slot = self.base.state[self.slots[name]]
         init = slot.init
         if isinstance(init, str):
@@ -110,7 +117,11 @@ class Dialect(Rule):
         return dataclasses.replace(slot, init=self.start.get(name, init))
 
     def choosing(self, policy: Policy, **choices: bool) -> Dialect:
-        """Return a copy of this dialect with another policy, which the flags ``choices`` select."""
+        """Return a copy of this dialect with another ``policy`` for sparse rows or step counts.
+
+        ``choices`` are the constructor flags for which the copy is used, such as Paddle's
+        ``lazy_mode=True``. They are not hyperparameters, and they identify the copy in a pickle.
+        """
         return dataclasses.replace(self, policy=policy, choices=choices)
 
     def recipe(self, arguments: GroupView) -> Recipe:
@@ -139,7 +150,11 @@ class Dialect(Rule):
 
 
 def _find(*key: object) -> Dialect:
-    """Look up a dialect when unpickling. Stored pickles refer to this function by name."""
+    """Return the registered ``Dialect`` for ``key``. Unpickling a dialect calls this.
+
+    ``key`` is the dialect's name, such as ``"paddle.Adam"``, then any ``(flag, value)`` pairs of
+    its ``choices``. Stored pickles refer to this function by name, so do not move or rename it.
+    """
     return _DIALECTS[key]  # Importing the package has registered every dialect.
 
 

@@ -63,7 +63,11 @@ def call(
 
 
 def _due(every: Term, when: Term, otherwise: Term) -> Term:
-    """Combine ``every`` and ``when`` into one condition. ``None`` means run at every step."""
+    """Return the condition on which an ``sw.call`` runs its function, or ``None`` for every step.
+
+    The arguments are those of :func:`call`. The condition is that ``when`` holds and that the step
+    number is a multiple of ``every``, for whichever are given. Either one requires ``otherwise``.
+    """
     if every is None and when is None:
         return None
     if otherwise is None:
@@ -80,13 +84,22 @@ def _due(every: Term, when: Term, otherwise: Term) -> Term:
 
 
 def _run(function: Callable[..., Term], values: Sequence[Term], several: bool) -> list[Term]:
-    """Run the function at once on untraced arrays, each passed as a stack of one."""
+    """Run an ``sw.call`` function immediately, for a rule called with real arrays and not traced.
+
+    The function expects stacks of parameters, so each array in ``values`` gains a first axis of
+    length 1, which each result loses again. ``several`` says that the function returns a tuple.
+    """
     found = function(*(x[None] if getattr(x, "ndim", 0) else x for x in values))
     return [x[0] if getattr(x, "ndim", 0) else x for x in (found if several else [found])]
 
 
 def _check(function: Callable[..., Term], values: Sequence[Term], likes: Sequence[Term]) -> None:
-    """Validate the arguments of a traced ``sw.call``, which must not hide any traced value."""
+    """Raise TypeError if an ``sw.call`` cannot be recorded in the graph.
+
+    ``likes``, the values that give the results' shapes, must be traced and depend on the parameter.
+    Each traced value must be passed directly in ``values``: the graph would not see one inside a
+    tuple or list, or one that ``function`` captures in its closure.
+    """
     if not likes or any(not isinstance(x, Value) or x.node.level is Level.UNIFORM for x in likes):
         raise TypeError("sw.call takes a function, and then a value from the parameter, or like=")
     if any(isinstance(m, Value) for x in values if isinstance(x, tuple | list) for m in x):

@@ -153,7 +153,7 @@ def ancestors(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] 
 
 
 def descendants(nodes: Sequence[Node], sources: Iterable[int]) -> set[int]:
-    """Find the sources, and every node that depends on one of them."""
+    """Return the positions in ``sources``, and those of all nodes that depend on any of them."""
     found = set(sources)
     for position, node in enumerate(nodes):
         if not found.isdisjoint(node.args):

@@ -16,7 +16,10 @@ def _record(op: str, x: Value, level: Level) -> Value:
 
 
 def _reduce(op: str, x: Term, axis: Axis) -> Term:
-    """Reduce an array at once, or record the reduction of a traced value."""
+    """Reduce ``x`` along ``axis`` with ``op``: ``"sum"``, ``"mean"`` or ``"max"``.
+
+    A real array is reduced immediately. For a traced value, the reduction is added to its graph.
+    """
     if not isinstance(x, Value):
         return getattr(x, op)(axis=axis, keepdims=True) if getattr(x, "ndim", 0) else x
     graph, level, kept = x.graph, x.node.level, Level.TENSOR
@@ -45,9 +48,11 @@ def size(graph: Graph) -> Value:
 
 
 def needs_elements(graph: Graph, position: int) -> bool:
-    """Tell whether the scalar at ``position`` is undefined when a step visits no elements.
+    """Tell whether the scalar node at ``position`` in the graph is undefined for an empty update.
 
-    A mean or a maximum of nothing is undefined. A sum of nothing is 0.
+    An update is empty if, for example, it covers only the rows of a sparse gradient that lists
+    none. A scalar that depends on a mean or a maximum of the elements is then undefined, so the
+    planner must keep it out of the state. A plain sum of the elements is 0, which is safe.
     """
     count, nodes = size(graph).position, graph.nodes
     for i in ancestors(nodes, [position], {*graph.totals.values()}):
@@ -119,7 +124,10 @@ def total(x: Term) -> Term:
 
 
 def elements_stepped(graph: Graph, owner: object) -> Value:
-    """Return the traced count of elements in all parameters that ``owner``, a rule, steps now."""
+    """Return a traced count of the elements that this step updates in all of a rule's parameters.
+
+    ``owner`` is that rule or wrapper.
+    """
     return _record_total(_ones(graph), TotalKey(owner, COUNTING))
 
 

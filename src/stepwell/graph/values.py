@@ -24,7 +24,11 @@ def _binary(op: str, *, swap: bool = False) -> Callable[[Value, object], Value]:
 def _augmented(
     operator: Callable[[Value, object], Value],
 ) -> Callable[[Value, object], Value]:
-    """Make the method for an operator such as ``+=``. It marks its left side as ``augmented``."""
+    """Make ``Value``'s method for an in-place operator such as ``+=``, from the plain ``operator``.
+
+    The method returns a new value, since a traced value cannot change. It also sets ``augmented``
+    on its left side, so that the tracer can detect a rule that relied on a change in place.
+    """
 
     def method(self: Value, other: object) -> Value:
         self.augmented = True

@@ -108,10 +108,11 @@ def _job(
     counted: bool,
     lr: object,
 ) -> tuple[Job, list[Array]]:
-    """Validate a call's arrays and build its job, the description of one parameter's update.
+    """Validate the arrays of an operator call, and build the job that updates its parameter.
 
-    Returns the job, and the arrays that will hold the results. ``counted`` says whether the caller
-    gave ``step``.
+    ``operands`` pairs the parameter, and then each state array, with its output. ``counted`` says
+    whether the user gave ``step``. ``lr`` is only checked for overlap with the outputs. Returns the
+    job, and for each operand the array that will hold its result, allocated here if not given.
     """
     inputs = [describe(framework, operand.array, operand.name) for operand in operands]
     if grad is None:
@@ -155,9 +156,12 @@ def _job(
 def _formats(
     setting: Setting, inputs: Sequence[Buffer], names: Sequence[str], *, counted: bool
 ) -> tuple[Format, ...]:
-    """Choose how to round each result, as an optimizer would for its first parameter.
+    """Return the ``Format``, which says how values are rounded, for each operand of an operator.
 
-    Raises TypeError if stochastic rounding is needed and the caller gave no ``step``.
+    ``inputs`` describes the parameter and then the state arrays, and ``names`` has the operands'
+    names for error messages. The choice is the one that an optimizer would make for these dtypes.
+    Raises TypeError if stochastic rounding is needed and the user gave no ``step``, that is, if
+    ``counted`` is False.
     """
     program, dtypes = setting.plan.program, [buffer.dtype for buffer in (inputs[PARAM], *inputs)]
     formats = [weight_format(setting, dtypes[PARAM]), *[Format()] * (len(program.levels) - 1)]
@@ -173,7 +177,10 @@ def _formats(
 
 
 def _is_in_place(framework: Framework, operand: Argument, given: Buffer) -> bool:
-    """Tell whether an argument's output is its own input. Raise if their dtypes differ."""
+    """Tell whether ``operand.out`` is ``operand.array`` itself, or an identical view of its memory.
+
+    ``given`` describes ``operand.array``. Raises TypeError if the output has a different dtype.
+    """
     if operand.out is None or operand.out is operand.array:
         return operand.out is not None
     out = describe(framework, operand.out, operand.out_name)
@@ -185,9 +192,9 @@ def _is_in_place(framework: Framework, operand: Argument, given: Buffer) -> bool
 
 
 def _check_distinct(job: Job) -> None:
-    """Raise if an output array is also passed as another argument, and has no memory address.
+    """Raise ValueError if an output with no memory address is also another of the job's arrays.
 
-    The later overlap check compares addresses, so it would miss such an array.
+    Overlap is otherwise found by comparing addresses, so such arrays are compared here by identity.
     """
     for k in (k for k in job.written if job.buffers[k].address is None):
         for other, array in enumerate(job.live.arrays):
@@ -197,9 +204,10 @@ def _check_distinct(job: Job) -> None:
 
 
 def _check_apart(framework: Framework, job: Job, name: str, given: object) -> None:
-    """Raise if the argument ``given`` overlaps an output.
+    """Raise ValueError if ``given``, the user's argument called ``name``, overlaps a job's output.
 
-    The job holds only a copy of this argument, so the job's own overlap check would miss it.
+    This is for a learning rate that is an array, and for the values of a ``Rows`` gradient. The job
+    may hold only a copy of those, so the check for overlap among its own arrays would miss them.
     """
     buffer = framework.describe(given) if isinstance(given, framework.array_type) else None
     if buffer is None or buffer.address is None or buffer.dtype not in FLOAT_TYPES:
@@ -218,7 +226,11 @@ _BACKENDS = Backends(None)
 
 
 def _launch(framework: Framework, job: Job) -> BoundSchedule:
-    """Check a job, choose its back end and run it. Return the bound schedule, for reuse."""
+    """Validate an operator's job, choose its back end and run it. This is the path with no cache.
+
+    Returns the ``BoundSchedule`` that ran: the step's phases, tied to the job's batch. The caller
+    may cache it, so that a later call with arrays of the same kind can skip this work.
+    """
 
     def may_share(a: overlap.Region, b: overlap.Region) -> bool:
         # An operator with no parameter (rmsprop) passes the gradient in the parameter's place.

@@ -35,7 +35,11 @@ def empty_like(array: Array) -> Array:
 
 
 def gradient(framework: Framework, value: Array, param: Array) -> Array:
-    """Convert a gradient as ``framework.gradient`` does, but also accept ``Rows`` of tensors."""
+    """Convert the gradient ``value`` of ``param`` to the dense or ``Sparse`` form that a job takes.
+
+    This is ``framework.gradient``, extended to accept an ``sw.Rows`` that holds torch tensors.
+    Raises TypeError if the gradient is a torch tensor and the other arrays are NumPy's or CuPy's.
+    """
     on_arrays = isinstance(framework, NumPy)
     library = "CuPy" if isinstance(framework, cuarrays.CuPy) else "NumPy"
     if on_arrays and not isinstance(framework_of(getattr(value, "values", None)), NumPy):

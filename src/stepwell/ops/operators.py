@@ -31,7 +31,11 @@ _RMSPROP = caffe2.RmsProp(lr=0.0).rule
 
 @variant(_RMSPROP, limits={"lr": FINITE})
 def _rmsprop_update(p: Term, g: Term, s: Term, t: Term, **hyperparams: Term) -> Assign:
-    """Caffe2's RMSprop, with the step written to the parameter's array rather than subtracted."""
+    """The rule behind ``ops.rmsprop``: Caffe2's RMSprop, returning its step as the new "weight".
+
+    That operator has no weights. It passes the gradient as ``p``, so the output array for ``p``
+    receives the step.
+    """
     return Assign(_RMSPROP(p, g, s, t, **hyperparams))
 
 

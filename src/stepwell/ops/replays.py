@@ -45,9 +45,10 @@ KEPT = _Kept()
 
 
 def read(recipe: Recipe, changes: GroupView) -> Setting:
-    """Return the setting for a recipe, with ``changes`` overriding its values.
+    """Return the ``Setting`` for an operator call: the recipe, with ``changes`` to its values.
 
-    The setting is reused, so it is valid only until this thread's next call.
+    ``changes`` maps names of hyperparameters and options to this call's values. The result is
+    cached and updated in place, so it is valid only until this thread calls ``read`` again.
     """
     last = KEPT.last.pop(key := (recipe.rule, recipe.name), None)
     if last and last.recipe is recipe and all(map(is_, changes.values(), last.values)):
@@ -65,10 +66,11 @@ def read(recipe: Recipe, changes: GroupView) -> Setting:
 
 
 def likeness(framework: Framework, job: Job) -> Hashable | None:
-    """Return a cache key with everything that binding this call to a kernel depends on.
+    """Return a cache key that is equal for operator calls whose jobs can reuse one prepared kernel.
 
-    Returns ``None`` if the call cannot be cached: its arrays may overlap, are on a GPU or need a
-    fallback, or the rule has work between its passes.
+    The key holds the plan, the rounding formats, and each array's dtype, shape and strides, but no
+    addresses. Returns ``None`` if the call must not be cached: an output may overlap another array,
+    an array is on a GPU or cannot be read by a kernel, or the rule uses ``sw.call`` or a total.
     """
     buffers, written, setting = job.buffers, job.written, job.setting
     in_stages = job.program.cuts or job.program.totals
@@ -89,10 +91,11 @@ def likeness(framework: Framework, job: Job) -> Hashable | None:
 
 
 def replay(key: Hashable, job: Job) -> BoundSchedule | None:
-    """Run a job with the schedule cached under ``key``, and return that schedule.
+    """Run an operator's job with the kernel and phases that an earlier, similar call prepared.
 
-    The schedule is removed from the cache. Returns ``None``, having run nothing, if there is none
-    or it does not fit the job.
+    ``key`` is the job's :func:`likeness`. The ``BoundSchedule`` cached under it is removed from the
+    cache and returned, for the caller to put back. Returns ``None``, having run nothing, if there
+    is no such schedule or it does not fit the job.
     """
     if (bound := KEPT.bound.pop(key, None)) is None:
         return None

@@ -25,9 +25,12 @@ _NEW, _IN_PLACE, _GIVEN = range(3)
 def key_of(
     setting: Setting, grad: Array, inputs: Sequence[Array], outs: Sequence[Array], counted: bool
 ) -> Hashable | None:
-    """Return a cache key with everything that a call's checks depend on, except addresses.
+    """Return the key under which a ``Shortcut`` for this operator call is cached.
 
-    Returns ``None`` if an argument lacks the attributes of a NumPy array.
+    Calls with equal keys pass the same validation, except for overlap, which depends on addresses.
+    ``inputs`` is the parameter and its state arrays, ``outs`` has an output array or ``None`` for
+    each, and ``counted`` says whether the user gave ``step``. Returns ``None`` if an array lacks
+    the attributes of a NumPy array.
     """
     is_update = grad is inputs[PARAM]
     arrays, places = [*inputs] if is_update else [grad, *inputs], []
@@ -72,7 +75,11 @@ class Shortcut(NamedTuple):
         new: int,
         salt: int,
     ) -> list[Array] | None:
-        """Run the kernel and return the results, or return ``None`` if the arrays may overlap."""
+        """Run the cached kernel on a new call's arrays, and return the new value of each input.
+
+        The arguments are those of ``stepwell.ops.calls.run``. Returns ``None``, having written
+        nothing, if an output may overlap another array. The caller then validates the call in full.
+        """
         addresses, results = list(map(address_of, inputs)), []
         addresses.insert(GRAD, addresses[PARAM] if grad is inputs[PARAM] else address_of(grad))
         for array, out in zip(inputs, outs):  # noqa: B905
@@ -89,9 +96,11 @@ class Shortcut(NamedTuple):
 def shortcut(
     bound: BoundSchedule, job: Job, inputs: Sequence[Array], outs: Sequence[Array]
 ) -> Shortcut | None:
-    """Make a ``Shortcut`` from a call that has just run on a kernel.
+    """Make a ``Shortcut``, with which later operator calls can rerun the kernel that ran ``job``.
 
-    Returns ``None`` unless its arrays are plain NumPy arrays, and it needed no extra ones.
+    ``bound`` is the schedule that has just run the job. ``inputs`` and ``outs`` are that call's
+    parameter and state arrays, and their outputs. Returns ``None`` if any array is not a plain
+    ``np.ndarray``, or if the job has arrays besides these and the gradient, such as scratch.
     """
     separate = [out for array, out in zip(inputs, outs, strict=True) if out is not array]
     arrays = job.live.arrays

@@ -33,9 +33,10 @@ def as_change(program: Program, ndim: int | None) -> Program:
 
 
 def _change(graph: Graph, position: int) -> int | None:
-    """Add a node for the value at ``position`` minus the weight, by cancelling the weight.
+    """Add a node for "the node at ``position`` minus the old weight p", and return its position.
 
-    For ``p - step`` that gives ``0 - step``. Returns ``None`` if the weight does not cancel.
+    p is cancelled algebraically, so no bits are lost: ``p - step`` gives ``0 - step``. Returns
+    ``None`` if the expression has no term p to cancel.
     """
     changes: dict[int, int] = {}
     for i in ancestors(graph.nodes, [position]):
@@ -45,7 +46,12 @@ def _change(graph: Graph, position: int) -> int | None:
 
 
 def _change_of_node(graph: Graph, node: Node, changes: Mapping[int, int]) -> int | None:
-    """Add a node for ``node`` minus the weight, given that of earlier nodes in ``changes``."""
+    """Add a node for "``node`` minus the old weight p", with p cancelled. Return its position.
+
+    ``changes`` maps the position of each earlier node x to that of ``x - p``, where p could be
+    cancelled. Returns ``None`` unless ``node`` is p, a multiple of p, or such an x plus or minus
+    another value.
+    """
     if node == _WEIGHT:
         return graph.constant(0)
     if node.op not in ("add", "subtract", "multiply"):

@@ -112,7 +112,11 @@ def read_leaf(
 
 
 def _like(label: str, weight: Array, grad: Array, slots: list[Array]) -> Array:
-    """Find an array with a leaf's shape: its weight, or else its gradient or a state array."""
+    """Return a float or complex array with the shape of a pytree leaf's parameter, as a template.
+
+    It comes from the weight if that is given, and otherwise from the gradient or one of the state
+    arrays ``slots``. Returns ``None`` if there are none. ``label`` names the leaf in errors.
+    """
     if weight is not None:
         return as_model(label, weight)
     held = [as_model(f"a slot of {label}", slot) for slot in slots]

@@ -61,7 +61,12 @@ class Leaf:
         return value if isinstance(value, float) else jnp.asarray(value, "float64").reshape(())
 
     def fitted(self, operand: int, value: Array) -> jax.Array:
-        """Give a result the shape and dtype of the array that it replaces, rounding if needed."""
+        """Convert ``value``, the result for the operand with this index, to its final array.
+
+        For a slot the result is its new value, and for the parameter it is the update to add. It
+        gets the operand's shape and dtype, though an update is never narrower than the gradient.
+        16-bit results are rounded stochastically, unless ``key`` is ``None``.
+        """
         like, level = (
             self.arrays[GRAD if operand == PARAM else operand],
             self.plan.program.levels[operand],
@@ -85,7 +90,11 @@ class Leaf:
 
 
 def _branch(flags: Sequence[Array], find: Callable[[], list[jax.Array]]) -> list[jax.Array]:
-    """Run ``find`` if any flag is set, and otherwise return zeros. This also works under jit."""
+    """Return ``find()`` if any of ``flags`` is nonzero, and otherwise zeros of the same shapes.
+
+    This skips an ``sw.call`` function on steps when its ``every`` or ``when`` holds for no leaf.
+    Under ``jax.jit`` the flags are not known yet, so the choice becomes a ``lax.cond``.
+    """
 
     def zeros() -> list[jax.Array]:
         return [jnp.zeros(one.shape, one.dtype) for one in jax.eval_shape(find)]
@@ -113,7 +122,11 @@ class Leaves(Batch):
         )
 
     def run_calls(self, after_pass: int) -> None:
-        """Add up each ``sw.total`` over the leaves, then run this pass's ``sw.call`` functions."""
+        """Do the work that follows pass number ``after_pass``, for all the leaves together.
+
+        Each ``sw.total`` whose per-leaf sums that pass computed is added up over the leaves. Then
+        the ``sw.call`` functions that come between that pass and the next are run.
+        """
         totals: dict[TotalKey, Array] = {}
         places = []
         for one in self._operands:

@@ -25,7 +25,11 @@ def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def pack(skipped: jax.Array, salts: jax.Array) -> jax.Array:
-    """Pack skipped-step counts and salts into one int32 each. A count too large drops its salt."""
+    """Combine each leaf's count of skipped steps and its salt into its ``RecipeState.skipped``.
+
+    With a salt, the int32 is ``~(skipped << SALT_BITS | salt)``, which is negative. If the salt is
+    0, or the count is too large to fit beside it, the int32 is just the count.
+    """
     has_salt = (salts != 0) & (skipped <= _MOST_SKIPS_BESIDE_SALT)
     return jnp.where(has_salt, ~(skipped << SALT_BITS | salts), skipped)
 
@@ -33,9 +37,10 @@ def pack(skipped: jax.Array, salts: jax.Array) -> jax.Array:
 def with_new_salts(
     salts: jax.Array, count: jax.Array, weights: Mapping[int, jax.Array]
 ) -> jax.Array:
-    """Return the salts. At the first step, those of the leaves in ``weights`` are set anew.
+    """Return ``salts``, which has a salt for each leaf, with new ones if this is the first step.
 
-    ``weights`` maps a leaf's position to its weight, and the new salt is a hash of that weight.
+    ``count`` is the number of steps taken so far. If it is 0, each leaf in ``weights``, which maps
+    a leaf's position to its weight, gets a hash of that weight as its salt.
     """
     positions, arrays = jnp.array(list(weights)), jax.lax.stop_gradient(list(weights.values()))
 

@@ -17,7 +17,11 @@ from stepwell.types import Array, Group, GroupView
 
 
 def _is_late(value: object) -> bool:
-    """Tell whether a value is, or contains, a schedule or a tracer."""
+    """Tell whether a hyperparameter's value is known only when the step runs.
+
+    That is so for a schedule (a function of the step count), for a JAX tracer, and for a tuple or
+    list that contains either.
+    """
     if isinstance(value, tuple | list):
         return any(map(_is_late, value))
     return callable(value) or isinstance(value, jax.core.Tracer)
@@ -75,9 +79,11 @@ class Schedules:
         self.plan_for(None)
 
     def plan_for(self, ndim: int | None) -> Plan:
-        """Return the plan that computes the update of a leaf with ``ndim`` axes.
+        """Return the plan that computes the update of a pytree leaf with ``ndim`` axes.
 
-        Every scheduled term is in the plan, even if its schedule is sometimes zero.
+        ``None`` asks for the plan that is traced without knowing the number of axes. A term that a
+        hyperparameter of 0 would remove, such as weight decay, stays in the plan if that
+        hyperparameter is a schedule or a JAX array.
         """
         ndim = ndim if ndim is None or self._plans[None].by_ndim else None
         if ndim not in self._plans:
@@ -86,9 +92,11 @@ class Schedules:
         return self._plans[ndim]
 
     def slot_names(self) -> set[str]:
-        """Return the names of the slots that any leaf with up to four axes would need.
+        """Return the names of all slots that the recipe uses for parameters of zero to four axes.
 
-        optax's ``tree_map_params`` expects the same ones from an ``init`` that is given no leaves.
+        ``init`` always creates these, whatever parameters it is given. optax's ``tree_map_params``
+        calls ``init`` with a tree that has no leaves, and expects the same slots as in a real
+        state.
         """
         names = set(self.plan_for(None).slots)
         for ndim in range(5):
@@ -98,11 +106,20 @@ class Schedules:
         return names
 
     def is_idle(self, slot: str, ndim: int) -> bool:
-        """Tell whether a slot is unused at the present values of the array hyperparameters."""
+        """Tell whether a parameter of ``ndim`` axes would not use ``slot`` at the current values.
+
+        A hyperparameter given as a JAX array normally keeps its slots whatever its value, since it
+        may change. Here its value counts, so a momentum array of 0 makes the momentum buffer idle.
+        """
         return slot not in plan(self.recipe, self._present_forms, Guards(), ndim=ndim).slots
 
     def unfading_slots(self, planned: Plan) -> frozenset[str]:
-        """Return the slots that never decay, taking any scheduled number as a decay of 0.5."""
+        """Return the names of the plan's slots whose values may never decay, such as Adagrad's sum.
+
+        Stochastically rounded 16-bit leaves keep these in float32. Decay depends on the
+        hyperparameters, so each that can change during the run, as a schedule or a JAX array, is
+        taken to be 0.5.
+        """
         known, changing = self.recipe.hyperparams, self._changing
         numbers = (0.5 if at[0] in changing else look_up(known, at) for at in planned.sources)
         return unfading_slots(planned, tuple(numbers))
@@ -116,7 +133,12 @@ class Schedules:
 
 
 def _read(name: str, value: Array, form: object, count: jax.Array) -> object:
-    """Evaluate a schedule at ``count``. It must give one number, or a tuple like ``form``."""
+    """Return a hyperparameter's value after ``count`` steps, calling ``value`` if it is a schedule.
+
+    ``form`` is the recipe's own value for the hyperparameter. If that is a tuple, as for ``betas``,
+    the result must have as many numbers, and otherwise it must be one number. If not, this raises
+    a ValueError that starts with ``name``.
+    """
     value = value(count) if callable(value) else value
     if isinstance(form, tuple):
         is_sequence = isinstance(value, tuple | list) or jnp.ndim(value) == 1

@@ -29,7 +29,11 @@ def new_slot(
 
 
 def read_slot(name: str, value: object, param: jax.Array, spec: ArraySpec) -> jax.Array:
-    """Validate a state array. Only the per-element state of a complex leaf is complex."""
+    """Convert ``value``, a state array of ``param``, to a JAX array, and validate its shape.
+
+    ``spec`` gives the expected shape, and ``name`` is for error messages. The result is complex
+    only if ``param`` is complex and the slot has a value for each of its elements.
+    """
     is_complex = bool(jnp.iscomplexobj(param))
     if spec.level is Level.ELEMENT:
         return inputs.shaped(name, value, param.shape, is_complex=is_complex)

@@ -108,7 +108,11 @@ class _Transformation:
         return planned
 
     def _start(self, name: str, label: str, like: jax.Array) -> jax.Array:
-        """Make the initial value of one leaf's slot, or a scalar if the leaf does not use it."""
+        """Return the initial array of the slot ``name`` for one pytree leaf.
+
+        ``like`` has the leaf's shape and dtype, and ``label`` names the leaf in errors. If the rule
+        does not use this slot for such a leaf, the result is a scalar placeholder.
+        """
         planned = self._plan(label, like)
         slot = dict(planned.declared)[name]
         start = slot.init
@@ -208,9 +212,10 @@ class _Transformation:
     def _narrow_weights(
         self, given: list[LeafInputs], slots: dict[str, list[Array]]
     ) -> dict[int, jax.Array]:
-        """Return the weights of the leaves that have 16-bit weights or state, by position.
+        """Map the position of each leaf whose weight or state is 16-bit to that leaf's weight.
 
-        Without ``params``, a 16-bit gradient or slot is the only sign of 16-bit weights.
+        These leaves are rounded stochastically. If ``update`` got no ``params``, a 16-bit gradient
+        or slot suggests 16-bit weights, which cannot be rounded unseen, so this raises ValueError.
         """
         narrow = {}
         for i, one in enumerate(given):
@@ -242,9 +247,12 @@ class _Transformation:
             ) from error
 
     def _outline(self, state: RecipeState, size: int, updates: object, params: object) -> object:
-        """Return a tree with the leaves that ``init`` saw, or raise if their number differs.
+        """Return a pytree with the structure of the parameters that ``init`` was given.
 
-        The gradients' tree may not do, since JAX does not count a ``None`` gradient as a leaf.
+        It is one of the state's slots, or else ``params`` or the gradients ``updates``. The
+        gradients alone may not show the structure, since JAX does not count ``None`` as a leaf.
+        ``size`` is the number of leaves that ``init`` saw. A different number raises ValueError,
+        unless ``None`` gradients may explain it and the rule needs no state or count for any leaf.
         """
         outline = next(iter(state.slots.values()), trees.with_leaves(size, params, updates))
         if (found := len(jax.tree.leaves(outline))) == size:
@@ -259,9 +267,11 @@ class _Transformation:
         raise ValueError(f"got {found} leaves, but the state was made for {size}{hint}")
 
     def _lacking(self, name: str, needer: LeafInputs, given: list[LeafInputs]) -> list[jax.Array]:
-        """Create a missing slot for every leaf, or raise if that would lose training history.
+        """Create the slot ``name``, which the leaf ``needer`` uses and the state does not have.
 
-        That is safe if the rule can derive the slot, or if the slot is unused at present.
+        Returns an initial array for each leaf in ``given``. Starting a slot in mid-run is allowed
+        only if the rule can derive it from the step count, or does not use it at the current
+        hyperparameters. Otherwise its history would be missing, so this raises ValueError.
         """
         is_derivable = isinstance(self._rule.state[name], Derivable)
         may_start = is_derivable or self._schedules.is_idle(name, needer.like.ndim)

@@ -20,11 +20,12 @@ def labels(tree: object) -> list[str]:
 def at_leaves(
     outline: object, tree: object, name: str, *, may_have_more: bool = False
 ) -> list[Array]:
-    """List what ``tree`` holds at each leaf of the pytree ``outline``.
+    """List the values in the pytree ``tree``, in the order of the leaves of the pytree ``outline``.
 
-    A ``None`` in ``tree`` gives ``None`` for every leaf below it. With ``may_have_more``, ``tree``
-    may hold anything where the outline has ``None``, as a whole Equinox model does beside its
-    filtered copy.
+    ``outline`` has the structure of the parameters, and ``tree`` holds their gradients, weights or
+    state. A ``None`` in ``tree`` gives ``None`` for every leaf below it. A different structure
+    raises a ValueError that calls the tree ``name``. With ``may_have_more``, ``tree`` may hold
+    anything where ``outline`` has ``None``, as a whole Equinox model does beside its filtered copy.
     """
 
     def walk(like: object, given: object, label: str) -> Iterator[object]:
@@ -48,10 +49,11 @@ def at_leaves(
 
 
 def with_leaves(count: int, params: object, updates: object) -> object:
-    """Return ``params`` or ``updates``, whichever has ``count`` leaves, or else ``None``.
+    """Return the first of ``params`` and the gradients ``updates`` that has ``count`` leaves.
 
-    As a last resort, each ``None`` in ``updates`` counts as a leaf. This gives the tree's structure
-    for a rule that has no state to show it.
+    This recovers the parameters' pytree structure when the rule has no slots that would show it. If
+    neither fits, ``updates`` is tried with each ``None`` replaced by 0, which JAX counts as a leaf.
+    Returns ``None`` if that does not fit either.
     """
     filled = jax.tree.map(lambda _: 0, updates, is_leaf=_is_none)
     trees = (updates, filled) if params is None else (params, updates, filled)
@@ -63,7 +65,11 @@ def has_none(tree: object) -> bool:
 
 
 def pruned_like(updates: object, changes: object) -> object:
-    """Return ``changes`` with the structure of ``updates``, where one ``None`` can be a subtree."""
+    """Give ``changes``, the pytree of computed updates, the structure of the gradients ``updates``.
+
+    Where the gradients have a single ``None`` for a whole subtree, and ``changes`` has no array in
+    that subtree, the result has a single ``None`` too.
+    """
 
     def prune(given: object, change: object) -> object:
         return None if given is None and not jax.tree.leaves(change) else change

@@ -23,7 +23,12 @@ def general_adagrad(
     decay: Term = None,
     eps_in_root: bool = False,
 ) -> Term:
-    """Adagrad with the options that other frameworks' versions need."""
+    """Return Adagrad's step, ``lr * g / (sqrt(h) + eps)``, after adding ``g**2`` to h, ``s.sum``.
+
+    The dialects use the options to match other frameworks. ``decay`` multiplies h before the
+    addition, and ``eps_in_root`` makes the denominator ``sqrt(h + eps)``. An ``eps`` or ``decay``
+    of ``None`` is left out.
+    """
     scale = root(accumulate(s, g * g, decay), eps, eps_in_root)
     return ratio(lr * g, scale) if eps_in_root else lr * g / scale
 

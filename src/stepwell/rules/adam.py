@@ -30,7 +30,12 @@ def general_adam(
     incremental: bool = False,  # See parts.average: this changes only the rounding.
     powers: Term = None,  # Values to use in place of beta1**t and beta2**t.
 ) -> Term:
-    """Adam with the options that other frameworks' versions need."""
+    """Update Adam's moments m and v in the state ``s``, and return the step to subtract.
+
+    The dialects use the options to match other frameworks. ``eps_root`` is added to the
+    bias-corrected v under the square root. ``amsgrad`` divides by the largest v so far, and
+    ``nesterov`` uses Nesterov momentum. The other options are explained in the signature.
+    """
     s.exp_avg = m = average(s.exp_avg, beta1, g, incremental=incremental)
     s.exp_avg_sq = v = average(s.exp_avg_sq, beta2, g, squared=True, incremental=incremental)
     if amsgrad:

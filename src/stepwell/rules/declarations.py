@@ -74,7 +74,17 @@ def declare(
     switches: Mapping[str, float],
     takes_any: bool = False,
 ) -> dict[str, Hyperparam]:
-    """Build each hyperparameter's declaration from its default and the decorator's arguments."""
+    """Return a ``Hyperparam`` (default, allowed values, off value) for each hyperparameter's name.
+
+    Args:
+        owner: The name of the rule or wrapper, for error messages.
+        defaults: The default of each hyperparameter in its function's signature.
+        slots: Its state. A slot may name hyperparameters that set its initial value or its shape.
+        limits: The values that each hyperparameter may take, as given to ``@sw.rule``.
+        switches: For a hyperparameter that can be turned off, the value that does so.
+        takes_any: Whether the function takes ``**kwargs``. If not, naming a hyperparameter that is
+            not in ``defaults`` raises TypeError.
+    """
     static = [name for slot in slots.values() for name in slot.shaped_by]
     starts = (slot.init for slot in slots.values() if isinstance(slot.init, str))
     declared = {}
@@ -90,7 +100,12 @@ def declare(
 def read_declarations(
     function: object, state: str | Iterable[str] | Mapping[str, Slot], **by_name: Any
 ) -> tuple[dict[str, Slot], dict[str, Limits], dict[str, float]]:
-    """Validate the arguments of ``@sw.rule`` or ``@sw.wrapper``. Return slots, limits, switches."""
+    """Validate the arguments of ``@sw.rule`` or ``@sw.wrapper``, and return them as three dicts.
+
+    The first is ``state``, as a ``Slot`` for each name. The others are the keywords ``limits``
+    (each hyperparameter's allowed values) and ``switches`` (the value that turns it off), which
+    arrive in ``by_name``. ``function`` is the decorated function, or ``None`` if not yet given.
+    """
     if function is not None and not callable(function):
         raise TypeError(f"slots are named by keyword: @sw.rule(state={function!r})")
     for keyword, given in by_name.items():

@@ -31,7 +31,11 @@ class Axes(NamedTuple):
         return (0, 3, 1, 2) if moves else tuple(range(ndim))
 
     def sizes(self, shape: tuple[int, ...]) -> list[int]:
-        """Return the axes' lengths after merging, which joins neighbours up to ``longest``."""
+        """Return the lengths of a parameter's axes after merging, or ``shape``'s if merging is off.
+
+        Merging drops axes of length 1, and joins neighbouring axes as long as the product of
+        their lengths is at most ``longest``.
+        """
         if not self.merged:
             return list(shape)
         sizes = [1]
@@ -41,7 +45,11 @@ class Axes(NamedTuple):
         return sizes
 
     def side(self, shape: tuple[int, ...], axis: int) -> int:
-        """Return the size of an axis's square matrices, or 1 if it is not preconditioned."""
+        """Return n, where SOAP's Gram matrix and eigenbasis for ``axis`` are both n by n.
+
+        ``shape`` is the parameter's, and ``axis`` counts its axes after merging. n is that axis's
+        length, or 1 for a placeholder if the axis is longer than ``longest`` or does not exist.
+        """
         sizes = self.sizes(shape)
         return sizes[axis] if axis < len(sizes) and sizes[axis] <= self.longest else 1
 
@@ -63,15 +71,20 @@ class Axes(NamedTuple):
 
 
 def _used(matrices: Term) -> list[tuple[int, Term]]:
-    """List ``(axis, matrix)`` for each matrix larger than 1 by 1. Axis 0 is the stack's."""
+    """List ``(axis, matrix)`` for each of a parameter's axes that SOAP preconditions.
+
+    ``matrices`` has a Gram matrix or an eigenbasis for each axis, or a 1 by 1 placeholder if the
+    axis is not preconditioned. Axes count from 1, since ``sw.call`` stacks parameters along axis 0.
+    """
     return [(axis, one) for axis, one in enumerate(matrices, 1) if one.shape[-1] > 1]
 
 
 def _copied_numbers(matrices: Term) -> list[Term]:
-    """List the matrices, with a copy of each 1 by 1 placeholder.
+    """Return SOAP's per-axis matrices as a list, in which each 1 by 1 matrix is a fresh copy.
 
-    The caller replaces the others. Its result then has no view of an argument, as
-    ``sw.call(copy=False)`` requires.
+    A 1 by 1 matrix is the placeholder for an axis that is not preconditioned. The caller overwrites
+    the list's other entries with new arrays. The list then has no view of the caller's arguments,
+    as ``sw.call(copy=False)`` requires.
     """
     return [one if one.shape[-1] > 1 else one * 1 for one in matrices]
 
@@ -95,7 +108,11 @@ def rotated(x: Term, axes: Axes, back: bool, *bases: Term) -> Term:
 
 
 def with_products(g: Term, axes: Axes, beta: float, *grams: Term) -> tuple[Term, ...]:
-    """Update each axis's moving average of Gram matrices with the gradient ``g``."""
+    """Return SOAP's averaged Gram matrices ``grams``, each updated with the gradient ``g``.
+
+    An axis's matrix becomes ``beta * gram + (1 - beta) * G @ G.T``, where G is ``g`` reshaped to
+    have a row for each index of that axis. ``axes`` says how the parameter's axes are merged first.
+    """
     xp, y, moved = array_namespace(g), axes.view(g), _copied_numbers(grams)
     for axis, gram in _used(grams):
         rows = xp.moveaxis(y, axis, 1).reshape((y.shape[0], y.shape[axis], -1))
@@ -140,9 +157,11 @@ def _wherever_possible(function: Callable[[Term], Term], x: Term) -> Term:
 
 
 def refreshed(axes: Axes, v: Term, *grams_and_bases: Term) -> tuple[Term, ...]:
-    """Improve the eigenbases by one step of power iteration, and sort them by eigenvalue.
+    """Improve SOAP's eigenbases by one step of power iteration, and sort each by eigenvalue.
 
-    Returns the second moment ``v`` reordered to match, then the Gram matrices, then the bases.
+    ``grams_and_bases`` is each axis's Gram matrix, followed by each axis's eigenbasis. ``v`` is
+    Adam's second moment in those bases, and ``axes`` says how its axes are merged. Returns ``v``
+    reordered to match the sorted bases, then the Gram matrices, then the new bases.
     """
     xp, half, y = array_namespace(v), len(grams_and_bases) // 2, axes.view(v)
     grams, old = grams_and_bases[:half], grams_and_bases[half:]

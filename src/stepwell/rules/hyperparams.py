@@ -46,7 +46,11 @@ class Hyperparam(NamedTuple):
     static: bool = False
 
     def clean(self, name: str, value: object) -> Clean:
-        """Return the canonical form of a value, or raise an error that names the cause."""
+        """Validate a ``value`` for this hyperparameter, and return it as a plain Python value.
+
+        For example, a tensor of one element becomes a float, and a list becomes a tuple. A value of
+        the wrong type or outside ``limits`` raises an error that calls the hyperparameter ``name``.
+        """
         if isinstance(self.default, bool):
             return flag(name, value)
         limits: Any = self.limits
@@ -176,7 +180,11 @@ def _describe(low: float, high: float) -> str:
 def unknown_name(
     owner: str, kind: str, name: object, known: Collection[str], likeness: float = 0.6
 ) -> str:
-    """Return the error message for a name that is not in ``known``, suggesting a close match."""
+    """Return the error message "<owner> has no <kind> <name>", for a name not in ``known``.
+
+    It suggests the known name that is most similar, if difflib scores the similarity at
+    ``likeness`` or more, from 0 to 1. Otherwise it lists all the known names.
+    """
     close = difflib.get_close_matches(str(name), known, n=1, cutoff=likeness)
     hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known) or 'none'}."
     return f"{owner} has no {kind} {name!r}. {hint}"

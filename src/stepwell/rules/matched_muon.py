@@ -44,9 +44,13 @@ class Method(NamedTuple):
 
 
 def read_layout(layout: str | None, ndim: int) -> tuple[bool, int]:
-    """Return ``(flatten, outputs)``, as in :class:`Method`, for a weight with this layout.
+    """Work out how Muon views a weight of ``ndim`` axes as matrices. Return ``(flatten, outputs)``.
 
-    Raises ValueError if the weight has fewer than two axes, or has more and no layout.
+    ``layout`` is the hyperparameter of :func:`matched_muon` that says what the weight's axes mean,
+    such as ``"out_in"``. ``flatten`` is True if the whole weight is reshaped to one matrix, and
+    False if its last two axes are the matrix. ``outputs`` is the axis of the layer's outputs.
+
+    Raises ValueError if the weight has fewer than two axes, or has more and ``layout`` is ``None``.
     """
     if ndim < 2:
         raise ValueError(f"Muon is for matrices, and this has {ndim} axes; give it AdamW")
@@ -63,23 +67,32 @@ def read_layout(layout: str | None, ndim: int) -> tuple[bool, int]:
 
 
 def lacks_layout(recipe: Recipe, values: GroupView) -> bool:
-    """Tell whether a recipe runs ``matched_muon``, wrapped or not, and ``values`` has no layout."""
+    """Tell whether a recipe uses ``matched_muon`` and its hyperparameter ``layout`` is not set.
+
+    ``layout`` says what a weight's axes mean, such as ``"out_in"``, and a weight of more than two
+    axes needs it. It is looked up in ``values``, the hyperparameters of a group or a parameter. A
+    recipe that has ``matched_muon`` inside a wrapper, such as Lookahead, counts too.
+    """
     is_ours = recipe.rule.owner_of("momentum_buffer") is matched_muon_rule
     return is_ours and values.get("layout") is None
 
 
 def saved_layout(recipe: Recipe, values: GroupView, ndim: int) -> dict[str, str]:
-    """Return the ``layout`` entry to add to a checkpoint's hyperparameters that need and lack one.
+    """Return the hyperparameters to add to a parameter's ``values`` when they are loaded.
 
-    Only version 0.2.0 saved such checkpoints. It chose the layout by the number of axes.
+    Version 0.2.0 saved ``matched_muon`` weights of more than two axes without the hyperparameter
+    ``layout``, which says what the axes mean, and chose by their number, ``ndim``. For such a
+    weight this returns the ``layout`` that makes the same choice. Otherwise it returns ``{}``.
     """
     return {"layout": BY_AXES} if ndim > 2 and lacks_layout(recipe, values) else {}
 
 
 def cuts(length: int, *split: float) -> list[int]:
-    """Return the boundaries of the parts of a fused weight, such as attention's Q, K and V.
+    """Return the indices, from 0 to ``length``, at which to divide a weight's axis of outputs.
 
-    ``split`` is one number, the count of equal parts, or several numbers, their relative sizes.
+    This is for a weight that joins several layers, such as attention's Q, K and V, whose parts Muon
+    orthogonalizes separately. ``split`` is one number, the count of equal parts, or several, their
+    relative sizes. So ``cuts(12, 3)`` is ``[0, 4, 8, 12]``. Uneven division raises ValueError.
     """
     counted = len(split) == 1 and 1 <= split[0] <= length and not split[0] % 1
     shares = (1,) * int(split[0]) if counted else split or (1,)
@@ -90,7 +103,12 @@ def cuts(length: int, *split: float) -> list[int]:
 
 
 def _matched(x: Term, method: Method, a: float, b: float, c: float, *numbers: float) -> Term:
-    """Orthogonalize each matrix of a stack of weights, and give it the size of AdamW's step."""
+    """Orthogonalize each matrix in ``x``, and scale it to the root mean square of AdamW's step.
+
+    ``x`` is the momentum of one or more parameters, stacked by ``sw.call``. ``a``, ``b`` and ``c``
+    are the Newton-Schulz coefficients. ``numbers`` is the hyperparameters ``ns_steps`` and
+    ``ns_eps`` of :func:`matched_muon`, followed by the members of its ``split``, if any.
+    """
     xp, (steps, eps, *shares) = array_namespace(x), numbers
     rounds = polar_express(int(steps)) if method.polar_express else [(a, b, c)] * int(steps)
     transposed = method.outputs == -1
@@ -111,9 +129,11 @@ def _matched(x: Term, method: Method, a: float, b: float, c: float, *numbers: fl
 
 
 def _by_neuron(u: Term, s: Term, beta: Term, method: Method, ndim: int, rms: Term) -> Term:
-    """Apply NorMuon: divide each output neuron's step by the root of its second moment.
+    """Apply NorMuon to Muon's step ``u``: divide each output neuron's part by its running size.
 
-    Each matrix is then rescaled to the root mean square ``rms``.
+    That size is the root of a moving average, with decay ``beta``, of the part's mean square, which
+    is kept in the state ``s``. Each matrix of the result is then rescaled to the root mean square
+    ``rms``. ``ndim`` is the weight's number of axes.
     """
     if method.outputs == 0:
         s.filter_var = v = average(s.filter_var, beta, row_mean(u * u))

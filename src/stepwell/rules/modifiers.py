@@ -75,10 +75,11 @@ class Update:
 
 
 def _split_decay(step: Term) -> tuple[Term, Term]:
-    """Split a traced ``step + factor * p`` into the step and the weight decay term.
+    """Split the traced amount that a rule subtracts into ``(step proper, weight decay)``.
 
-    The last term counts as decay if the weight is the only array that it reads. Otherwise the
-    result is ``(step, 0.0)``.
+    This is for a rule that applies weight decay itself, by returning ``u + factor * p``. The
+    right-hand term of such a sum counts as decay if the weight is the only array that it reads.
+    For anything else the result is ``(step, 0.0)``.
     """
     if not isinstance(step, Value) or step.node.op != "add":
         return step, 0.0
@@ -112,7 +113,11 @@ def modified(
 
 
 def decayed_first(step: Callable[[Term], Term], p: Term, share: Term) -> Assign:
-    """Shrink the weight by the fraction ``share``, then run the rule ``step`` on the result."""
+    """Apply weight decay before a rule runs, and return the new weight as an ``Assign``.
+
+    The weight ``p`` first loses ``share * p``. Then ``step`` is called with that decayed weight,
+    and returns the amount to subtract from it, or an ``Assign``.
+    """
     # Not p * (1 - share): the rounding error of that factor would add up over a run.
     p = p - share * p
     result = step(p)

@@ -20,7 +20,10 @@ def average(
 
 
 def accumulate(s: Term, squares: Term, decay: Term = None) -> Term:
-    """Add ``squares`` to Adagrad's accumulator ``s.sum``, after any ``decay``, and return it."""
+    """Add ``squares`` to Adagrad's accumulator ``s.sum``, and return the accumulator's new value.
+
+    If ``decay`` is given, the old value is multiplied by it first.
+    """
     s.sum = (s.sum if decay is None else decay * s.sum) + squares
     return s.sum
 

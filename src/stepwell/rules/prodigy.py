@@ -25,10 +25,11 @@ def _sample(x: Term, slice_p: int) -> Term:
 
 
 def _evidence(p: Term, g: Term, s: Term, t: Term, decay: Term, gain: Term, slice_p: Term) -> Term:
-    """Return the two arrays from which Prodigy estimates its rate, and update their state.
+    """Return the two arrays from which Prodigy estimates its learning rate, and update their state.
 
-    They are ``g * (p0 - p)`` and the decayed sum of gradients. With ``slice_p``, both cover only a
-    sample of the elements.
+    The first is ``g * (p0 - p)``, where p0 is the starting weights. The second is a running sum of
+    gradients, kept in the state as ``sum = decay * sum + gain * g``. Unless ``slice_p`` is
+    ``None``, both cover only one in every ``slice_p`` elements.
     """
     if slice_p is None:
         s.s = decay * s.s + gain * g

@@ -21,7 +21,11 @@ _LEAST_RATE = 2.0**-100
 def _penalized(
     start: Term, z: Term, stiffness: Term, l1: Term, l2: Term, divisor: Term, scale: Term = 1
 ) -> Term:
-    """Return ``scale * shrink(stiffness * start - z, l1) / divisor``.
+    """Return the new weights of FTRL or AdagradDA, under the penalties ``l1`` and ``l2``.
+
+    They are ``scale * shrink(stiffness * start - z, l1) / divisor``, where ``shrink`` moves a value
+    toward zero by ``l1``. ``start`` is the starting weights, ``z`` is the accumulated gradient, and
+    ``stiffness``, the inverse of the element's learning rate, pulls the weight toward ``start``.
 
     ``divisor / scale`` must be ``stiffness + l2``. The result is computed as ``start`` plus a
     change, so a weight with no gradient and no penalty keeps its exact value.

@@ -31,7 +31,13 @@ def general_rmsprop(
     lr_inside: bool = False,  # Apply lr before momentum, so a new lr affects only new gradients.
     incremental: bool = False,
 ) -> Term:
-    """RMSprop with the options that other frameworks' versions need."""
+    """Update RMSprop's state ``s``, and return the step to subtract.
+
+    The hyperparameters up to ``centered`` are those of :func:`rmsprop`. The dialects use the rest
+    to match other frameworks: ``nesterov`` uses Nesterov momentum, ``bias_correction`` corrects the
+    averages as Adam does, ``eps_in_root`` adds ``eps`` under the square root, ``lr_inside`` applies
+    ``lr`` before momentum, and ``incremental`` changes only how the averages are rounded.
+    """
     s.square_avg = v = average(s.square_avg, alpha, g, squared=True, incremental=incremental)
     if centered:
         s.grad_avg = m = average(s.grad_avg, alpha, g, incremental=incremental)

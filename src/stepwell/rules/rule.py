@@ -18,7 +18,11 @@ __all__ = ["EvaluationPoint", "Policy", "Rule", "keeping", "rule", "variant"]
 
 @functools.lru_cache(maxsize=256)
 def keeping(rule: Rule, slots: tuple[str, ...]) -> Rule:
-    """Return a copy of a rule that stores these slots, even if it never assigns them."""
+    """Return a copy of a rule whose step writes these slots, even if the rule never assigns them.
+
+    ``ops.apply`` needs this, so that state which the rule leaves unchanged still reaches its output
+    arrays.
+    """
     twin = object.__new__(type(rule))
     vars(twin).update(vars(rule), kept=(*rule.kept, *slots))
     return twin

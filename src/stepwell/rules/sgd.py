@@ -30,10 +30,11 @@ def sgd_rule(
 
 @variant(sgd_rule)
 def sgd_first_replaces(p: Term, g: Term, s: Term, t: Term, **rest: Term) -> Term:
-    """SGD whose first step overwrites the momentum buffer rather than adding to it.
+    """SGD in which the step that creates the momentum buffer overwrites it, rather than adding.
 
-    This matters if a tensor is listed twice, so that its first update has already filled the new
-    buffer.
+    The replacement for ``torch.optim.SGD`` runs this rule. The difference shows only if a parameter
+    is listed twice in the optimizer, and so is updated twice in a step: in the first step, the
+    second update then discards what the first has put in the buffer.
     """
     if rest["momentum"] is not None:
         s.momentum_buffer = where(is_new(s.momentum_buffer, t), 0, s.momentum_buffer)
@@ -53,7 +54,15 @@ def sgd_velocity(
 
 @rule(state="momentum_buffer", limits=_LIMITS)
 def sgd_momentum_squared(p: Term, g: Term, s: Term, t: Term, *, lr: Term, momentum: Term) -> Term:
-    """Chainer's Nesterov momentum: Bengio's formula, applied to the already updated velocity."""
+    """SGD with the form of Nesterov momentum that Chainer's ``NesterovAG`` uses.
+
+    ::
+
+        v = momentum * v - lr * g
+        p = p + momentum**2 * v - (1 + momentum) * lr * g
+
+    This is Bengio's formula, except that the second line reads the new velocity v, not the old.
+    """
     v = -sgd_velocity(p, g, s, t, lr=lr, momentum=momentum)
     return Assign(p + momentum * momentum * v - (1 + momentum) * lr * g)
 

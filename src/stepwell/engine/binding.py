@@ -121,7 +121,12 @@ class Binding:
             self.jobs = [self._with_count_on_gpu(job, skippable=skippable) for job in self.jobs]
 
     def _with_count_on_gpu(self, job: Job, *, skippable: bool) -> Job:
-        """Move a job's count to its GPU, if the host will not know whether a step was taken."""
+        """Return the job, with its step count moved to its parameter's GPU if it must be there.
+
+        It must if the GPU may skip the step without the host knowing (``skippable``), if the
+        optimizer is ``capturable``, or if the count is on another GPU. A job that no GPU kernel can
+        run is returned unchanged.
+        """
         count, param, live = job.count_buffer, job.buffers[PARAM], job.live
         if not param.on_gpu or count is None or count.device == param.device or why_no_kernels(job):
             return job
@@ -153,9 +158,12 @@ class Binding:
         setting: Setting,
         empty: Sparse | None,
     ) -> Job:
-        """Make one parameter's job, and allocate or convert the state that it needs.
+        """Make and validate one parameter's job, and allocate or convert the state that it needs.
 
-        An idle job's gradient is described by ``empty`` if that is set, or else by the parameter.
+        ``index`` is the parameter's position in the step. ``place`` is its position among the
+        parameters with the same rule, and their number. If ``grad`` is ``None``, the job does no
+        update now, but is bound for later gradients: sparse ones like ``empty``, a sparse gradient
+        with no rows, or if that is ``None``, dense ones with the parameter's shape and strides.
         """
         label, active = self._owner.label(index), grad is not None
         described = describe(self._framework, param, label)
@@ -229,7 +237,11 @@ class Binding:
         return job
 
     def _give_salt(self, job: Job, salt: Array, made: State) -> None:
-        """Give a job the salt from its state, or make one at the parameter's first step."""
+        """Set the salt of a job that rounds stochastically. ``salt`` is from its state, if set.
+
+        A missing salt is hashed from the weights at the parameter's first step, or from 0 later in
+        a run. Its array is added to ``made``, the new state that the optimizer gets at the commit.
+        """
         if salt is None:
             param = job.live.arrays[PARAM]
             weight_hash: int | None
@@ -243,7 +255,11 @@ class Binding:
         job.live.salt, job.live.salt_array = read_salt(job.label, salt), salt
 
     def _check_unshared(self, label: str, state: StateView, changes: Changes) -> None:
-        """Refuse to add a private array to state that other processes share."""
+        """Raise ValueError if a step would add or replace arrays in state that is in shared memory.
+
+        The arrays in ``changes`` would belong to this process alone, so the other processes that
+        train with ``state`` would not see them. ``label`` names the parameter.
+        """
         if changes and any(map(self._framework.is_shared, state.values())):
             raise ValueError(
                 f"the state of {label} is in shared memory, but this step would make a new "
@@ -252,7 +268,12 @@ class Binding:
             )
 
     def _fit_count(self, index: int, label: str, count: Array, param: Buffer) -> Array:
-        """Return a new array for a count that is missing or unsuitable, or ``None`` to keep it."""
+        """Return a replacement for a parameter's step count, or ``None`` if ``count`` can be kept.
+
+        A missing count is replaced by 0. A count is copied to a new array if it is a plain number,
+        if its dtype cannot hold the next step, or if it is on the wrong device. ``index``,
+        ``label`` and ``param`` are the parameter's position, name and description.
+        """
         if count is None:
             return self._owner.new_count(index, 0.0)
         beside = False
@@ -264,13 +285,20 @@ class Binding:
         return self._owner.new_count(index, read_count(label, count), beside=beside)
 
     def keep(self) -> None:
-        """Hand the new state to the optimizer."""
+        """Store the arrays that binding allocated or converted in the optimizer's state.
+
+        Until this is called, normally at the commit, only the binding and its jobs hold them.
+        """
         for index, made in self._made.values():
             if made:
                 self._owner.keep(index, made)
 
     def commit(self) -> None:
-        """Keep the new state, and add their residuals to weights that were cast up from 16 bits."""
+        """Give the optimizer the state that binding made, once the step is certain to be taken.
+
+        If the user has cast 16-bit weights to float32 since the last step, this also adds back
+        their residual: the low bits that compensated rounding had kept in the state.
+        """
         self.keep()
         self.committed = True
         for job, values in self._widened:
@@ -280,9 +308,11 @@ class Binding:
 
 
 def _suits(count: Buffer, param: Buffer) -> bool:
-    """Return True if a count may stay on its device.
+    """Return True if a step count is on an acceptable device for its parameter.
 
-    On a device without kernels it may not, because the host would wait to read it at every step.
+    The CPU always is, and a GPU with kernels is if the parameter is on one too. On a device without
+    kernels, the host would wait to read the count at every step. A count that is not a plain array,
+    such as a tensor subclass, is accepted anywhere.
     """
     if count.device == "cpu" or not count.plain:
         return True
@@ -320,10 +350,11 @@ def _check_names(setting: Setting, label: str, state: StateView, shape: tuple[in
 
 
 def _for_gradient(setting: Setting, label: str, state: StateView, sparse: Sparse | None) -> Setting:
-    """Return the setting whose moving average suits the gradient.
+    """Choose whether a parameter's weight average (``ema_decay``) tracks time by row or by tensor.
 
-    For a lazy sparse step, the average records when each row was last visited. Once the state
-    has that record, later steps keep it up to date, even with dense gradients.
+    Returns ``setting.with_idle_rows()``, which records when each row was last updated, if the step
+    skips the rows that the gradient ``sparse`` does not list. It also does if ``state`` already has
+    that record, even for a dense gradient (``None``). Otherwise returns ``setting``.
     """
     by_row = setting.with_idle_rows()
     if sparse is None or len(sparse.leading) == 1:

@@ -154,7 +154,10 @@ class Engine:
             self._replay = replay if replay.usable else None
 
     def forget(self, index: int) -> None:
-        """Forget the parameter at a position, because another is replacing it."""
+        """Drop what the engine remembers about the parameter at ``index`` in the step's lists.
+
+        Call this when another parameter takes that position. The next step is bound anew.
+        """
         self._replay = None
         self._seen.pop(index, None)
 
@@ -163,11 +166,17 @@ class Engine:
         self._replay = None
 
     def expect_replanning(self) -> None:
-        """Do not count the steps so far towards the warning that steps are never replayed."""
+        """Reset the count of consecutive steps that were bound anew instead of being replayed.
+
+        The engine warns when that count gets high. Call this when binding anew is intended.
+        """
         self._slow_paths.replanned = 0
 
     def make_state(self, owner: Owner, step: Step) -> None:
-        """Give the owner the state that a step would start from, and take no step."""
+        """Allocate the optimizer state that ``step`` would need, without updating any weight.
+
+        Missing slots get their starting values, and are handed to the optimizer by ``owner.keep``.
+        """
         self._bind(owner, step)[0].keep()
 
     def _run(
@@ -189,9 +198,11 @@ class Engine:
             self._norm = bound.norm
 
     def _adopt(self, owner: Owner, step: Step) -> bool:
-        """Record a step's settings, and fill in missing gradients that a rule needs.
+        """Prepare for ``step``: remember its settings, and fill in gradients that must be present.
 
-        Returns True if something has changed that makes the replay invalid.
+        A rule that does not skip parameters without a gradient gets zeros in ``step.grads``, or
+        raises. Returns True if the last step cannot be replayed, because the settings, options or
+        ranks have changed, or a ``GradScaler``'s flag is given for the first time.
         """
         changed = step.settings != self._settings or step.options is not self._options
         if changed:
@@ -222,7 +233,11 @@ class Engine:
         return self._framework.zeros(param, shared=math.prod(param.shape) > _MOST_ZEROS)
 
     def _bind(self, owner: Owner, step: Step) -> tuple[Binding, list[int]]:
-        """Make the step's jobs. Also returns the positions of gradients that were converted."""
+        """Validate a step's arrays and make its jobs, without running them.
+
+        Returns the ``Binding`` that holds the jobs, and the positions of the parameters whose
+        gradients ``Framework.gradient`` had to convert, as it does a sparse tensor to a ``Sparse``.
+        """
         self._adopt(owner, step)
         grads = step.grads.copy()
         for index, grad in enumerate(step.grads):

@@ -131,7 +131,11 @@ def explanation(
 
 
 def _describe(alike: Sequence[Summary]) -> str:
-    """Write the line for some like jobs: their size, memory traffic and back end."""
+    """Return the line of ``explain``'s text for a group of jobs that run in the same way.
+
+    The jobs share a plan, dtypes and a back end. The line gives the number of tensors and of
+    elements, the bytes read and written for each element, and the back end.
+    """
     first = alike[0]
     program = first.setting.plan.program
     levels = [*program.levels[: program.first_scratch], *(one.level for one in program.scratch)]
@@ -163,7 +167,11 @@ def _bytes(summary: Summary, operand: int) -> float:
 
 
 def _storage(summary: Summary) -> Iterator[str]:
-    """Yield a line for each array whose storage is affected by an option."""
+    """Yield ``explain``'s lines on how one job stores the weights and slots that it writes.
+
+    An array gets a line if it is not simply rounded to nearest, or if it could not have the 8-bit
+    format that ``state_dtype`` asks for. The line then says why.
+    """
     setting, dtypes, option = summary.setting, summary.dtypes, summary.setting.values["state_dtype"]
     for k, name in [(PARAM, "weights"), *enumerate(setting.plan.slots, FIRST_SLOT)]:
         if k not in dict(setting.plan.program.stores):

@@ -38,9 +38,11 @@ class OptimizerSlots:
                     self._holders.append((index, name, key, array))
 
     def keepers(self, step: Step) -> set[int]:
-        """Choose an idle parameter for each slot none of whose parameters has a gradient here.
+        """Return the positions of parameters that need a job only to update a per-optimizer slot.
 
-        Its job keeps this rank's copy of the slot up to date with the other ranks'.
+        In a distributed step, none of this rank's parameters that share such a slot, say Prodigy's
+        ``d``, may have a gradient. This rank's copy must still follow the other ranks'. So one of
+        them is chosen: the smallest, preferring those that already have state.
         """
 
         def cost(index: int) -> tuple[bool, int]:
@@ -50,7 +52,11 @@ class OptimizerSlots:
         return {min(members, key=cost) for members in idle}
 
     def _note(self, label: str, key: Hashable, array: Array) -> None:
-        """Record one state's array for a slot, and refuse it if its value differs."""
+        """Record an array that a parameter's state holds for the per-optimizer slot ``key``.
+
+        The first array seen on each device becomes the one that all states there share. Raises
+        ValueError, naming ``label``, if a later array has a different value.
+        """
         device, known = (
             describe(self._framework, array, label).device,
             self._arrays.setdefault(key, {}),
@@ -66,9 +72,12 @@ class OptimizerSlots:
         known.setdefault(device, array)
 
     def fit(self, setting: Setting, state: StateView, new: Changes) -> Changes:
-        """Return the changes that make one state hold the common arrays.
+        """Return the replacements that make a parameter's state share its per-optimizer slots.
 
-        ``new`` has the arrays that were just allocated. One on a new device takes the slot's value.
+        All states on a device must hold the same array for such a slot, say Prodigy's ``d``. The
+        result maps a slot's name to that array, wherever ``state`` holds another. ``new`` has the
+        arrays just allocated for this state. If one is the first on its device, it is filled with
+        the slot's current value from another device.
         """
         changes = {}
         for name, key in shared_slots(setting).items():
@@ -84,7 +93,11 @@ class OptimizerSlots:
         return changes
 
     def changes(self) -> Iterator[tuple[int, Changes]]:
-        """Yield the same changes for every state, including those of parameters without a job."""
+        """Yield a replacement for each state that holds its own copy of a per-optimizer slot.
+
+        Each is ``(parameter's position, {slot's name: the array to share})``. All of the step's
+        parameters are covered, including those without a job.
+        """
         for index, name, key, array in self._holders:
             if (shared := self._arrays[key][self._framework.describe(array).device]) is not array:
                 yield index, {name: shared}

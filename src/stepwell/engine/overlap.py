@@ -117,7 +117,11 @@ def _suspects(cluster: Sequence[_Span], period: int) -> Iterator[tuple[Region, R
 
 
 def _fold(cluster: Sequence[_Span], period: int) -> list[_Span] | None:
-    """Return the spans modulo a period, sorted, or ``None`` if one would wrap around."""
+    """Return each array's range of addresses modulo ``period`` bytes, sorted by its start.
+
+    With a matrix's row stride as the period, views of different columns get disjoint ranges, which
+    proves that they do not overlap. Returns ``None`` if a range would wrap around.
+    """
     folded, origin = [], min(span.region.low for span in cluster)
     for _, _, region in cluster:
         inner = (abs(step) * (size - 1) for step, size in _axes(region.buffer) if step % period)

@@ -8,13 +8,19 @@ from stepwell.types import Array, State
 
 
 class Owner(Protocol):
-    """Names parameters and keeps their new state. ``index`` is a position in the step."""
+    """The optimizer, as the engine sees it: it names and places parameters, and stores their state.
+
+    Each front end implements this. ``index`` is always a parameter's position in ``Step.params``.
+    """
 
     def label(self, index: int) -> str:
         """Name a parameter for a message."""
 
     def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
-        """Return where a parameter lives, given the shape of the array that is stepped."""
+        """Return how the parameter at ``index`` is sharded or copied among the ranks.
+
+        ``shape`` is that of the array which this process updates, and may be only a shard's.
+        """
 
     def capturable(self, index: int) -> bool:
         """Return True if a parameter on a GPU must always have its step count on that GPU."""
@@ -29,13 +35,18 @@ class Owner(Protocol):
         """
 
     def keep(self, index: int, made: State) -> None:
-        """Add newly made arrays to a parameter's state. ``None`` removes one."""
+        """Store the arrays in ``made``, by key, in the state of the parameter at ``index``.
+
+        A key whose value is ``None`` is removed from the state.
+        """
 
 
 class ReadOnlyOwner:
-    """The owner for a pass that reads an optimizer's state, but adds nothing to it.
+    """An ``Owner`` for running the engine outside a real step, without adding to the state.
 
-    A missing slot is read at its starting value, and then dropped. Use ``counted=False``.
+    ``labels`` names the parameters. A slot that is missing is allocated at its starting value for
+    that run, and then dropped. It cannot make step counts, so give the ``Engine``
+    ``counted=False``.
     """
 
     def __init__(self, labels: Sequence[str]) -> None:

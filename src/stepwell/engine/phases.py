@@ -197,7 +197,11 @@ class BoundSchedule:
         return True
 
     def _communicate(self, phase: Collective, failure: Exception | None = None) -> None:
-        """Run one collective. ``failure`` is set if this rank failed before the first of them."""
+        """Run one of the phases in which ranks exchange sums or learn of each other's failures.
+
+        ``failure`` is this rank's error, if it failed before the step's first such phase. It still
+        takes part, so that the other ranks learn of the failure and do not wait for ever.
+        """
         if isinstance(phase, Agree):
             self._agree(phase, failure)
         elif isinstance(phase, Reduce):

@@ -20,7 +20,12 @@ Watched = tuple[Role, int, str, Array]
 
 
 class PythonProbe:
-    """Has the native probe's signature. It writes gradients' addresses to ``addresses``."""
+    """Checks in Python that a step's arrays still match those that its kernels were bound to.
+
+    It is called like the native check (the probe), and replaces it for libraries whose arrays that
+    cannot read, such as CuPy. ``arrays`` lists the bound arrays. A successful call writes each
+    dense gradient's address to ``addresses``, at its parameter's position, for the kernels.
+    """
 
     def __init__(
         self, framework: Framework, arrays: Sequence[Watched], addresses: np.ndarray

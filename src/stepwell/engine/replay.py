@@ -72,9 +72,11 @@ class Replay:
     def load(
         self, params: list[Array], grads: list[Array], states: list[Any]
     ) -> list[Array] | None:
-        """Point the batches at a step's arrays. Converted gradients replace those in ``grads``.
+        """Prepare the batches of an earlier step to run on these parameters, gradients and states.
 
-        Returns the arrays that kernels will write, or ``None`` if anything no longer fits.
+        A gradient that needs converting, such as a sparse tensor, is replaced in ``grads``. Returns
+        the arrays that kernels will write, or ``None`` if an array no longer matches the one that
+        was bound. The caller must then bind the step anew.
         """
         try:
             for index in self._converted:
@@ -96,7 +98,11 @@ class Replay:
         return written
 
     def finish(self, grads: Sequence[Array], written: Sequence[Array]) -> frozenset[str]:
-        """Drop a step's arrays, and return the names of the back ends that had work."""
+        """End a replayed step: release the references to its arrays, so that they can be freed.
+
+        ``written`` is what :meth:`load` returned. Returns the names of the back ends that updated
+        at least one parameter.
+        """
         if self._in_library:
             self._drop_arrays()
         elif len(self._backends) == 1:
@@ -110,7 +116,11 @@ class Replay:
             live.sparse = live.sparse and Sparse(None, None, live.sparse.leading)
 
     def _attach(self, params: list[Array], grads: list[Array], states: list[Any]) -> bool:
-        """Hand the arrays to the jobs that use library ops. False if they do not fit."""
+        """Put this step's arrays in the jobs that need array objects, and not only addresses.
+
+        Those are the jobs that run the array library's own ops. Returns False if the step must be
+        bound anew, because an array has changed or a parameter without a job now has a gradient.
+        """
         for job in self._in_library:
             grad, state = grads[job.index], states[job.index] or {}
             job.live.active = grad is not None
@@ -126,7 +136,12 @@ class Replay:
         return idle and all(map(self._still_fits, self._interpreted))
 
     def _still_fits(self, job: Job) -> bool:
-        """Compare an interpreted job's arrays with the bound ones, without the native probe."""
+        """Return True if a job that runs without kernels can be repeated on its current arrays.
+
+        The parameter, state and step count must be described as they were when it was bound. The
+        gradient must keep its dtype, shape and device, and lie outside the memory that is written.
+        A sparse gradient may list a different number of rows.
+        """
         describe = self._framework.describe
         if any(describe(job.live.arrays[k]) != job.buffers[k] for k in (PARAM, *job.held)):
             return False

@@ -22,7 +22,11 @@ class RuleDriftCheck:
         self._checked: set[Plan] = set()
 
     def check(self, setting: Setting) -> None:
-        """For a plan not seen before, trace the rule's first setting again, and compare."""
+        """Raise TypeError if a user's rule no longer computes what it did when first traced.
+
+        That happens if it reads a global that has changed. Whenever ``setting`` has a new plan, the
+        rule is traced again with its original hyperparameters, and compared with its first plan.
+        """
         recipe, rule, found = setting.recipe, setting.recipe.rule, setting.plan
         if rule.is_built_in or found in self._checked or found.program.catch_up:
             return

@@ -46,7 +46,11 @@ class SlowPathWarnings:
         self.replanned = 0
 
     def check(self, job: Job) -> None:
-        """Warn if a job has fallen back from the kernels, or sweeps a whole table by default."""
+        """Warn, once for each cause, if a job will be slower than the user may expect.
+
+        Either the kernels refused it, so it runs on foreach ops or the interpreter; or its gradient
+        is sparse but the step updates every row, and the user has not set ``lazy`` to choose that.
+        """
         if job.fallback_reason and job.backend == "foreach":
             if not job.buffers[
                 PARAM

@@ -52,9 +52,10 @@ def new_slot(
 
 
 def _started_at_zero(setting: Setting, state: StateView, name: str) -> bool:
-    """Return True if a missing slot for the starting weights is to be filled with zeros.
+    """Return True if the missing slot ``name`` gets zeros instead of a copy of the weights.
 
-    That is so if the run is under way, since the current weights are then not the starting ones.
+    This concerns only a slot that holds the weights from the start of training. If ``state`` has
+    all the rule's other slots, the run is under way, and the current weights are not those.
     """
     slots = setting.plan.slots
     others = (key for key in setting.recipe.rule.state if key in slots and key != name)
@@ -81,7 +82,7 @@ def can_advance(label: str, count: Array, buffer: Buffer) -> bool:
 
 
 def apply(state: State, changes: Changes) -> None:
-    """Make changes to a state, in place."""
+    """Update a parameter's state dict in place from ``changes``. ``None`` deletes a key."""
     state.update(changes)
     for key in [key for key, value in changes.items() if value is None]:
         del state[key]
@@ -108,7 +109,11 @@ class StateBuilder:
         return spec.of_whole(self.placement.shape if self.placement else None)
 
     def why_no_blocks(self, setting: Setting, sparse_axes: int = 0) -> str | None:
-        """Return why the slots cannot have the encoding that ``state_dtype`` asks for, if so."""
+        """Return why this parameter's slots cannot be quantized in blocks, as ``state_dtype`` asks.
+
+        Returns ``None`` if they can, or if no quantized format is asked for. ``sparse_axes`` is the
+        number of leading axes that a sparse gradient indexes, or 0 for a dense one.
+        """
         if (encoding := ENCODINGS.get(setting.values["state_dtype"])) is None:
             return None
         if self.placement and self.placement.split:
@@ -119,7 +124,11 @@ class StateBuilder:
         return encoding.why_not(self.described.shape, by_row=by_row)
 
     def copy(self, spec: ArraySpec, name: str, source: Array) -> Array:
-        """Validate values for a slot, and copy them into the layout that suits the parameter."""
+        """Copy ``source`` into a new array for this parameter's state, on the parameter's device.
+
+        A per-element slot gets the parameter's memory order. Raises an error, calling the array
+        ``name``, if ``source`` lacks the shape or a dtype that ``spec`` requires.
+        """
         given = self._check(spec, name, source)
         if spec.dtypes is FLOAT_TYPES:
             given = slot_dtype(self.described.dtype, spec.level, given)
@@ -196,7 +205,11 @@ class StateBuilder:
         return changes
 
     def remake(self, setting: Setting, state: StateView | None, name: str, dtype: str) -> Changes:
-        """Make a slot of this type, from its values in ``state`` or else its starting value."""
+        """Allocate the slot ``name`` anew in ``dtype``, a float type or a quantized format.
+
+        It gets the slot's values in ``state``, or its starting value if ``state`` is ``None``.
+        Returns the new arrays by state key: one for a float type, or else the codes and scales.
+        """
         allocate, encoding = self.framework.allocate, ENCODINGS.get(dtype)
         own = self.spec(setting, name)
         parts = {key: self.spec(setting, key) for key in encoding.keys(name)} if encoding else {}

@@ -97,7 +97,12 @@ class Watcher:
         reading: tuple[int, int],
         addresses: np.ndarray,
     ) -> bool:
-        """Make the native probe's records, and run it once to fill them in. False if it fails."""
+        """Record the type, shape, strides and address of each array, for replays to compare with.
+
+        The native check (the probe) does so in one call, and later compares with the same records.
+        ``reading`` tells it how to read this library's arrays (see ``Framework.probe``), and it
+        writes the gradients' addresses to ``addresses``. Returns False if it cannot read an array.
+        """
         framework = self._framework
         # The records hold the addresses of these types, so they must stay alive.
         self._kept = [(type(x), getattr(x, "dtype", None)) for *_, x in arrays]
@@ -133,9 +138,10 @@ class Watcher:
     def load(
         self, params: list[Array], grads: list[Array], states: list[Any]
     ) -> list[Array] | None:
-        """Point the batches at these gradients.
+        """Check a later step's arrays, and give the compiled batches its gradients' addresses.
 
-        Returns the arrays that they will write, or ``None`` if they no longer fit.
+        Returns the weights and state arrays that the kernels will write. Returns ``None`` if any
+        array no longer matches the one that was bound, so that the step must be bound anew.
         """
         framework = self._framework
         for index, form in self._forms.items():
@@ -159,7 +165,11 @@ class Watcher:
         return None if finding & _MOVED and not self._follow(params, states) else written
 
     def _follow(self, params: list[Array], states: list[Any]) -> bool:
-        """Follow arrays that have moved, as after ``p.data = ...``. False if that is unsafe."""
+        """Give the kernels the new addresses of parameters or state arrays whose memory has moved.
+
+        ``p.data = ...`` causes such a move. Returns False if the step must be bound anew instead,
+        as when an array's storage is too small or the batch cannot take new addresses.
+        """
         rows, jobs, operands, _, reaches = self._held.T
         before, self._placed = self._placed, self._records[rows, ArrayRecord.ADDRESS]
         moved = self._placed != before

@@ -120,7 +120,10 @@ Samples = Callable[[], list[Sample | None]]
 
 
 def sample_stride(size: int) -> int:
-    """Return the distance between sampled elements. It is odd, so that the column varies."""
+    """Return the distance between the elements of a ``Sample`` of an array of ``size`` elements.
+
+    It is odd, so that in a matrix whose width is a power of two they fall in different columns.
+    """
     return max(size // SAMPLE_SIZE - 1, 0) | 1
 
 
@@ -150,7 +153,7 @@ class Device(Hashable, Protocol):
         """Return True if the current stream is being captured in a CUDA graph."""
 
     def empty(self, words: int) -> Array:
-        """Allocate an int64 array."""
+        """Allocate an uninitialized int64 array of ``words`` elements on this device."""
 
     def pinned(self, words: int) -> np.ndarray:
         """Allocate an int64 NumPy array in pinned host memory, which kernels can write."""
@@ -207,22 +210,33 @@ class Framework(Hashable, Protocol[A]):
         """Return the bytes from an array's address to the end of its storage."""
 
     def locate(self, gradient: Sparse) -> tuple[int, int, Hashable]:
-        """Return the addresses of a sparse gradient's ids and values, and a key for its layout.
+        """Return the addresses of a sparse gradient's ids and of its values, and a comparison key.
 
-        A bound kernel can take any gradient that has an equal key.
+        The key covers the dtype, the device and the shape of a row, but not the number of rows. A
+        kernel that was bound to one gradient can be replayed on any other with an equal key.
         """
 
     def probe(self) -> tuple[str, int, int] | None:
-        """Tell the native probe how to read this library's arrays, or return ``None`` if it cannot.
+        """Describe how native code can read this library's arrays, to check them before a replay.
 
-        Returns the protocol's name, the reader's address, and the offset of an array's metadata.
+        Returns the protocol (``"dlpack"`` or ``"buffer"``), the address of the C function or object
+        that the protocol needs, and the byte offset of the metadata in an array object. Returns
+        ``None`` if native code cannot read them, and the check then runs in Python.
         """
 
     def layouts(self, arrays: Sequence[A]) -> tuple[list[int], list[Hashable]]:
-        """Return each array's address and a key for its layout, for the Python probe."""
+        """Return a list of the arrays' data addresses, and a list of keys to compare them by.
+
+        Equal keys mean the same dtype, shape, strides and device. A replay uses this to notice
+        changed arrays if native code cannot read them.
+        """
 
     def hints(self, array: A) -> Sequence[int]:
-        """Guess the addresses of an array's metadata, to prefetch. A wrong guess is harmless."""
+        """Return addresses at which an array's metadata, such as its shape, is probably stored.
+
+        The native check before a replay prefetches them into the CPU's cache. They are only for
+        speed, so they may be wrong or missing.
+        """
 
     def threads(self) -> int | None:
         """Return the library's thread limit, if it has one."""
@@ -243,7 +257,11 @@ class Framework(Hashable, Protocol[A]):
         """Return a one-element array's value: as a float if that is cheap, else as an array."""
 
     def merge(self, ids: A, values: A) -> tuple[A, A]:
-        """Return the distinct ids, and the sum of each one's values in the order listed."""
+        """Sum the rows of a sparse gradient that have the same row number, in the order listed.
+
+        ``values`` has a row for each number in ``ids``. Returns the distinct numbers and their
+        sums.
+        """
 
     def interpreting(self, differentiable: bool) -> AbstractContextManager[object]:
         """Return the context, such as ``no_grad``, in which to call the library's own ops."""
@@ -252,7 +270,11 @@ class Framework(Hashable, Protocol[A]):
         """Return a value that most writes to the array change. It is cheap and never waits."""
 
     def sample(self, arrays: Sequence[A]) -> Samples:
-        """Start copying a sample of each array whose :meth:`version` can miss writes."""
+        """Start copying a few elements of each array, to detect later that it was overwritten.
+
+        This catches writes that :meth:`version` misses. Returns a function that waits for the
+        copies and lists them. A library whose ``version`` already samples the values lists none.
+        """
 
     def is_shared(self, value: object) -> bool:
         """Return True for an array in host memory that other processes can write."""

@@ -44,7 +44,11 @@ class Batch:
     watched: Collection[int] = ()
 
     def check(self) -> bool:
-        """Run the last checks, writing nothing. Returns False if the step must be bound again."""
+        """Validate what can change between replays, such as step counts and sparse row numbers.
+
+        This is a step's first phase, and writes no weights or state. Returns False if the batch no
+        longer suits its arrays, so that the step must be bound anew.
+        """
         return True
 
     def measure(self) -> float:
@@ -61,7 +65,10 @@ class Batch:
         """Do the array library's work that follows a pass."""
 
     def finish(self) -> None:
-        """Compute the values that depend on completed sums, for the commit to store."""
+        """Compute what depends on sums over all tensors or shards, for the commit to store.
+
+        It is called after the last of those sums has been added up, unless the step is skipped.
+        """
 
     def prepare(self) -> None:
         """Allocate and compute all that the commit needs, so that the commit cannot fail."""
@@ -86,7 +93,11 @@ class Compiled(Batch, ABC):
 
     @abstractmethod
     def read_gradients_from(self, address: int) -> None:
-        """Read gradients' addresses from the int64 array at ``address``, indexed by parameter."""
+        """Tell the kernels where to look up their gradients' addresses in later steps.
+
+        ``address`` points to an int64 array with an entry for each of the step's parameters. A
+        replay writes the new gradients' addresses there before it runs the batch.
+        """
 
     @abstractmethod
     def set_rows(self, index: int, gradient: Sparse, ids: int) -> bool:
@@ -96,25 +107,32 @@ class Compiled(Batch, ABC):
         """
 
     def reuse(self, job: Job) -> bool:
-        """Point a one-job batch at another job. Returns False if that is not supported.
+        """Make a batch that holds a single job run ``job`` instead, to avoid binding a new batch.
 
-        The job must have the same plan and layouts, and its arrays must not overlap.
+        ``job`` must have the same plan, and arrays of the same dtypes, shapes and strides, which do
+        not overlap. Returns False if the batch does not support this.
         """
         return False
 
     def point_at(
         self, setting: Setting, addresses: Sequence[int], step: float, new: int, salt: int
     ) -> None:
-        """Point a one-job batch at other arrays with the same layouts, as :meth:`reuse` does."""
+        """Make a batch that holds a single job run on other arrays, given only their addresses.
+
+        This is :meth:`reuse` without a ``Job``. ``addresses`` is in the order of the job's arrays,
+        whose dtypes, shapes and strides must be the same. ``setting`` supplies the hyperparameters,
+        ``step`` is the step's number, and bit i of ``new`` is set if operand i was just allocated.
+        """
         raise NotImplementedError
 
     def move(
         self, jobs: np.ndarray, operands: np.ndarray, addresses: np.ndarray, extents: np.ndarray
     ) -> bool:
-        """Take new addresses for parameters, slots and counts. Returns False if that is unsafe.
+        """Update the kernels' addresses of parameters, slots and step counts after some moved.
 
-        Each argument has a row for each array: its job, its operand (-1 for the count), its
-        address, and its extent.
+        Each argument has a row for each array: its job, its operand index (-1 for the count), its
+        address, and the range of bytes that it covers relative to that address. Returns False if
+        the batch cannot safely use them, so that the step must be bound anew.
         """
         return False
 
@@ -140,7 +158,10 @@ class Queued(Compiled):
 
     @abstractmethod
     def agree(self, ranks: Ranks) -> None:
-        """Queue the sum of all ranks' reports, which the next :meth:`decide` then uses."""
+        """Queue an all-reduce of each GPU's sum of squared gradients and its count of failures.
+
+        The next :meth:`decide` uses the results, so that all ranks clip and skip alike.
+        """
 
     @abstractmethod
     def decide(self, limit: float, skips: bool, found_inf: Array) -> None:
@@ -181,7 +202,11 @@ class Backend:
         return None
 
     def needs_library(self, job: Job) -> bool:
-        """Return True if a ``LibraryBatch`` must do the work between this job's passes."""
+        """Return True if the array library must work between this job's passes, as for ``sw.call``.
+
+        The engine then adds a ``LibraryBatch`` to do that work. A back end that does the work
+        itself returns False.
+        """
         return bool(job.program.cuts)
 
     def remark(self, job: Job) -> str | None:
@@ -203,7 +228,10 @@ class Backend:
 
 @runtime_checkable
 class SuppliesForeach(Protocol):
-    """A framework that can supply the foreach back end, which has to import its array library."""
+    """A ``Framework`` that provides the back end made of list ops, such as ``torch._foreach_add``.
+
+    That back end imports its array library, which only a front end may do, so it comes from here.
+    """
 
     def foreach(self) -> Backend | None:
         """Return the back end that is made of the library's ops on lists, if it has those."""

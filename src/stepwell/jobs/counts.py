@@ -22,7 +22,9 @@ def is_valid_count(value: float, dtype: str) -> bool:
 
 
 class HostCounts:
-    """The step numbers of jobs that a GPU runs, whose counts are in host memory, as torch's are.
+    """Reads and advances, all at once, the step counts that GPU jobs keep in host memory.
+
+    torch keeps a CUDA parameter's ``state["step"]`` on the CPU by default.
 
     Args:
         kept: For each job, True if the host advances its count. Otherwise a kernel does, or the
@@ -62,7 +64,11 @@ class HostCounts:
         return True
 
     def advance(self, active: np.ndarray) -> None:
-        """Store the new counts of the active jobs, and of those that also count idle steps."""
+        """Write ``steps`` back to the jobs' step counts in host memory, once a step is taken.
+
+        ``active`` is True for each job that had a gradient. The other jobs' counts stay as they
+        are, unless their rule also counts the steps in which a parameter has no gradient.
+        """
         for _, memory, offsets, positions, _ in self._parts:
             moving = (active | self._idle)[positions]
             memory[offsets[moving]] = self.steps[positions[moving]]

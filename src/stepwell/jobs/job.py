@@ -129,9 +129,10 @@ class Job:
 
     @property
     def early_passes(self) -> int:
-        """The number of passes that run before the commit.
+        """How many of this job's passes run as phases of their own, before the commit.
 
-        All but the last do, if other tensors, other ranks or the array library work between them.
+        It is all but the last if something must happen between its passes: a sum over other tensors
+        or ranks, or the array library's work. Otherwise it is 0, and the commit runs them all.
         """
         return len(self.program.passes) - 1 if self.sum_entry.sums or self.program.cuts else 0
 
@@ -145,7 +146,11 @@ class Job:
 
     @property
     def properties(self) -> tuple[float, ...]:
-        """The values of the graph's ``property`` leaves."""
+        """The facts about this parameter that a traced rule can read, as its ``property`` nodes.
+
+        In order: its position among the parameters with the same rule, their number, the machine
+        epsilon of its dtype, and the length of each axis of the whole (unsharded) tensor.
+        """
         return *self.place, EPSILON[self.buffers[PARAM].dtype], *self.placement.shape
 
     @property
@@ -182,7 +187,11 @@ class Job:
         return self.live.sparse is not None and not self.setting.skips_unlisted_rows
 
     def level(self, array: int) -> Level:
-        """Return the axes along which an array varies, as the passes see it."""
+        """Return what the array at position ``array`` in ``live.arrays`` varies over.
+
+        For scratch, this is the level at which the kernels read it, which may be finer than its
+        own.
+        """
         program = self.setting.plan.program
         is_scratch = program.first_scratch <= array < len(program.levels)
         return program.levels[array] if is_scratch else self.specs[array].level
@@ -290,9 +299,11 @@ def check(job: Job) -> None:
 
 
 def with_sums(jobs: list[Job]) -> tuple[list[Job], Sums | None]:
-    """Give each job that has totals or monitored norms an entry in one new :class:`Sums`.
+    """Allocate one table for the sums that are read outside a kernel, in a single-process step.
 
-    This is for a single process. A step on several ranks takes its entries from ``Ranks``.
+    Those are the sums for ``sw.total`` and for ``monitor=True``. Returns the jobs, with
+    ``sum_entry`` set in those that have any, and the table, or ``None`` if no job needs it. A step
+    on several ranks takes its table from ``Ranks`` instead.
     """
     if not any(job.program.totals or job.program.norms for job in jobs):
         return jobs, None
@@ -363,7 +374,11 @@ def may_skip(jobs: Iterable[Job]) -> bool:
 
 
 def many_and_small(jobs: Sequence[Job]) -> bool:
-    """Return True if per-job overhead dominates, so the code that walks the jobs is optimized."""
+    """Return True if there are many jobs and their gradients are small on average.
+
+    The cost of visiting each job then outweighs the arithmetic, so it pays to spend compile time on
+    optimizing the native code that loops over the jobs and checks their arrays.
+    """
     elements = sum(math.prod(job.buffers[GRAD].shape) for job in jobs)
     return len(jobs) > _FEW_JOBS and elements < len(jobs) * _SMALL_JOB
 
@@ -375,5 +390,9 @@ def check_row(row: int, height: int) -> None:
 
 
 def keys_fit(height: int, count: int) -> bool:
-    """Return True if ``count`` entries for ``height`` rows can be packed into sort keys."""
+    """Return True if a sparse gradient with ``count`` ids is small enough for the kernels to sort.
+
+    They sort keys that pack a row number and its position in the gradient into one integer. So
+    ``count`` times ``height``, the table's number of rows, must fit in a key.
+    """
     return height * count < 1 << (KEY_BITS - 1)

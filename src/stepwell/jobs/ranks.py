@@ -16,7 +16,11 @@ from stepwell.types import Array
 
 
 class Report(Words):
-    """The words in which one device reports on a step. Reports are added up over all ranks."""
+    """Names the 64-bit fields of the record that each device adds to a step's first all-reduce.
+
+    The record holds the sum of its gradients' squares and counts its failures, so the sum over all
+    ranks tells each how to clip and whether to cancel the step.
+    """
 
     TOTAL = auto()  # The sum of the gradients' squares, as float64.
     FAULTS = auto()  # The number of failures. Any failure cancels the step.
@@ -61,22 +65,40 @@ class Ranks(Protocol):
         """Add up the gradients' squares over the ranks. ``None`` if any rank cancels the step."""
 
     def combine(self, reports: Sequence[Array]) -> Array:
-        """Add this rank's GPUs' reports to those of all other ranks. The host does not wait."""
+        """Add up the ``Report`` records of this rank's GPUs and of all other ranks, on the GPU.
+
+        Returns the summed record: the gradients' squared norm, and the counts of failures. The host
+        does not wait for it.
+        """
 
     def report_failure(self, error: Exception) -> None:
         """Tell the other ranks that the step has failed on this one."""
 
     def defer(self, error: Exception) -> None:
-        """Keep a call's error for :meth:`conclude`, so that this rank still joins collectives."""
+        """Hold an error that an ``sw.call`` function raised on this rank, for :meth:`conclude`.
+
+        Raising it at once would leave the other ranks waiting in the step's remaining collectives.
+        """
 
     def conclude(self) -> Exception | None:
         """Return the error that this rank must raise, if the step has failed on any rank."""
 
     def complete(self, parts: Mapping[int, Array], axes: Set[int], op: str) -> list[Array]:
-        """Complete sums or maxima along ``axes`` over all shards. ``parts`` is by parameter."""
+        """Finish a reduction along ``axes`` for sharded parameters, by combining all their shards.
+
+        ``parts`` maps a parameter's position in the step to the result for this rank's shard, and
+        ``op`` names the reduction, a sum or a maximum. Returns the full results in the same order.
+        """
 
     def gather(self, index: int, part: Array, level: Level) -> Array:
-        """Assemble a whole value of one parameter from the part that each shard has."""
+        """Assemble, from all shards, an unsharded array that belongs to the parameter at ``index``.
+
+        ``part`` is this rank's piece of it, such as its shard of the gradient. ``level`` says which
+        of the parameter's axes the array has.
+        """
 
     def cut_out(self, index: int, whole: Array, level: Level) -> Array:
-        """Return this rank's part of a whole value. This is the inverse of :meth:`gather`."""
+        """Return the slice of ``whole`` for this rank's shard of the parameter at ``index``.
+
+        ``level`` says which of the parameter's axes ``whole`` has. This undoes :meth:`gather`.
+        """

@@ -62,7 +62,12 @@ class Sums:
         self._expected: list[Callable[[], None]] = []
 
     def enter(self, plan: Plan, weight: float = 1.0) -> SumEntry:
-        """Reserve a parameter's sums. Call this for all parameters before using any array."""
+        """Reserve room in the table for one parameter's whole-tensor sums, and return where it is.
+
+        ``weight`` scales its part of each total, so that the copies of a replicated parameter count
+        once. Enter all parameters before calling :meth:`on_host` or :meth:`on_device`, which
+        allocate the table.
+        """
         program, start = plan.program, self._size
         self._size += len(program.sums)
         self.rounds = max(self.rounds, len(program.passes) - 1)
@@ -72,7 +77,10 @@ class Sums:
         return SumEntry(weight, self, start)
 
     def on_host(self) -> np.ndarray:
-        """Return the array for jobs that the host runs."""
+        """Return the NumPy copy of the table, to which CPU jobs write their sums.
+
+        It is allocated on first use.
+        """
         if None not in self._arrays:
             self._arrays[None] = np.zeros(self._size)
         array: np.ndarray = self._arrays[None]
@@ -91,22 +99,29 @@ class Sums:
         self._expected = []
 
     def on_device(self, device: Device) -> Array:
-        """Return the array for a device's jobs."""
+        """Return a GPU's copy of the table, to which its jobs write their sums.
+
+        It is allocated on first use.
+        """
         if device not in self._arrays:
             self._arrays[device] = namespace.reinterpret(device.empty(self._size), "float64")
         return self._arrays[device]
 
     def value(self, position: int, device: Device) -> Array:
-        """Return a completed sum: as a float, unless only GPUs have it."""
+        """Return the sum at ``position`` in the table, after :meth:`exchange` has completed it.
+
+        It is a float if the host has a copy of the table. Otherwise it is a scalar array on
+        ``device``, so that the host does not wait for the GPU.
+        """
         if None in self._arrays:
             return float(self._arrays[None][position])
         return self._arrays[device][position]
 
     def read(self) -> np.ndarray:
-        """Wait for the devices, and return the table. Only its sums of squares are meaningful.
+        """Wait for the GPUs, and merge the table's copies into one NumPy array, for ``monitor``.
 
-        Each device's copy holds either the whole of such a sum or zero, so the largest is the
-        value.
+        Only the sums of squares in the result are meaningful. Each copy holds either the whole of
+        such a sum or zero, so the merge takes the maximum.
         """
         self._fetch()
         found = np.zeros(self._size)
@@ -129,9 +144,10 @@ class Sums:
 
     @np.errstate(all="ignore")
     def exchange(self, number: int) -> None:
-        """Add up the parts that a pass has produced, and write the results over them.
+        """Complete each ``sw.total`` that pass ``number`` summed, over all parameters and ranks.
 
-        The host waits for a GPU only if it has jobs of its own.
+        Each parameter's own part in the table is replaced by the total, for its next pass to read.
+        The host waits for a GPU only if some jobs run on the CPU.
         """
         self._fetch()
         keys = list(self._totals.get(number, ()))
@@ -147,7 +163,12 @@ class Sums:
         return totals
 
     def _parts(self, device: Device | None, number: int, key: TotalKey) -> tuple[Array, Array]:
-        """Return a total's positions and weights on a device. Cached, since an upload waits."""
+        """Return the table positions and the weights of the parameters' parts of a total.
+
+        ``key`` names the total, and pass ``number`` sums it. Both results are arrays on ``device``,
+        or on the host for ``None``. They are cached, since copying them to a GPU makes the host
+        wait.
+        """
         if (device, number, key) not in self._sent:
             positions, weights = np.array(self._totals[number][key]).T
             self._sent[device, number, key] = (
@@ -157,7 +178,10 @@ class Sums:
         return self._sent[device, number, key]
 
     def _add_up(self, number: int, key: TotalKey) -> Array:
-        """Add up a total's parts from all devices: on the first GPU, unless the host has jobs."""
+        """Return this process's weighted sum of the parts of total ``key``, from pass ``number``.
+
+        It is a float if any job runs on the CPU. Otherwise it is a scalar array on the first GPU.
+        """
         found = []
         for device, array in self._arrays.items():
             with _on(device):

@@ -21,7 +21,10 @@ def signed(address: int) -> int:
 
 
 class Words(IntEnum):
-    """Base class for enums that name the words of a record. ``auto()`` counts from 0."""
+    """Base class for enums that name the 64-bit fields of a record that native code reads.
+
+    A member's value is its field's index, so ``auto()`` counts from 0 instead of 1.
+    """
 
     @staticmethod
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:

@@ -35,7 +35,7 @@ _LONGEST_TICK = -50.0
 
 
 class Stores(NamedTuple):
-    """The new values of the average's state, by key.
+    """The traced new values of the weight average (``ema_decay``) and its clocks, by state key.
 
     Attributes:
         stepped: For a step in which the parameter has a gradient.
@@ -58,10 +58,12 @@ def caught_up(old: Term, weight: Term, share: Term, call: Callable[..., Term] = 
 def trace_average(
     load: Callable[[str], Term], before: Term, after: Term, decay: Term, idle: Level
 ) -> Stores:
-    """Trace the update of the weight average, for a step that takes ``before`` to ``after``.
+    """Trace one step's update of the moving average of the weights (``ema_decay``).
 
-    ``load`` reads a piece of state by key. ``idle`` is the unit that a step may skip: a whole
-    tensor (``Level.TENSOR``) or single rows (``Level.ROW``).
+    ``before`` and ``after`` are the weights around the step, and ``load`` reads a piece of state by
+    key. ``idle`` is the unit that a step may skip: a whole tensor (``Level.TENSOR``) or single rows
+    (``Level.ROW``). The average first catches up on the steps that it skipped. Returns the values
+    to store, for a step with a gradient and for one without.
     """
     lag = clock = load(CLOCK)
     later = clock + maximum(log(decay), _LONGEST_TICK)
@@ -76,5 +78,8 @@ def trace_average(
 
 
 def _parts(time: Term) -> tuple[Term, Term]:
-    """Split a float64 time into its float32 rounding and the remainder."""
+    """Split a reading of the average's clock, a float64 sum of ``log(decay)``, into two parts.
+
+    They are the nearest float32 and the remainder, so two float32 slots can hold the reading.
+    """
     return single(time), time - single(time)

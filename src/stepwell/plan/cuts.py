@@ -121,9 +121,10 @@ class Division:
         self.levels = [_as_fused(x) if x is Level.OPTIMIZER else x for x in self.levels]
 
     def _elements_of(self, node: Node) -> list[int]:
-        """List the per-element arguments of a node that a fused pass must supply.
+        """List the arguments of ``node`` that have a value per element and come from a fused pass.
 
-        A call that takes another call's result gets it straight from the array library.
+        If ``node`` is an ``sw.call``, arguments that are other calls' results are left out, since
+        the array library already has them.
         """
         graph = self._graph
         elements = (arg for arg in node.args if graph[arg].level is Level.ELEMENT)
@@ -153,7 +154,10 @@ class Division:
         return ready
 
     def _add(self, scratch: Scratch, seen_as: Level) -> int:
-        """Add a scratch array that passes read at level ``seen_as``. Return its operand index."""
+        """Register a new scratch array, and return its index among the program's operands.
+
+        ``seen_as`` is the level at which the fused passes read it, which may differ from its own.
+        """
         self.scratch.append(scratch)
         self.levels.append(seen_as)
         return len(self.levels) - 1
@@ -186,7 +190,10 @@ class Division:
 
 
 def _is_partial(level: Level) -> bool:
-    """Tell whether a level is an array that is not per-element, such as one number per row."""
+    """Tell whether values of this level vary along only some axes, as one number per row does.
+
+    It is False for scalars and for values that vary with every element.
+    """
     return bool(level.axes) and level is not Level.ELEMENT
 
 

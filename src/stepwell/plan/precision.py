@@ -92,10 +92,11 @@ def amplified_slots(plan: Plan) -> frozenset[str]:
 
 
 def _mixed_slots(nodes: Sequence[Node], stored: Mapping[int, set[int]]) -> list[set[int]]:
-    """For each node, find the per-element slots whose values reach it through an ``sw.call``.
+    """For each node, return the per-element slots whose values reach it through an ``sw.call``.
 
-    ``stored`` gives the same set for the value that each slot holds from the step before. Matrices
-    with their own shape, such as SOAP's bases, are not followed.
+    A call, such as a matrix product, mixes the rounding errors of a slot's elements. Slots are
+    given by operand index. ``stored`` maps a slot to the slots that were mixed into it in this way
+    by earlier steps. Matrices with their own shape, such as SOAP's bases, are not followed.
     """
     sources: list[set[int]] = []
     mixed: list[set[int]] = []
@@ -172,7 +173,11 @@ def _signs(nodes: Sequence[Node]) -> set[int]:
 
 
 def _scalars(plan: Plan, numbers: Sequence[float]) -> dict[int, float]:
-    """Evaluate the graph's scalar nodes at a very late step. Those that read a tensor are NaN."""
+    """Estimate the value of each scalar node late in training, when bias corrections have faded.
+
+    ``numbers`` has the hyperparameters' values. Returns the estimates by node position. A node that
+    depends on a tensor or on ``lr`` gets NaN, for unknown.
+    """
     values: dict[int, float] = {}
     for i, node in enumerate(plan.program.graph):
         if node.op == "const":

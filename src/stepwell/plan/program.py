@@ -235,7 +235,11 @@ def _with_norms(
 
 
 def _row_means(nodes: Sequence[Node], among: Sequence[int]) -> list[tuple[int, ...]]:
-    """Group the per-row means into rounds, each of which depends only on earlier rounds."""
+    """Group the per-row means among the nodes ``among`` by the loop over a row that computes them.
+
+    A mean that depends on another, as a variance does, needs a later loop. Returns a tuple of node
+    positions for each loop, in order.
+    """
     depth: dict[int, int] = {}
     rounds: dict[int, list[int]] = {}
     for i in among:

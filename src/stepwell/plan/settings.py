@@ -49,9 +49,11 @@ class Setting:
     _twins: dict[tuple[Level, int | None], "Setting"] = field(default_factory=dict)
 
     def with_idle_rows(self) -> "Setting":
-        """Return the setting for steps that skip rows, whose weight average has per-row clocks.
+        """Return the variant of this setting for sparse steps that leave some rows untouched.
 
-        It shares this setting's values, so it follows their changes.
+        Its weight average (``ema_decay``) records when each row was last updated, so that a skipped
+        row's average can catch up later. It shares this setting's values, and follows their
+        changes.
         """
         return self._twin(Level.ROW, self.plan.ndim)
 
@@ -83,7 +85,10 @@ class Setting:
         return fragile_slots(self.plan, known)
 
     def refreshed(self) -> "Setting":
-        """Return this setting, or a new one if its values now change which slots are quantized."""
+        """Check again which slots are unsafe to store in 8 bits, after a hyperparameter changed.
+
+        Returns ``self`` if the answer is the same, and otherwise a copy with ``fragile`` updated.
+        """
         if all(one.find_fragile() == one.fragile for one in (self, *self._twins.values())):
             return self
         return replace(self, fragile=self.find_fragile(), _twins={})
@@ -101,7 +106,11 @@ class Setting:
 
     @property
     def rounds_to_nearest(self) -> bool:
-        """True if 16-bit state is rounded to nearest, as in torch, though averages then stall."""
+        """True if 16-bit slots are rounded to nearest, as in torch, and not stochastically.
+
+        That needs ``rounding="nearest"``, and a ``state_dtype`` that is unset or float32. A moving
+        average, such as ``exp_avg_sq``, then stops changing once its updates are below rounding.
+        """
         return self.rounding == "nearest" and self.values.get("state_dtype") in (None, "float32")
 
 
@@ -175,7 +184,13 @@ class SettingReader:
         return self.recipe.clean(name, value)
 
     def _reread(self, given: list[object], changed: list[int], scheduled: bool) -> Setting:
-        """Validate the values at the positions ``changed``, and update or replace the setting."""
+        """Validate a group's changed hyperparameters and options, and return its current setting.
+
+        ``given`` lists all of the group's values, and ``changed`` the positions of those that may
+        differ from the last read. ``scheduled`` is True if a torch scheduler sets ``lr``. The
+        setting is updated in place, unless the change alters the traced maths or which slots are
+        quantized.
+        """
         setting, hidden = self._setting, self._hidden
         changes: Group = {}
         same_form = True

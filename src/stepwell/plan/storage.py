@@ -47,7 +47,11 @@ class ArraySpec(NamedTuple):
         return bool(self.level.axes) and not isinstance(self.level, Shaped)
 
     def of_whole(self, shape: tuple[int, ...] | None) -> "ArraySpec":
-        """Return this spec for any shard of a parameter whose unsharded shape is ``shape``."""
+        """Return this spec with ``shape``, the parameter's shape before sharding, recorded in it.
+
+        Only a slot with a shape of its own, such as SOAP's bases, needs that to compute its shape.
+        Any other spec is returned unchanged.
+        """
         return self._replace(whole=shape) if isinstance(self.level, Shaped) else self
 
     def shape(self, param: Sequence[int]) -> tuple[int, ...]:

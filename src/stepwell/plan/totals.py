@@ -22,7 +22,11 @@ class Formula(NamedTuple):
 
 
 def shared_slots(setting: Setting) -> dict[str, Hashable]:
-    """Map each per-optimizer slot's name to a key, which is equal in all settings that share it."""
+    """Map the name of each per-optimizer slot, such as Prodigy's ``d``, to an identifying key.
+
+    The key is the rule that owns the slot, with the name. Parameters whose settings give equal keys
+    share one value of that slot, even if they are in different groups.
+    """
     rule, slots = setting.recipe.rule, setting.plan.declared
     return {name: (rule.owner_of(name), name) for name, slot in slots if slot.per == "optimizer"}
 

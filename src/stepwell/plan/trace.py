@@ -155,7 +155,12 @@ def plan(
 
 
 def _align_totals(trace: Callable[..., Plan], ndim: int | None) -> Plan:
-    """Trace so that each ``sw.total`` is summed in the same pass for parameters of 0 to 5 axes."""
+    """Return the plan for ``ndim`` axes, with each ``sw.total`` in a pass that suits all tensors.
+
+    All parameters must sum a total in the same pass, but a rule may need more passes for some
+    numbers of axes. So it is also traced for 0 to 5 axes, and each total moves to the latest pass
+    that any needs. ``trace`` takes a number of axes and, optionally, each total's earliest pass.
+    """
     found = trace(ndim)
     while found.by_ndim and found.totals:
         passes = ours = dict(zip(found.totals, found.program.total_passes, strict=True))
@@ -211,7 +216,11 @@ def _advice(level: Level, given: Level, name: str) -> str:
 
 
 def _require_stored(lent: Mapping[str, list[Value]]) -> None:
-    """Raise if a rule changed a slot through an alias, as in ``m = s.m; m *= b``, and lost it."""
+    """Raise TypeError if a rule updated a slot through an alias, as in ``m = s.m; m *= b``.
+
+    That changes only the local name, so the slot would keep its old value. ``lent`` has the traced
+    values that the rule read from each slot, by the slot's name.
+    """
     for name, values in lent.items():
         if any(value.augmented for value in values):
             raise TypeError(
@@ -316,10 +325,11 @@ def _trace(
 def _keep_without_elements(
     rule: Rule, graph: Graph, slots: tuple[tuple[str, Slot], ...], stores: dict[int, int]
 ) -> None:
-    """Make scalar slots keep their old values in a step that visits no elements.
+    """Edit ``stores`` so that scalar slots keep their old values if a step updates no element.
 
-    This covers per-optimizer slots, and per-tensor slots whose new value, such as a mean, would be
-    undefined.
+    That happens with an empty tensor, or a lazy sparse gradient that lists no rows. It applies to
+    per-optimizer slots, and to per-tensor slots whose new value, such as a mean, would be
+    undefined. ``stores`` maps each operand to the node of its new value in ``graph``.
     """
     for operand, node in stores.items():
         name, slot = slots[operand - FIRST_SLOT] if operand >= FIRST_SLOT else ("", Slot())

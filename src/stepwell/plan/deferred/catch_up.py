@@ -100,30 +100,39 @@ class CatchUp:
     records: bool
 
     def steps_for(self, operands: Container[int]) -> Stores:
-        """Return the entries of ``steps`` that the loop needs in order to catch up these operands.
+        """Select the updates that a deferred row's catch-up loop needs for these operands.
 
-        The operands must include all that their idle steps read. They need not include an operand
-        that the program overwrites without reading it.
+        The loop runs one zero-gradient step for each step that the row missed. The result is the
+        entries of ``self.steps``, each a carried value and the node of its next value, that belong
+        to ``operands``. Those must include every operand that their updates read, but need not
+        include one that the program overwrites without reading it.
         """
         if self.life is not None and PARAM not in operands:
             return ()
         return tuple(step for step in self.steps if abs(step[0]) in operands)
 
     def order(self, steps: Stores) -> list[int]:
-        """List the loop's nodes that ``steps`` need, with arguments before their uses."""
+        """List the nodes that one iteration of the catch-up loop computes, arguments before uses.
+
+        ``steps`` pairs each value that the loop carries with the node of its next value, as
+        :meth:`steps_for` returns them. The result holds positions in ``self.nodes``.
+        """
         return ancestors(self.nodes, [node for _, node in steps])
 
     def keeps(self, carried: int) -> bool:
-        """Tell whether the loop's final value for this ``load`` index is kept.
+        """Tell whether an operand's value after the catch-up loop is used, rather than discarded.
 
-        With the short cut only the weight's is, since each slot is multiplied by one product.
+        ``carried`` is the index by which the loop loads that operand. The weight's value is always
+        used. A slot's is used only if the loop replays every missed step. Otherwise the loop ends
+        early, and the slot's old value is multiplied by the product of its decay factors instead.
         """
         return carried == PARAM or self.life is None
 
     def can_jump(self) -> bool:
-        """Tell whether a tiny change to a weight or slot can make the catch-up's result jump.
+        """Tell whether catching a row up is discontinuous in its weights or slots.
 
-        ``sw.sign(s.m)`` is an example: it tells a subnormal from the zero that is stored for it.
+        It is if the loop compares or floors a value that depends on them, as ``sw.sign(s.m)`` does.
+        It then matters whether a subnormal number is flushed to zero after each step or only later.
         """
         jumps = [i for i, node in enumerate(self.nodes) if node.op in {*PREDICATES, "floor"}]
         return any(self.nodes[i].op == "load" for i in ancestors(self.nodes, jumps))

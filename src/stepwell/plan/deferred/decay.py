@@ -43,7 +43,11 @@ class Decays:
                 self.multiples[i] = multiple
 
     def slot_factor(self, slot: int, new_value: int) -> Value | None:
-        """Return ``c`` if a slot's new value is a scalar ``c`` times its old one."""
+        """Return the scalar by which a zero-gradient step multiplies a slot, such as ``beta1``.
+
+        ``slot`` is the slot's operand index, and ``new_value`` is the node that is stored to it.
+        Returns ``None`` if that node is not a scalar times the slot's old value.
+        """
         if new_value == self._zero.position:
             return self._zero
         multiple = self.multiples.get(new_value)
@@ -64,7 +68,11 @@ class Decays:
         return WeightStep(factor, sorted(terms - self._from_weight - {self._zero.position}))
 
     def _terms(self, i: int) -> tuple[int, ...]:
-        """Return the arguments in which a node is linear, with scalars as their coefficients."""
+        """Return the arguments of node ``i`` if it is a linear combination of them, or else ``()``.
+
+        Scalar coefficients are left out: ``a + b`` gives both arguments, and ``lr * a`` gives
+        ``a``.
+        """
         op, args, _, _ = self._nodes[i]
         if op in ("add", "subtract", "negative"):
             return args

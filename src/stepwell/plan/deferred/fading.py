@@ -66,12 +66,20 @@ def fading(
 
 
 def shrinking_and_growth(slowest: Value) -> tuple[Value, Value]:
-    """Split a bound on a log growth rate into its negative and positive parts, both finite."""
+    """Return the negative and the positive part of ``slowest``, each limited to a finite value.
+
+    ``slowest`` bounds ``log(size of a zero-gradient step / size of the one before)``. A deferred
+    table sums each part over its steps, to tell when a row's missed steps have become negligible.
+    """
     return minimum(maximum(slowest, _VANISHES), 0), maximum(minimum(slowest, _UNBOUNDED), 0)
 
 
 class _Bounds:
-    """Computes a node's ``Fading`` bounds from its arguments', which must be in ``known``."""
+    """Bounds how fast each node's magnitude changes from one zero-gradient step to the next.
+
+    ``find(i)`` derives node ``i``'s ``Fading`` from those of its arguments, or returns ``None`` if
+    it cannot. The caller visits arguments first, and puts each result in the dict ``known``.
+    """
 
     def __init__(
         self, graph: Graph, multiples: Mapping[int, Multiple], factors: Mapping[int, Value]
@@ -135,7 +143,10 @@ def _least(values: Sequence[Value | None]) -> Value | None:
 
 
 def _one_of(parts: Sequence[Fading]) -> Fading:
-    """Return ``Fading`` bounds that hold for whichever of ``parts`` a value turns out to be."""
+    """Bound the rate of change of a value that equals one of several, as a ``where`` does.
+
+    ``parts`` has each candidate's bounds. The result holds whichever candidate is chosen.
+    """
     drivers = [part.drivers for part in parts if part.drivers]
     return Fading(
         slowest=functools.reduce(maximum, (part.slowest for part in parts)),

@@ -105,7 +105,11 @@ def deferred(plan: Plan) -> Deferred:
     stepping = replace(plan, program=step, slots={**plan.slots, **_SLOTS}, by_ndim=False)
 
     def without_step(*, empties_history: bool) -> Plan:
-        """Plan a catch-up with no step: loading a row catches it up, so just store it back."""
+        """Return a plan that only applies the steps that rows have missed, and takes no new step.
+
+        A kernel catches a row up as it loads it, so the plan just stores back what it loads. With
+        ``empties_history``, it also resets the table's record of past steps to length 0.
+        """
         graph = Graph()
         end, zero = leaf(graph, "load", length).position, graph.constant(0)
         stores = {k: leaf(graph, "load", k, levels[k]).position for k in sorted(idle.changes)}
@@ -158,7 +162,12 @@ def _find_short_cut(idle: _IdleStep) -> _ShortCut | None:
 
 
 def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> CatchUp:
-    """Plan how a row catches up, and add the scalars that the history records to ``step``."""
+    """Plan how a deferred table's row applies the zero-gradient steps that it has missed.
+
+    ``idle`` is one such step. The scalars that each step must record for this, such as its learning
+    rate, are added to ``step``, the graph of the real step. ``reached`` is the operand that says
+    how far each row has got in that history, and ``end`` is the node of its last line.
+    """
     columns = _Columns(idle.graph)
     loop, decays, life, drivers = _Loop(idle, columns), [], None, tuple[int, ...]()
     if short_cut := _find_short_cut(idle):
@@ -201,7 +210,11 @@ class _Columns:
         return self._numbers.setdefault(column, len(self._numbers))
 
     def copied_to(self, step: Graph) -> tuple[Column, ...]:
-        """Copy the recorded scalars into the graph ``step``. Return columns that point there."""
+        """Make the real step's graph, ``step``, compute each scalar that the history records.
+
+        The scalars' nodes are copied from the graph of the zero-gradient step. Returns the
+        history's columns, each with the position of its node in ``step``.
+        """
         nodes, copies = self._idle.nodes, dict[int, int]()
         for i in ancestors(nodes, [column.node for column in self._numbers]):
             copies[i] = step.add(nodes[i]._replace(args=tuple(copies[a] for a in nodes[i].args)))
@@ -250,7 +263,12 @@ class _Loop:
     def _find_needed(
         self, operands: Iterable[int], roots: Mapping[int, int]
     ) -> tuple[list[int], dict[int, int]]:
-        """Return the nodes that the loop needs, and the node of each value that it carries."""
+        """Find what the catch-up loop must compute to apply zero-gradient steps to ``operands``.
+
+        ``roots`` maps each node that is the square root of a decaying slot to that slot. Returns
+        the positions of the needed nodes, and a dict of the values that pass from one iteration to
+        the next. It maps an operand to its new value's node, and a negated one to its root's node.
+        """
         idle, changes = self._idle
         carried = {operand: changes[operand] for operand in operands}
         needed, waiting = set[int](), list(carried.values())

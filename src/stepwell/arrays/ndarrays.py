@@ -202,9 +202,6 @@ class NumPy:
     def sample(self, arrays: Sequence[Array]) -> Samples:
         return list  # No samples are needed, since version() samples the values already.
 
-    def foreach(self) -> None:
-        return None
-
     def is_shared(self, value: object) -> bool:
         return False  # Whatever a user assigns to the state is copied.
 

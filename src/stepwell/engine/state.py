@@ -179,6 +179,7 @@ class StateBuilder:
                     self.framework, state[name], f"slot {name!r} of {self.label}"
                 ).dtype
             wanted = storage.wanted_dtype(setting, name, dtype, found, blocks=blocks)
+            found = encoding.name if encoding else found
             if found and operand not in stored and (blocks or not encoding):
                 wanted = found  # A slot that is only read may stay in any format.
             if not found and _started_at_zero(setting, state, name):

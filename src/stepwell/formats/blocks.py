@@ -38,7 +38,7 @@ class Int8Encoding(Encoding):
 
 
 # A scale costs four bytes, so a row of under eight elements would save too little.
-INT8 = Int8Encoding("int8", BLOCK, (":codes", ":scales"), least_width=8)
+INT8 = Int8Encoding("int8", "int8", BLOCK, (":codes", ":scales"), least_width=8)
 
 
 class Decoder(NamedTuple, Generic[V]):

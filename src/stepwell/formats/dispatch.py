@@ -68,7 +68,7 @@ class OperandStorage(ABC, Generic[V]):
     # A back end may override the next three methods, for instance with a faster equivalent.
 
     def screen(self, values: dict[int, V]) -> tuple[dict[int, V], V | None]:
-        """Return the encoded operands' new values, and the ``kept`` of :meth:`Encoding.encode`."""
+        """Return the encoded operands' new values, and a mask of those that have not overflowed."""
         return values, encodable(self.bits, list(values.values()))
 
     def store_nearest(self, operand: int, value: V) -> None:
@@ -110,10 +110,13 @@ class OperandStorage(ABC, Generic[V]):
 
     @abstractmethod
     def load_encoded(self, operand: int, scales: int, encoding: Encoding) -> V:
-        """Pair an operand's codes with the array of their scales, and decode them."""
+        """Read an operand's codes, and their scales from array ``scales``. Return the values."""
 
     @abstractmethod
     def store_encoded(
         self, operand: int, scales: int, encoding: Encoding, value: V, kept: V | None
     ) -> None:
-        """Encode an operand's float32 values, and write its codes and the array of its scales."""
+        """Encode an operand's float32 values, and write its codes and the array of its scales.
+
+        Where ``kept`` is false, a value has overflowed, and zero is stored in its place.
+        """

@@ -38,13 +38,15 @@ class Encoding(ABC):
     the optimizer state, so that no reader can mistake the codes for the slot's values.
 
     Attributes:
-        dtype: The integer type of the codes, which is also the ``state_dtype`` that selects this
-            encoding. Scales are float32.
+        name: The ``state_dtype`` that selects this encoding.
+        dtype: The signed integer type that holds the codes' bits. Scales are float32.
         block: The number of elements in a block. A power of two.
         suffixes: What is appended to the slot's name for the keys of the codes and of the scales.
+            A state's keys are all that shows its encoding, so no two encodings may share these.
         least_width: The shortest row for which the encoding saves enough memory to be used.
     """
 
+    name: str
     dtype: str
     block: int
     suffixes: tuple[str, str]

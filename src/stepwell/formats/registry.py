@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from stepwell.formats.blocks import INT8
 from stepwell.formats.encoding import Encoding
 
-ENCODINGS = {encoding.dtype: encoding for encoding in (INT8,)}
+ENCODINGS = {encoding.name: encoding for encoding in (INT8,)}
 STATE_DTYPES = ("float32", "bfloat16", *ENCODINGS)
 
 

@@ -116,7 +116,9 @@ class Restart:
         return [name for name in self._slots if name not in average.SLOTS]
 
     def _dtype(self, name: str) -> str:
-        return self._framework.describe(self._state[keys_of(self._state, name)[0]]).dtype
+        """Return the ``state_dtype`` in which a slot is stored now."""
+        encoding = encoding_of(self._state, name)
+        return encoding.name if encoding else self._framework.describe(self._state[name]).dtype
 
     def _beside(self, ids: np.ndarray) -> Array:
         return namespace.convert(ids, "int64", self._builder.param)
@@ -198,7 +200,7 @@ class Restart:
         elif from_weight or (encoding and values):
             weights = self._framework.real(builder.param)[rows]
             part = replace(builder, param=weights, described=self._framework.describe(weights))
-            made = part.remake(setting, None, name, encoding.dtype) if encoding else {name: weights}
+            made = part.remake(setting, None, name, encoding.name) if encoding else {name: weights}
         else:
             made = dict.fromkeys(keys_of(state, name), values)
         return [Write(state[key], rows, new) for key, new in made.items()]

@@ -85,9 +85,10 @@ def guards_of(values: GroupView) -> Guards:
 
     ``clip_norm`` turns ``skip_nonfinite`` on by default, since a NaN norm would spoil every weight.
     """
-    clips, skips = bool(values["clip_norm"]), values["skip_nonfinite"]
-    skips = clips if skips is None else skips
-    return Guards(clips, bool(values["clip_value"]), skips, bool(values["monitor"]))
+    skips = values["skip_nonfinite"]
+    skips = bool(values["clip_norm"]) if skips is None else skips
+    on = {name: bool(values[name]) for name in GUARDS}
+    return Guards(**on | {"skip_nonfinite": skips})
 
 
 def skipping_together(groups: Sequence[GroupView]) -> Sequence[GroupView]:

@@ -13,7 +13,7 @@ class EncodedState(dict[str, Array]):
         if not (encoding := isinstance(key, str) and encoding_of(self, key)):
             raise KeyError(key)
         raise KeyError(
-            f"{key!r} is held as {encoding.dtype}, under {' and '.join(encoding.keys(key))}, so "
+            f"{key!r} is held as {encoding.name}, under {' and '.join(encoding.keys(key))}, so "
             "there is no tensor to edit. Assign one in its place: "
             f"state[{key!r}] = torch.zeros_like(p)"
         )

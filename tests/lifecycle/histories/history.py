@@ -338,8 +338,9 @@ class History:
             with refused(RuntimeError), ours.opt.averaged():
                 pass
             return
-        # Only a write to a weight that has an average is undone.
-        writes = self.chance(0.2) and all(param.count for param in model.params)
+        # Only a parameter that has been stepped has an average to swap in, and to protect.
+        stepped = [i for i, param in enumerate(model.params) if param.count]
+        writes = stepped and self.chance(0.2)
         with refused(RuntimeError) if writes else contextlib.nullcontext(), ours.opt.averaged():
             self.call_refused_inside_averaged()
             for i, param in enumerate(model.params):
@@ -347,8 +348,8 @@ class History:
                 assert_close(ours.look_up(i, ids), param.average, f"the average of {i}")
             if writes:
                 self.note("and write")
-                i, param = self.pick_param()
-                ours.write(i, slice(None), self.draw(param.weights.shape))
+                i = self.pick(stepped)
+                ours.write(i, slice(None), self.draw(model.params[i].weights.shape))
 
     def call_refused_inside_averaged(self):
         ours = self.ours
@@ -428,7 +429,7 @@ class History:
             self.note("refused")
             return
         self.views = [view for view in self.views if view[0] != i]
-        self.open_rows[i] = (self.open_rows[i] | param.restarted)[sources] & ~is_new
+        self.open_rows[i] = self.open_rows[i][sources] & ~is_new
         param.replace(weights, sources)
         if self.chance(0.3):
             self.note("and write")
@@ -530,7 +531,6 @@ class History:
         self.note(how.__name__)
         self.views = []
         self.ours.go_on_with_copy(how)
-        self.forget_restarts()
 
     def drop_optimizer(self):
         """Go on from the same weights with a new optimizer."""

@@ -356,9 +356,12 @@ def test_coded_state_moves_onto_shards_whole_and_is_not_lost_in_files():
     optimizer = optim.AdamW(other.parameters(), state_dtype="int8")
     with tempfile.TemporaryDirectory() as folder:
         dcp.save(saved, checkpoint_id=folder, no_dist=True)
-        with pytest.raises(dcp.CheckpointException, match="Missing key"):
-            dcp.load(get_optimizer_state_dict(other, optimizer), checkpoint_id=folder)
-    options = StateDictOptions(full_state_dict=True)
-    set_optimizer_state_dict(other, optimizer, saved, options=options)
-    loaded = whole(optimizer.state[other[0].bias]["exp_avg"])
-    assert_close(loaded.float(), decoded.state[model[0].bias]["exp_avg"].float())
+        dcp.load(from_files := get_optimizer_state_dict(other, optimizer), checkpoint_id=folder)
+    for state_dict, is_full in ((from_files, False), (saved, True)):
+        optimizer = optim.AdamW(other.parameters(), state_dtype="int8")
+        options = StateDictOptions(full_state_dict=is_full)
+        set_optimizer_state_dict(other, optimizer, state_dict, options=options)
+        loaded = whole(optimizer.state[other[0].bias]["exp_avg"])
+        assert_close(loaded.float(), decoded.state[model[0].bias]["exp_avg"].float())
+        codes = whole(optimizer.state[other[2].weight]["exp_avg:codes"])
+        assert torch.equal(codes, coded.state[model[2].weight]["exp_avg:codes"])

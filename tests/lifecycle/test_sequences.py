@@ -37,12 +37,16 @@ def test_eval_accepts_a_write_to_restarted_rows(front_end, tmp_path):
     run.check_that_it_goes_on()
 
 
-def test_eval_leaves_an_idle_parameter_its_average(front_end, tmp_path):
+@pytest.mark.parametrize("reloads", [False, True], ids=["eval", "state from before eval"])
+def test_eval_leaves_an_idle_parameter_its_average(front_end, reloads, tmp_path):
     run = Run(front_end, "schedule_free_adamw", tmp_path)
     run.ours.step([Gradient(run.draw()), None])
     with run.ours.opt.averaged():
         before = run.ours.read(OTHER_TABLE)
+    saved = copy.deepcopy(run.ours.opt.state_dict())
     run.ours.eval()
+    if reloads:
+        run.ours.opt.load_state_dict(saved)
     with run.ours.opt.averaged():
         np.testing.assert_allclose(run.ours.read(OTHER_TABLE), before, rtol=1e-12)
 

@@ -19,6 +19,7 @@ from stepwell.lifecycle.averaging import catch_up_averages
 from stepwell.lifecycle.overwrites import Overwrites, fingerprint
 from stepwell.lifecycle.params import Param, Params
 from stepwell.lifecycle.projections import projection_of
+from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.hyperparams import FINITE
 from stepwell.rules.recipe import Recipe
@@ -118,18 +119,26 @@ def follow_loaded_weights(params: Params, overwrites: Overwrites) -> None:
     if not overwrites.projections:
         return
     members, moved, one_switch = _with_modes(params), 0.0, 0.0
-    for _, array, state, setting in members:
+    compared = []
+    for member in members:
+        _, array, state, setting = member
         now = projection_of(params.framework, setting.recipe.rule, array, state)
         if now and id(array) in overwrites.projections:
             moved += now.value() - overwrites.projections[id(array)]
-            sign = 1 if is_evaluating(setting) else -1
-            one_switch += sign * _point_of(setting).share(setting.given) * now.squared_length()
+            distance = _point_of(setting).share(setting.given)
+            distance *= 1 if is_evaluating(setting) else -1
+            one_switch += distance * now.squared_length()
+            compared.append((member, now, distance))
     tolerance = _TOLERANCE * abs(one_switch)
     with uninterrupted():
         overwrites.projections = {}
         if min(abs(moved), abs(moved - one_switch)) > tolerance > 0:
             overwrites.note_foreign([member.array for member in members])
         if abs(moved - one_switch) < tolerance:
+            # An idle parameter's average has still to follow the weights from before the switch.
+            for member, now, distance in compared:
+                if AVERAGE in (member.state or ()):
+                    catch_up_averages(params, [member._replace(array=now.moved_by(-distance))])
             params.change_modes(operator.not_)
 
 

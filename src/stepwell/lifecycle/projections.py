@@ -37,6 +37,11 @@ class Projection(NamedTuple):
         """
         return self._dot(self.direction)
 
+    def moved_by(self, distance: float) -> Array:
+        """Return a copy of the weights, with ``distance * direction`` added."""
+        with computing(self.framework, self.weights, self.framework.describe(self.weights)):
+            return self.weights + distance * self.direction
+
     def _dot(self, array: Array) -> float:
         framework, buffer = self.framework, self.framework.describe(array)
         with computing(framework, array, buffer):

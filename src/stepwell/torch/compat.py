@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
+from torch.utils._pytree import register_pytree_node
 
 from stepwell.jobs.words import METADATA_WORDS, STORAGE_WORDS
 from stepwell.types import Array
@@ -24,6 +25,15 @@ PARAMETER_MARK = "_is_param"  # nn.Parameter sets this attribute on an instance 
 # The public wrapper's overhead is measurable in a small step.
 increment_versions = torch._C._increment_version
 in_transform = torch._C._are_functorch_transforms_active
+
+
+def register_dict_type(kind: type[dict[str, Any]]) -> None:
+    """Have torch's ``tree_map`` look inside a subclass of ``dict``, and return a plain one."""
+    register_pytree_node(
+        kind,
+        lambda held: (list(held.values()), list(held)),
+        lambda values, keys: dict(zip(keys, values, strict=True)),
+    )
 
 
 def has_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -16,6 +16,7 @@ import torch
 from stepwell.formats.registry import ENCODINGS, every_key
 from stepwell.plan.settings import Setting
 from stepwell.rules.slots import StartingWeights
+from stepwell.torch import compat
 from stepwell.torch.checkpoint.types import StateDict
 from stepwell.torch.interop import callers
 from stepwell.types import Array, StateView
@@ -47,6 +48,10 @@ class _AdaptingState(OrderedDict[str, Array]):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return OrderedDict, (), None, None, iter(super().items())  # torch.load accepts this type.
+
+
+# Loading a full state dict finds the optimizer's device by a `tree_map` over its tensors.
+compat.register_dict_type(_AdaptingState)
 
 
 def adapt_on_load(state_dict: StateDict, settings: Sequence[Setting]) -> None:

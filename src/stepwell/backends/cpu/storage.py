@@ -92,7 +92,10 @@ def widen_woven(halves: Val) -> Val:
 
 
 def load_woven(address: Val, dtype: str, lanes: int) -> Val:
-    """Load a contiguous vector in woven order, as ``float`` or ``i32``."""
+    """Load a contiguous vector with its even elements first, and then its odd ones.
+
+    See :func:`woven_order`. bfloat16 is widened to ``float``, and integers to ``i32``.
+    """
     high = widen_woven(address.load(vector(TYPES[dtype], lanes)).cast("sext", "i16"))
     return high.cast("bitcast", "float") if dtype == "bfloat16" else high.shift_signed(16)
 

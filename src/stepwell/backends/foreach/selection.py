@@ -1,5 +1,6 @@
-"""Instruction selection: chooses the foreach ops that compute a stage's graph.
+"""Instruction selection: chooses the foreach ops that compute one stage of a step.
 
+A stage is what the device runs without waiting for the CPU: one pass, or the whole graph.
 Ops that a fused op such as ``addcdiv`` makes unnecessary are dropped later, during placement.
 """
 

@@ -98,7 +98,8 @@ def _check() -> Source:
 def _total() -> Source:
     """Write the kernel that sums the tasks' parts of the squared gradient norm into the report.
 
-    The sum is multiplied by ``weight``. It replaces the report's total, unless ``adding`` is set.
+    The report is the ``jobs.ranks.Report`` that the ranks add up. The sum is multiplied by
+    ``weight``. It replaces the report's total, unless ``adding`` is set.
     """
     f = Function("total", ["partials", "count", "report", "adding", "weight"], 8)
     place = f.let(f"{pointer('report', 'float64')} + {Report.TOTAL}")

@@ -27,7 +27,7 @@ _TASK_BYTES = 1 << 18
 
 
 def _plan_of(optimizer: sw.Optimizer | stepwell.torch.RecipeOptimizer) -> Plan:
-    return optimizer._lifecycle.params.read_groups().of_groups[0].for_ndim(2).plan
+    return optimizer._lifecycle.params.all()[0].setting.for_ndim(2).plan
 
 
 def _takes_one_pass(recipe: sw.Recipe) -> bool:

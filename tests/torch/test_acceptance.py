@@ -1,6 +1,7 @@
 """What torch.optim accepts runs here too, and no setting or state is dropped in silence."""
 
 import copy
+import gc
 import pickle
 import warnings
 
@@ -175,6 +176,7 @@ def test_a_plain_state_dict_as_a_distributed_template(count, arguments, words, t
 @pytest.mark.parametrize("scaler_exists", [False, True])
 @pytest.mark.parametrize("weight", [8.0, 0.5, 1024.0])
 def test_a_loss_may_be_weighted_by_a_tensor(weight, scaler_exists):
+    gc.unfreeze()  # The suite freezes old objects, among which a scaler could not be ruled out.
     scaler, param = torch.amp.GradScaler("cpu", enabled=scaler_exists), nn.Parameter(torch.ones(1))
     scaler.scale(torch.ones(()))
     optim.SGD([param], lr=1).step_in_backward(param.sum() * torch.tensor(weight))

@@ -78,8 +78,8 @@ class TorchLifecycle(Lifecycle[TorchParams]):
             self.sharing.check_covers(params.reference().param_groups, params.reference().state)
         if self._stepper is None:
             params.partition = callers.confirmed(params.partition, params.reference())
-            self._stepper = self._new_stepper(params.partition, params.model_parallel)
-            self.engine = self._stepper.engine
+            stepper = self._new_stepper(params.partition, params.model_parallel)
+            self.engine, self._stepper = stepper.engine, stepper
         try:
             update = self._update_of_all(self._stepper)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import linecache
 import signal
@@ -27,6 +28,7 @@ def interrupted(function, line):
         return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
 
     before, handler = sys.gettrace(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Or the line could be in a finalizer of earlier garbage, where Python drops it.
     sys.settrace(trace)
     try:
         function()
@@ -34,6 +36,7 @@ def interrupted(function, line):
         return True
     finally:
         sys.settrace(before)
+        gc.enable()
         assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert left >= 0, "the interrupt was lost"
     return False
@@ -51,11 +54,13 @@ def every_line(function):
         return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
 
     before = sys.gettrace()
+    gc.disable()
     sys.settrace(trace)
     try:
         function()
     finally:
         sys.settrace(before)
+        gc.enable()
     return sorted({*first.values(), *last.values()})
 
 

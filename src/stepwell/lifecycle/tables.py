@@ -106,6 +106,15 @@ class DeferredTable:
         return text
 
 
+class _ReleasedWhenFreed(dict[int, DeferredTable]):
+    """Tables by their array's id. Freeing this dict catches them up, and stops deferring them."""
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            for table in self.values():
+                table.release()
+
+
 class DeferredTables:
     """The deferred tables of one optimizer. They are all caught up when the optimizer is freed."""
 
@@ -115,15 +124,13 @@ class DeferredTables:
     def __bool__(self) -> bool:
         return bool(self._by_id)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
-            for table in self._by_id.values():
-                table.release()
-
     def of(self, array: Array) -> DeferredTable | None:
         return self._by_id.get(id(array))
 
     def add(self, table: DeferredTable) -> None:
+        # Python drops a Ctrl-C that lands in a finalizer, so only optimizers with tables have one.
+        if not isinstance(self._by_id, _ReleasedWhenFreed):
+            self._by_id = _ReleasedWhenFreed()
         self._by_id[id(table.array)] = table
 
     def move(self, old: Array, new: Array) -> None:

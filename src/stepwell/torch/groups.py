@@ -12,7 +12,7 @@ from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import Recipe
 from stepwell.types import Group, GroupView
 
-_get_params = itemgetter("params")
+get_params = itemgetter("params")
 
 
 def label(number: int, group: Group, position: int) -> str:
@@ -84,7 +84,7 @@ class GroupReader:
             same = (
                 last
                 and groups == self._copies
-                and [*map(len, map(_get_params, groups))] == last.sizes
+                and [*map(len, map(get_params, groups))] == last.sizes
             )
         except (ValueError, RuntimeError):  # Comparing a replaced array has no single truth value.
             return None

@@ -21,7 +21,7 @@ from stepwell.torch.distributed import shards
 from stepwell.torch.distributed.flattened import OriginalShapes
 from stepwell.torch.distributed.model_parallel import ModelParallel
 from stepwell.torch.distributed.ranks import Partition
-from stepwell.torch.groups import GroupReader, GroupSettings, listed
+from stepwell.torch.groups import GroupReader, GroupSettings, get_params, listed
 from stepwell.torch.interop import callers
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.tables.parameter import unwatched
@@ -84,7 +84,7 @@ class TorchParams:
         return [Param(name, p, optimizer.state.get(p), setting) for (name, p), setting in pairs]
 
     def arrays(self) -> list[Tensor]:
-        return list(chain.from_iterable(g["params"] for g in self.reference().param_groups))
+        return list(chain.from_iterable(map(get_params, self.reference().param_groups)))
 
     def positions(self, key: Hashable) -> list[int]:
         if found := [position for position, param in enumerate(self.arrays()) if param is key]:

@@ -31,26 +31,33 @@ def aligned(values, rng=None):
     return view.reshape(values.shape)
 
 
-def run_both(recipe, shapes, dtype, seed, *, place=aligned, entries=None, **options):
-    rng = np.random.default_rng(seed)
-
-    def normal(shape):
-        return np.asarray(rng.normal(size=shape)).astype(dtype)
-
-    plain = list(map(normal, shapes))
+def beside_interpreter(recipe, shapes, backend, draw, rng, *, place, entries, **options):
+    """Step a back end and the interpreter on the same values, which ``draw(shape)`` gives."""
+    plain = list(map(draw, shapes))
     params = [place(param, rng) for param in plain]
-    ours = sw.Optimizer(params, recipe, backend="cuda", **options)
+    ours = sw.Optimizer(params, recipe, backend=backend, **options)
     reference = sw.Optimizer(plain, recipe, backend="interpret", **options)
     for count in entries or [None] * 3:
-        values = [normal(shape if count is None else (count, *shape[1:])) for shape in shapes]
+        values = [draw(shape if count is None else (count, *shape[1:])) for shape in shapes]
         grads = [place(grad, rng) for grad in values]
         if count is not None:
             ids = [rng.integers(shape[0], size=count) for shape in shapes]
             grads, values = map(sw.Rows, ids, grads), map(sw.Rows, ids, values)
         ours.step(grads)
         reference.step(values)
-    assert_ran_on(ours, "cuda")
+    assert_ran_on(ours, backend)
     return ours, params, reference, plain
+
+
+def run_both(recipe, shapes, dtype, seed, *, place=aligned, entries=None, **options):
+    rng = np.random.default_rng(seed)
+
+    def normal(shape):
+        return np.asarray(rng.normal(size=shape)).astype(dtype)
+
+    return beside_interpreter(
+        recipe, shapes, "cuda", normal, rng, place=place, entries=entries, **options
+    )
 
 
 def assert_near(ours, params, reference, plain):

@@ -8,9 +8,9 @@ import stepwell as sw
 from stepwell.backends.cpu.batch import CHUNK
 from stepwell.formats.blocks import BLOCK
 from tests.cuda.rigs import interpreted
-from tests.cuda.test_kernels import aligned, strided
+from tests.cuda.test_kernels import aligned, beside_interpreter, strided
 from tests.engine.strategies import random_rule, scattered
-from tests.helpers import assert_ran_on, assert_same, assert_same_state
+from tests.helpers import assert_same, assert_same_state
 
 BF16 = ml_dtypes.bfloat16
 CASES = {
@@ -34,19 +34,9 @@ def compare(recipe, shapes, case, backend, *, place=aligned, entries=None, **opt
     def spread(shape):
         return np.asarray(rng.normal(size=shape) * 10 ** rng.uniform(-7, 0, shape)).astype(dtype)
 
-    plain = list(map(spread, shapes))
-    params = [place(param, rng) for param in plain]
-    ours = sw.Optimizer(params, recipe, backend=backend, **given, **options)
-    reference = sw.Optimizer(plain, recipe, backend="interpret", **given, **options)
-    for count in entries or [None] * 3:
-        values = [spread(shape if count is None else (count, *shape[1:])) for shape in shapes]
-        grads = [place(grad, rng) for grad in values]
-        if count is not None:
-            ids = [rng.integers(shape[0], size=count) for shape in shapes]
-            grads, values = map(sw.Rows, ids, grads), map(sw.Rows, ids, values)
-        ours.step(grads)
-        reference.step(values)
-    assert_ran_on(ours, backend)
+    ours, params, reference, plain = beside_interpreter(
+        recipe, shapes, backend, spread, rng, place=place, entries=entries, **given, **options
+    )
     for actual, expected in zip(params, plain, strict=True):
         assert_same(actual, expected)
     assert_same_state(ours, reference)

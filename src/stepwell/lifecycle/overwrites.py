@@ -174,9 +174,8 @@ class Overwrites:
             "written": [i for i, key in keys if key in written],
         }
 
-    def restore(self, params: Sequence[Array], exported: Mapping[str, Any] | None) -> None:
+    def restore(self, params: Sequence[Array], exported: Mapping[str, Any]) -> None:
         """Restore what :meth:`export` returned, in a copy of the optimizer."""
-        if exported:
-            self.averages = set(exported["averages"])
-            self.note_load({id(params[i]): x for i, x in exported["projections"].items()})
-            self.note_foreign([params[i] for i in exported["written"]])
+        self.averages = set(exported["averages"])
+        self.note_load({id(params[i]): x for i, x in exported["projections"].items()})
+        self.note_foreign([params[i] for i in exported["written"]])

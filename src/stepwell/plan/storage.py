@@ -80,7 +80,7 @@ def specs_of(plan: Plan, ndim: int) -> Mapping[str, ArraySpec]:
     """Return the spec of every array that a parameter's state can hold under any options."""
     specs = {RESIDUAL: ArraySpec(Level.ELEMENT, ("int16",)), OF_FLOAT16: SCALAR}
     if catch_up := plan.program.catch_up:
-        sizes = Shaped(sizes=lambda _: (HISTORY_LENGTH + 1, max(len(catch_up.columns), 1)))
+        sizes = Shaped(sizes=lambda _: (HISTORY_LENGTH + 1, catch_up.width))
         specs[HISTORY] = ArraySpec(sizes, ("float64",))
     for name, slot in slots_of(plan).items():
         if slot.fits(ndim):

@@ -248,7 +248,7 @@ def test_it_takes_under_8_bytes_a_row_and_a_fixed_history():
         one.catch_up()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak - sw.explain(optimizer).state_bytes < 4 * len(table) + (1 << 20)
+    assert peak - sw.explain(optimizer).state_bytes < 4 * len(table) + (2 << 20)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 from stepwell.backends.cpu import storage
 from stepwell.backends.cpu.loops import Arrays
@@ -18,20 +19,38 @@ from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, Life
 _STEPS_PER_FLUSH = 16
 
 
-def _scaled(value: Val, factor: Val) -> Val:
-    """Multiply a vector by a float64 scalar, in float64, and round back to the vector's type.
+def _scaled(value: Val, factor: Val, change: Val | None = None) -> Val:
+    """Return ``(value + change) * factor``, computed in float64 and rounded to the vector's type.
 
-    If the factor were rounded to float32, its error would add up over a row's many catch-ups.
+    If the scalar ``factor`` were rounded to float32, its error would add up over many catch-ups.
     """
-    product = storage.convert(value, "double") * factor.splat(value.lanes)
-    return storage.convert(product, value.element)
+    wide = storage.convert(value, "double")
+    if change is not None:
+        wide += storage.convert(change, "double")
+    return storage.convert(wide * factor.splat(value.lanes), value.element)
+
+
+def _history(arrays: Arrays, plan: CatchUp) -> History[Val]:
+    address = arrays.addresses[len(arrays.layout.operands) - 1]
+    return History(arrays.generator, plan, address, arrays.layout.compute)
+
+
+def extend_series(arrays: Arrays, plan: CatchUp, end: Val) -> None:
+    """Write the loop that adds the step after line ``end`` to the sums of each open line."""
+    history, end = _history(arrays, plan), end.cast("fptosi", "i64")
+    start = Variable(end)
+    with arrays.function.repeat() as only_while:
+        only_while(start.value >= 0)
+        only_while(history.is_open(start.value, end))
+        history.write(start.value, history.next_sums(start.value, end, lambda scalar: scalar))
+        start.value -= 1
 
 
 class Gap:
     """Writes the code that takes one row through the steps that it has missed.
 
-    Making a gap writes the work that is done once for the row: finding where the loop stops, and
-    the products of the decay factors. :meth:`caught_up` writes the work on each vector of the row.
+    Making a gap writes the work that is done once for the row: the products of the decay factors.
+    :meth:`caught_up` writes the work on each vector of the row.
 
     Args:
         reached: The line of the history that the row has reached, as a float.
@@ -44,79 +63,89 @@ class Gap:
     def __init__(self, arrays: Arrays, plan: CatchUp, reached: Val, end: Val) -> None:
         self._arrays, self._plan, self._function = arrays, plan, arrays.function
         f, self._generator = self._function, arrays.generator
-        address = arrays.addresses[len(arrays.layout.operands) - 1]
-        self._history = History(self._generator, plan, address)
+        self._history = _history(arrays, plan)
         self._start, self._end = (x.cast("fptosi", "i64") for x in (reached, end))
-        self.exists, self._stop = self._start < self._end, Variable(self._end)
-        one = f.constant("double", 1)
-        self._factors = {decay.operand: Variable(one) for decay in plan.decays}
-        self._after_loop = Variable(one)  # The weight's factor for the steps after the loop.
-        if plan.life is None:
-            return
+        self.exists = self._start < self._end
+        self._decays = {decay.operand: decay for decay in plan.decays}
+        self._factors = {operand: Variable(f.constant("double", 1)) for operand in self._decays}
         with f.when(self.exists):
-            if plan.drivers:
-                self._find_stop(plan.life)
-            for decay in plan.decays:
-                self._factors[decay.operand].value = self._factor(decay, self._start)
-                if decay.operand == PARAM and plan.drivers:
-                    with f.when(self._stop.value < self._end):
-                        self._after_loop.value = self._factor(decay, self._stop.value)
+            for operand, decay in self._decays.items():
+                self._factors[operand].value = self._factor(decay, self._start)
 
-    def _find_stop(self, life: Life) -> None:
+    def _find_stop(self, life: Life) -> Val:
         """Write the search for the history line at which the loop over missed steps can stop.
 
         That is the first line after which the steps move the weight too little to survive rounding.
         """
         f, start, end = self._function, self._start, self._end
-        negligible = self._history.negligible_after(life, start, end, self._arrays.layout.compute)
+        negligible, stop = self._history.negligible_after(life, start, end), Variable(end)
         with f.when(negligible(end)):
-            self._stop.value = start + f.bisect(end - start, lambda n: ~negligible(start + n))
+            stop.value = start + f.bisect(end - start, lambda n: ~negligible(start + n))
+        return stop.value
 
     def _factor(self, decay: Decay, start: Val) -> Val:
         """Return the factor by which an operand decays over all the steps after line ``start``."""
         size, signs = self._history.decay_between(decay, start, self._end)
-        product = Variable(size)
-        with self._function.when(signs.ne(0)):
-            signed = (signs & 1).ne(0).select(self._generator.apply("negative", size), size)
-            product.value = (signs < ZERO_FACTOR).select(signed, 0)
-        return product.value
+        signed = (signs & 1).ne(0).select(self._generator.apply("negative", size), size)
+        return (signs < ZERO_FACTOR).select(signed, 0)
+
+    def _spread(self, scalar: Val, lanes: int) -> Val:
+        return storage.convert(scalar, self._arrays.compute).splat(lanes)
 
     def caught_up(self, values: Mapping[int, Val]) -> dict[int, Val]:
         """Write the code that takes one vector of the row through the steps that it has missed.
 
         ``values`` maps operand indices to their stored values. Returns their up-to-date values.
         """
-        f, plan, steps = self._function, self._plan, self._plan.steps_for(values)
+        plan, steps = self._plan, self._plan.steps_for(values)
         results = {k: Variable(value) for k, value in values.items()}
-        with f.when(self.exists):
+        with self._function.when(self.exists):
             for k in values.keys() & self._factors.keys():
                 decayed = _scaled(values[k], self._factors[k].value)
                 results[k].value = self._generator.flushed(k, decayed)
-            if steps:
-                with f.when(self._is_moving(values)):
-                    for k, value in self._loop(steps, values).items():
-                        decays = plan.life is not None
-                        results[k].value = (
-                            _scaled(value, self._after_loop.value) if decays else value
-                        )
+            if steps and plan.life is None:
+                for k, value in self._loop(steps, values, self._end).items():
+                    results[k].value = value
+            elif steps and plan.life is not None:
+                move = self._summed if plan.series else self._replayed
+                results[PARAM].value = move(plan.life, steps, values)
         return {k: result.value for k, result in results.items()}
+
+    def _summed(self, life: Life, steps: Stores, values: Mapping[int, Val]) -> Val:
+        """Return the up-to-date weights by the series, or by replay where it is not trusted."""
+        history, lanes = self._history, values[PARAM].lanes
+        numbers = history.series_numbers(self._start, lambda scalar: self._spread(scalar, lanes))
+        change, trusted = history.summed(values, numbers)
+        holds = history.series_holds(self._start, self._end)
+        weights = Variable(_scaled(values[PARAM], self._factors[PARAM].value, change))
+        with self._function.when((~trusted).any() | ~holds):
+            replayed = self._replayed(life, steps, values)
+            weights.value = (trusted & holds.splat(lanes)).select(weights.value, replayed)
+        return weights.value
+
+    def _replayed(self, life: Life, steps: Stores, values: Mapping[int, Val]) -> Val:
+        """Return the up-to-date weights, by replaying their steps until those are negligible."""
+        weights = Variable(_scaled(values[PARAM], self._factors[PARAM].value))
+        with self._function.when(self._is_moving(values)):
+            stop = self._find_stop(life)
+            moved = self._loop(steps, values, stop)[PARAM]
+            weights.value = _scaled(moved, self._factor(self._decays[PARAM], stop))
+        return weights.value
 
     def _is_moving(self, values: Mapping[int, Val]) -> Val:
         """Return a condition that holds if the missed steps must be replayed one by one.
 
         They need not be if the slots that move the weight, such as momentum, are zero throughout
-        ``values``, since the weight then only decays. A plan that names no such slots always
-        replays.
+        ``values``, since the weight then only decays.
         """
-        moving = self._function.constant("i1", not self._plan.drivers)
+        moving = self._function.constant("i1", 0)
         for k in self._plan.drivers:
-            nonzero = values[k].ne(0)
-            moving |= nonzero.reinterpret(f"i{nonzero.lanes}").ne(0)
+            moving |= values[k].ne(0).any()
         return moving
 
-    def _loop(self, steps: Stores, values: Mapping[int, Val]) -> dict[int, Val]:
-        """Write the loop over the missed steps, and return the new values that it produces."""
-        f, end = self._function, self._stop.value + 1
+    def _loop(self, steps: Stores, values: Mapping[int, Val], stop: Val) -> dict[int, Val]:
+        """Write the loop over the missed steps up to line ``stop``, and return the new values."""
+        f, end = self._function, stop + 1
         per_flush = 1 if self._plan.can_jump() else _STEPS_PER_FLUSH
         generator, lanes = self._generator, next(iter(values.values())).lanes
         carried = {
@@ -124,9 +153,7 @@ class Gap:
             for k, _ in steps
         }
 
-        def spread(scalar: Val) -> Val:
-            return storage.convert(scalar, self._arrays.compute).splat(lanes)
-
+        spread = partial(self._spread, lanes=lanes)
         with f.loop(self._start + 1, end, per_flush) as first:
             with f.loop(first, (first + per_flush).at_most(end)) as line:
                 current = {**values, **{k: variable.value for k, variable in carried.items()}}

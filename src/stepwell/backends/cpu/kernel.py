@@ -11,7 +11,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
 
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.catch_up import Gap
+from stepwell.backends.cpu.catch_up import Gap, extend_series
 from stepwell.backends.cpu.elements import Elements, VectorStorage
 from stepwell.backends.cpu.generator import fold_lanes
 from stepwell.backends.cpu.loops import Arrays
@@ -65,8 +65,9 @@ class _PassWriter:
         self.function, self.program, self.one, self.layout = function, program, one, layout
         self.job = function.args[0]
         self.catch_up = program.catch_up if one is program.passes[-1] else None
-        # When catching up, each idle step depends on the last. Longer vectors hide that latency.
-        together = 1 if not self.catch_up else 2 if layout.noisy else 4
+        # In a replay, each idle step depends on the last. Longer vectors hide that latency.
+        replays = self.catch_up and not self.catch_up.takes_constant_time
+        together = 1 if not replays else 2 if layout.noisy else 4
         self.arrays = Arrays(function, self.job, layout, vector_bytes * together)
         self.elements = Elements(self.arrays, program, one)
         self.generator = self.arrays.generator
@@ -89,6 +90,8 @@ class _PassWriter:
         self.prologue.store_slots(self.one, self.layout.outputs)
         if self.one is self.program.commit:
             self.prologue.record_step(len(self.layout.operands) - 1)
+            if (plan := self.program.catch_up) and plan.records and plan.series:
+                extend_series(self.arrays, plan, self.prologue.values[plan.end])
 
     def write(self, measuring: bool) -> None:
         """Write the pass's loops. ``measuring`` is true for the pass that finds the norm."""

@@ -8,18 +8,34 @@ from collections.abc import Mapping
 
 from stepwell.backends.library.codec import Codec
 from stepwell.backends.library.evaluation import Evaluation
+from stepwell.formats.dtypes import EPSILON
 from stepwell.graph.nodes import FIRST_SLOT, PARAM, Node
 from stepwell.jobs import namespace
 from stepwell.plan.cuts import Stores
-from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, negligible
+from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, Series, negligible
 from stepwell.types import Array
 
 
 def record(plan: CatchUp, history: Array, evaluation: Evaluation) -> None:
-    """Add a step's scalars to the history, as its next line."""
+    """Add a step's scalars to the history, as its next line, and to the open lines' series."""
     end = int(evaluation.value(plan.end))
     for column, (node, summed) in enumerate(plan.columns):
         history[end + 1, column] = evaluation.value(node) + (history[end, column] if summed else 0)
+    if not (plan.series and plan.life):
+        return
+    shrunk = history[end, plan.life.shrinking] - history[: end + 1, plan.life.shrinking]
+    sums = history[
+        int((shrunk < negligible(evaluation.compute)).sum()) : end + 1, len(plan.columns) :
+    ]
+
+    def read(node: Node) -> Array:
+        if node.op == "fact":
+            return len(sums) - 1 - namespace.arange(len(sums), history)
+        return sums[:, node.index] if node.op == "load" else history[end + 1, node.index]
+
+    updated = Evaluation(plan.series.upkeep, read, sums[:, 0], "float64").values(plan.series.sums)
+    for column, values in enumerate(updated):
+        sums[:, column] = values
 
 
 class Gaps:
@@ -43,13 +59,39 @@ class Gaps:
         plan = self._plan
         results = {k: namespace.convert(x, self._compute, self._like) for k, x in values.items()}
         start = stop = namespace.convert(values[plan.reached], "int64", self._history)
+        summed = trusted = None
         if steps := plan.steps_for(values):
-            carried, stop = self._loop(steps, results, start)
+            if plan.series:
+                summed, trusted = self._summed(plan.series, results, start)
+            carried, stop = self._loop(steps, results, start, trusted)
             results |= {k: value for k, value in carried.items() if plan.keeps(k)}
         for decay in (decay for decay in plan.decays if decay.operand in values):
             k = decay.operand
             results[k] = self._decayed(results[k], decay, stop if k == PARAM else start)
+            if k == PARAM and trusted is not None:
+                results[k] = self._xp.where(
+                    trusted, self._decayed(summed, decay, start), results[k]
+                )
         return results
+
+    def _summed(
+        self, series: Series, values: Mapping[int, Array], start: Array
+    ) -> tuple[Array, Array]:
+        """Return the weights plus the series of their missed steps, and where that is accurate."""
+        life, first = self._plan.life, len(self._plan.columns)
+        assert life is not None
+
+        def read(node: Node) -> Array:
+            if node.op == "number":
+                return self._history[start, first + node.index]
+            return values[node.index] if node.op == "load" else EPSILON[self._compute]
+
+        evaluation = Evaluation(series.nodes, read, self._like, self._compute)
+        change, trusted = evaluation.values([series.change, series.trusted])
+        is_closed = self._sum_from(start, life.shrinking) < negligible(self._compute)
+        holds = (start < self._end) & (~is_closed | (self._sum_from(start, life.growth) == 0))
+        weights = namespace.convert(values[PARAM], namespace.widest(change), change)
+        return weights + change, trusted & namespace.convert(holds, "bool", self._like)
 
     def _as_stored(self, operand: int, value: Array) -> Array:
         """Round a value to the compute type. Subnormal state becomes zero, as in a dense step."""
@@ -88,10 +130,17 @@ class Gaps:
         return (line < self._end) & ~has_died
 
     def _loop(
-        self, steps: Stores, values: Mapping[int, Array], start: Array
+        self, steps: Stores, values: Mapping[int, Array], start: Array, trusted: Array | None
     ) -> tuple[dict[int, Array], Array]:
-        """Apply missed steps one by one. Returns the new values, and the line each row reached."""
-        xp, line = self._xp, start
+        """Apply missed steps one by one. Returns the new values, and the line each row reached.
+
+        Rows take no step if the series is ``trusted`` for all of their elements.
+        """
+        xp, line, replays = self._xp, start, start < self._end
+        if trusted is not None:
+            in_row = tuple(range(1, trusted.ndim))
+            doubted = xp.any(~trusted, axis=in_row, keepdims=True) if in_row else ~trusted
+            replays &= namespace.convert(doubted, "bool", self._history)
         carried = {k: namespace.apply("sqrt", values[-k]) if k < 0 else values[k] for k, _ in steps}
 
         def read(node: Node) -> Array:
@@ -99,7 +148,7 @@ class Gaps:
                 return self._history[line, node.index]
             return carried[node.index] if node.index in carried else values[node.index]
 
-        while bool(xp.any(going := self._goes_on(start, line))):
+        while bool(xp.any(going := replays & self._goes_on(start, line))):
             line = line + namespace.convert(going, "int64", self._history)
             going = namespace.convert(going, "bool", self._like)
             evaluation = Evaluation(self._plan.nodes, read, self._like, self._compute)

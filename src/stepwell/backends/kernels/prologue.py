@@ -71,7 +71,8 @@ class Prologue(ABC, Generic[V]):
         """
         plan = self.program.catch_up
         if plan and plan.records:
-            History(self.generator, plan, self.array(history)[0]).record(self.values)
+            lines = History(self.generator, plan, self.array(history)[0], self._compute)
+            lines.record(self.generator.convert(self.values[plan.end], "int64"), self.values)
 
     @abstractmethod
     def array(self, position: int) -> tuple[V, str]:

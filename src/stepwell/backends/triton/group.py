@@ -177,6 +177,8 @@ class Group:
         """Queue the remaining passes, the last of which writes the weights and the state."""
         for number in range(self._early, len(self._sources.passes)):
             self._run(launcher, tick, number)
+        if self._sources.epilogue:
+            launcher.run(self._sources.epilogue, self._jobs, self._arguments)
         self._collect(launcher, self._program.passes[-1].sums)
 
     def _run(self, launcher: Launcher, tick: int, number: int) -> None:

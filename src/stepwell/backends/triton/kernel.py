@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stepwell.backends.kernels.expressions import evaluate, loaded_at, loaded_in, stored_at
 from stepwell.backends.triton import sparse, storage
-from stepwell.backends.triton.catch_up import Gaps
+from stepwell.backends.triton.catch_up import Gaps, write_epilogue
 from stepwell.backends.triton.elements import Tile, TileStorage
 from stepwell.backends.triton.generator import TritonGenerator, Value
 from stepwell.backends.triton.partials import Reduction
@@ -42,16 +42,19 @@ class Sources(NamedTuple):
     Attributes:
         measure: The kernel that sums the gradient's squares, if an option needs the norm.
         passes: For each pass, its prologue and its own kernel.
+        epilogue: The kernel that extends a deferred table's series, after the last pass.
         fields: The fields that these kernels read from a job's record, in the record's order.
     """
 
     measure: Source | None
     passes: tuple[tuple[Source, Source], ...]
+    epilogue: Source | None
     fields: tuple[Field, ...]
 
     @property
     def kernels(self) -> list[Source]:
-        return [*filter(None, [self.measure]), *(one for pair in self.passes for one in pair)]
+        passes = (one for pair in self.passes for one in pair)
+        return list(filter(None, [self.measure, *passes, self.epilogue]))
 
 
 @functools.lru_cache(maxsize=512)
@@ -66,7 +69,8 @@ def write_kernels(program: Program, kind: KernelKey) -> Sources:
         )
         for one in program.passes
     )
-    return Sources(measure, passes, tuple(record.fields))
+    epilogue = write_epilogue(program, kind, record)
+    return Sources(measure, passes, epilogue, tuple(record.fields))
 
 
 class _PassWriter:

@@ -7,6 +7,9 @@ so on. A row remembers the line that it has reached. It catches up in one of two
 - By a short cut, if the idle step only multiplies each slot (state array) by a scalar. Each slot is
   then multiplied once, by the product of its factors. The loop runs only until the weight's steps
   are below rounding, and the rest of the weight's decay is one product too.
+
+With the short cut, most rules also have a series (``series.py``), which sums the weight's steps in
+constant time. The loop then runs only for elements at which the series may be inaccurate.
 """
 
 import math
@@ -67,6 +70,30 @@ class Life(NamedTuple):
     growth: int
 
 
+class Series(NamedTuple):
+    """The sum of all the steps that a weight has missed, from a few sums in the history.
+
+    Each line of the history holds its own sums, over the steps that came after it. A step adds to
+    those of every *open* line, which is one whose rows' steps have not yet become negligible.
+
+    Attributes:
+        upkeep: The float64 graph by which a step adds to one line's sums. A ``load`` is one of
+            those sums, a ``number`` is a column of the step's own line, and the ``fact`` is the
+            number of steps between the two lines.
+        sums: The node in ``upkeep`` of each sum's new value.
+        nodes: The graph for a row's elements. A ``load`` is an operand's stored value, a ``number``
+            is a sum of the row's line, and the ``property`` is the machine epsilon.
+        change: The node that is added to the stored weight, before that is multiplied by its decay.
+        trusted: The node that is true where ``change`` is accurate.
+    """
+
+    upkeep: tuple[Node, ...]
+    sums: tuple[int, ...]
+    nodes: tuple[Node, ...]
+    change: int
+    trusted: int
+
+
 @dataclass(frozen=True)
 class CatchUp:
     """What a back end needs to record a deferred table's steps, and to catch a row up on them.
@@ -84,6 +111,7 @@ class CatchUp:
         life: With the short cut, when the loop ends. ``None`` if it replays every step.
         drivers: With the short cut, the slots that move the weight. While they are all zero, the
             weight only decays, and needs no loop.
+        series: With the short cut, the sum that takes the loop's place, if the rule has one.
         reached: The operand that holds each row's line in the history.
         end: The program's node for the history's last line.
         records: True if the program is a step, and so adds a line to the history.
@@ -95,9 +123,20 @@ class CatchUp:
     decays: tuple[Decay, ...]
     life: Life | None
     drivers: tuple[int, ...]
+    series: Series | None
     reached: int
     end: int
     records: bool
+
+    @property
+    def width(self) -> int:
+        """The numbers in a line of the history: the ``columns``, and then the series' sums."""
+        return max(len(self.columns) + len(self.series.sums if self.series else ()), 1)
+
+    @property
+    def takes_constant_time(self) -> bool:
+        """True if the time to catch a row up does not depend on how many steps it has missed."""
+        return self.life is not None and (self.series is not None or not self.drivers)
 
     def steps_for(self, operands: Container[int]) -> Stores:
         """Select the updates that a deferred row's catch-up loop needs for these operands.
@@ -110,14 +149,6 @@ class CatchUp:
         if self.life is not None and PARAM not in operands:
             return ()
         return tuple(step for step in self.steps if abs(step[0]) in operands)
-
-    def order(self, steps: Stores) -> list[int]:
-        """List the nodes that one iteration of the catch-up loop computes, arguments before uses.
-
-        ``steps`` pairs each value that the loop carries with the node of its next value, as
-        :meth:`steps_for` returns them. The result holds positions in ``self.nodes``.
-        """
-        return ancestors(self.nodes, [node for _, node in steps])
 
     def keeps(self, carried: int) -> bool:
         """Tell whether an operand's value after the catch-up loop is used, rather than discarded.

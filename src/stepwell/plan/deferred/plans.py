@@ -17,6 +17,7 @@ from stepwell.plan.cuts import Stores
 from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Column, Decay, Life
 from stepwell.plan.deferred.decay import Decays
 from stepwell.plan.deferred.fading import fading, shrinking_and_growth
+from stepwell.plan.deferred.series import find_series
 from stepwell.plan.program import Program, make_program
 from stepwell.plan.trace import Guards, Plan, per_plan
 from stepwell.plan.zero import with_zero_gradient
@@ -170,6 +171,7 @@ def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> Catc
     """
     columns = _Columns(idle.graph)
     loop, decays, life, drivers = _Loop(idle, columns), [], None, tuple[int, ...]()
+    series = None
     if short_cut := _find_short_cut(idle):
         life = Life(*map(columns.running_sum, shrinking_and_growth(short_cut.slowest)))
         for operand, factor in short_cut.factors.items():
@@ -178,6 +180,8 @@ def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> Catc
             decays.append(Decay(operand, *map(columns.running_sum, (logarithm, signs))))
         drivers = short_cut.drivers
         steps = loop.write([PARAM] if drivers else [], short_cut.factors)
+        if drivers:
+            series = find_series(idle.graph, idle.changes[PARAM], short_cut.factors, columns.read)
     else:
         steps = loop.write(idle.changes, factors={})
     return CatchUp(
@@ -187,6 +191,7 @@ def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> Catc
         decays=tuple(decays),
         life=life,
         drivers=drivers,
+        series=series,
         reached=reached,
         end=end,
         records=True,
@@ -200,8 +205,16 @@ class _Columns:
         self._idle = idle
         self._numbers: dict[Column, int] = {}
 
-    def each_step(self, scalar: Value) -> int:
-        return self._number(Column(as_float(self._idle, scalar)))
+    def read(self, graph: Graph, scalar: Value) -> Value:
+        """Return the value by which ``graph`` reads a per-step scalar from the history.
+
+        A constant needs no column. A condition is recorded as 0 or 1.
+        """
+        if scalar.node.op == "const":
+            return Value(graph, graph.add(scalar.node))
+        column = self._number(Column(as_float(self._idle, scalar)))
+        number = leaf(graph, "number", column, Level.ELEMENT)
+        return number != 0 if scalar.node.op in PREDICATES else number
 
     def running_sum(self, scalar: Value) -> int:
         return self._number(Column(as_float(self._idle, scalar), summed=True))
@@ -250,11 +263,11 @@ class _Loop:
         for i in needed:
             node = idle.nodes[i]
             if node.is_scalar:
-                copies[i] = self._recorded(Value(idle, i))
+                copies[i] = self._columns.read(self.graph, Value(idle, i)).position
             elif node.op == "load":
                 copies[i] = self._load(node.index)
             elif i in roots:
-                factor = self._recorded(sqrt(factors[roots[i]]))
+                factor = self._columns.read(self.graph, sqrt(factors[roots[i]])).position
                 copies[i] = self.graph.apply("multiply", self._load(-roots[i]), factor)
             else:
                 copies[i] = self.graph.apply(node.op, *(copies[arg] for arg in node.args))
@@ -288,13 +301,3 @@ class _Loop:
 
     def _load(self, index: int) -> int:
         return self.graph.add(Node("load", (), Level.ELEMENT, index))
-
-    def _recorded(self, scalar: Value) -> int:
-        """Return the loop's node that reads a per-step scalar from the history.
-
-        A constant needs no column. A condition is recorded as 0 or 1.
-        """
-        if scalar.node.op == "const":
-            return self.graph.add(scalar.node)
-        number = leaf(self.graph, "number", self._columns.each_step(scalar), Level.ELEMENT)
-        return (number != 0 if scalar.node.op in PREDICATES else number).position

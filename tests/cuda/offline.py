@@ -108,7 +108,7 @@ def main(architecture, labels=None):
         held = [param if label.startswith("strided") else aligned(param) for _ in range(count)]
         optimizer = sw.Optimizer(held, recipe, backend="cuda", **options)
         if label.startswith("deferred"):
-            optimizer.defer(0)
+            optimizer.defer(0, always=True)
         if label == "groups":
             optimizer.overrides[1].update(clip_norm=None, clip_value=0.1)
         optimizer.step([sw.Rows([0, 1], grad) if sparse else grad] * count)

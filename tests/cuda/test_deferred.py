@@ -19,7 +19,7 @@ def test_torch(work, behind, monkeypatch):
     ours.weight.place = "cuda:0"
     optimizer = optim.AdamW(ours.parameters(), weight_decay=0.5, capturable=True)
     reference = torch.optim.AdamW(theirs.parameters(), weight_decay=0.5, foreach=False)
-    optimizer.defer(ours)
+    optimizer.defer(ours, always=True)
     for table, stepper in [(ours, optimizer), (theirs, reference)] * 2:
         stepper.zero_grad()
         table(ids).sum().backward()
@@ -37,7 +37,7 @@ def test_cupy(work, monkeypatch):
     gpu, dense = SimulatedCuPy(monkeypatch), np.ones((6, 4), np.float32)
     cupy, recipe = gpu.cupy, sw.adamw(weight_decay=0.5)
     optimizer = sw.Optimizer([cupy.asarray(dense)], recipe)
-    reference, table = sw.Optimizer([dense], recipe, lazy=False), optimizer.defer(0)
+    reference, table = sw.Optimizer([dense], recipe, lazy=False), optimizer.defer(0, always=True)
     ids, values = cupy.asarray([1, 2]), np.ones((2, 4), np.float32)
     gradient = [sw.Rows(ids, cupy.asarray(values))]
     for _ in range(2):

@@ -37,7 +37,7 @@ def test_where_a_step_of_cupy_arrays_waits(name, monkeypatch):
     if "rate" in special:
         optimizer.hyperparams["lr"] = cupy.asarray(0.01)
     if "deferred" in special:
-        optimizer.defer(0)
+        optimizer.defer(0, always=True)
     for step in range(2):
         rig.machine.waits, grad = 0, cupy.asarray(values)
         optimizer.step([sw.Rows(ids, grad) if "sparse" in special else grad])

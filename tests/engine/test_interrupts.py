@@ -113,7 +113,7 @@ def test_an_interrupt_at_every_line(edit):
 def test_an_interrupt_at_every_line_of_a_deferred_step():
     def start():
         opt = sw.Optimizer([np.ones((50, 2)), np.zeros(3)], sw.adamw(lr=0.1))
-        table = opt.defer(0)
+        table = opt.defer(0, always=True)
         for count in (9, 2):
             opt.step(gradients(count))
         return table, opt

@@ -73,7 +73,7 @@ def test_rounds_of_a_deferred_table_follow_float32():
     table = bfloat16(np.full((2, SIZE), 1.5))
     for _ in range(STEPS // ROUND):
         optimizer = sw.Optimizer([table], sw.sgd(lr=RATE, weight_decay=1 / 1.5))
-        optimizer.defer(0)
+        optimizer.defer(0, always=True)
         for _ in range(ROUND):
             optimizer.step([sw.Rows([0], np.zeros((1, SIZE)))])
         optimizer.catch_up()

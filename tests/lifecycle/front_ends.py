@@ -13,6 +13,7 @@ import torch
 
 import stepwell as sw
 import stepwell.torch as optim
+from stepwell.torch.tables.parameter import WAS_DEFERRED
 from tests.lifecycle.histories.model import HYPERPARAMS
 
 RECIPES = {
@@ -42,7 +43,7 @@ class FrontEnd:
         self.rules, self.params = list(rules), list(map(self.new_param, weights))
         self.build(options)
 
-    def defer(self, i):
+    def defer(self, i, always=True):
         self.deferred.add(i)
 
     def drop_optimizer(self):
@@ -113,8 +114,8 @@ class Arrays(FrontEnd):
     def edit_all(self, name, value):
         self.opt.hyperparams[name] = value
 
-    def defer(self, i):
-        self.tables[i] = self.opt.defer(i)
+    def defer(self, i, always=True):
+        self.tables[i] = self.opt.defer(i, always=always)
         super().defer(i)
 
     def replace(self, i, weights, rows=None):
@@ -138,7 +139,7 @@ class Arrays(FrontEnd):
             self.opt = how(self.opt)
         else:
             self.params, self.opt = how((self.params, self.opt))
-        self.tables = {i: self.opt.defer(i) for i in self.deferred}
+        self.tables = {i: self.opt.defer(i, always=True) for i in self.deferred}
 
 
 class Torch(FrontEnd):
@@ -155,7 +156,8 @@ class Torch(FrontEnd):
         return np.array(value.detach().numpy() if isinstance(value, torch.Tensor) else value)
 
     def build(self, options):
-        self.deferred, options, rule = set(), {"lazy": False, **options}, self.rules[0]
+        options, rule = {"lazy": False, **options}, self.rules[0]
+        self.deferred = {i for i, param in enumerate(self.params) if hasattr(param, WAS_DEFERRED)}
         self.takes_recipes = len(set(self.rules)) > 1 or rule not in TORCH_CLASSES
         groups = list(map(self.group, self.rules, self.params))
         if self.takes_recipes:
@@ -182,7 +184,7 @@ class Torch(FrontEnd):
     def look_up(self, i, ids, other_way=False):
         param, ids = self.params[i], torch.tensor(ids, dtype=torch.int64)
         if other_way or param.ndim != 2:
-            return self.to_numpy(param[ids])
+            return self.to_numpy(_indexed(param, ids))
         return self.to_numpy(torch.nn.functional.embedding(ids, param))
 
     def view(self, i, rows, other_way=False):
@@ -191,7 +193,11 @@ class Torch(FrontEnd):
     @torch.no_grad()
     def write(self, i, rows, values):
         rows = rows if isinstance(rows, slice) else torch.tensor(rows)
-        self.params[i][rows] = torch.tensor(values)
+        # A small write through .data would go unnoticed by a schedule-free recipe.
+        if len(values) % 2 or self.rules[i] == "schedule_free_adamw":
+            self.params[i][rows] = torch.tensor(values)
+        else:
+            self.params[i].data[rows] = torch.tensor(values)
 
     def live_state(self, i):
         return self.opt.state.get(self.params[i], {})
@@ -206,7 +212,11 @@ class Torch(FrontEnd):
                 ids = torch.tensor(gradient.ids)
                 # Where a dense gradient would give the same step, some lookups make one.
                 matters = self.opt.param_groups[i]["lazy"] or self.rules[i] == "adagrad"
-                rows = torch.nn.functional.embedding(ids, param, sparse=matters or len(ids) < 3)
+                if matters or ids.sum() % 2:
+                    sparse = matters or len(ids) < 3
+                    rows = torch.nn.functional.embedding(ids, param, sparse=sparse)
+                else:
+                    rows = _indexed(param, ids)
                 terms.append(rows * torch.tensor(gradient.values))
         return sum(term.sum() for term in terms)
 
@@ -232,8 +242,8 @@ class Torch(FrontEnd):
         for group in self.opt.param_groups:
             group[name] = value
 
-    def defer(self, i):
-        self.opt.defer(self.params[i])
+    def defer(self, i, always=True):
+        self.opt.defer(self.params[i], always=always)
         super().defer(i)
 
     def train(self):
@@ -263,6 +273,19 @@ class Torch(FrontEnd):
             self.opt, self.deferred = twin, deferred
         else:
             self.params, self.opt = how((self.params, self.opt))
+
+
+def _indexed(param, ids):
+    """Read some rows in one of the ways that torch has, which the ids decide."""
+    spread = ids.view(-1, *[1] * (param.ndim - 1)).expand(-1, *param.shape[1:])
+    ways = [
+        lambda: param[ids],
+        lambda: param[ids - len(param), ...],
+        lambda: param.index_select(0, ids),
+        lambda: param.gather(0, spread),
+        lambda: param.gather(0, spread.contiguous()),
+    ]
+    return ways[int(ids.sum()) % len(ways)]()
 
 
 def _as_tensor(gradient, shape):

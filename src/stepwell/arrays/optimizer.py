@@ -110,10 +110,11 @@ class Optimizer:
         lifecycle = self._lifecycle
         lifecycle.step(_update, lifecycle, lifecycle.params.nesting.in_order(grads, "gradients"))
 
-    def defer(self, key: Hashable) -> DeferredArray:
+    def defer(self, key: Hashable, *, always: bool = False) -> DeferredArray:
         """Defer a table: each step updates only the rows that the gradient lists.
 
         Other rows fall behind and are caught up when read, so the result is the dense optimizer's.
+        Steps stay dense while that is faster, as for a small table, unless ``always`` is true.
 
         Returns:
             The table to use from now on. It is indexed like an array, and is always up to date. The
@@ -125,7 +126,9 @@ class Optimizer:
             check_deferrable(params.settings()[position], entry.label, entry.param)
             if not isinstance(table := lifecycle.tables.of(entry.param), DeferredEntry):
                 deferral = Deferral(params.framework, params.backend, entry.label, position)
-                lifecycle.tables.add(table := DeferredEntry(entry, deferral, lifecycle.access))
+                table = DeferredEntry(entry, deferral, lifecycle.access, always=always)
+            table.pace.always = always
+            lifecycle.tables.add(table)
             return DeferredArray(self, key, table)
 
     def gather(self, key: Hashable, ids: Array) -> Array:
@@ -301,6 +304,7 @@ class Optimizer:
             with lifecycle.settled(Op.COPY):
                 return lifecycle.for_copy() | {
                     "deferred": list(tables),
+                    "always": [key for key, table in tables.items() if table.pace.always],
                     "current": {key: table.array.copy() for key, table in behind.items()},
                     "tree": lifecycle.params.nesting.tree,
                     "entries": copy.deepcopy(entries, memo),
@@ -318,7 +322,8 @@ class Optimizer:
             self._lifecycle.params.entry(key).param[...] = values
         self._lifecycle.restore(state)
         for key in state.get("deferred", ()):
-            self.defer(key)
+            # Version 0.2 always left rows behind.
+            self.defer(key, always=key in state.get("always", [key]))
 
     def __repr__(self) -> str:
         recipes = dict.fromkeys(entry.recipe.name for entry in self._entries())

@@ -1,7 +1,9 @@
 """Deferred tables for NumPy and CuPy, and the array-like object that users access them by."""
 
+import math
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sized
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +16,7 @@ from stepwell.engine.rows import Rows
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, TableStep
 from stepwell.lifecycle.references import other_references
-from stepwell.lifecycle.tables import DeferredTable, States
+from stepwell.lifecycle.tables import DENSE, DeferredTable, States
 from stepwell.types import Array, State
 
 # Array attributes that do not depend on the values, so reading them needs no catch-up.
@@ -26,18 +28,18 @@ class DeferredEntry(DeferredTable):
 
     why_dense = "its gradient was not sw.Rows"
 
-    def __init__(self, entry: Entry, deferral: Deferral, access: Access) -> None:
-        super().__init__(entry.param, deferral, access)
+    def __init__(self, entry: Entry, deferral: Deferral, access: Access, *, always: bool) -> None:
+        super().__init__(entry.param, deferral, access, always=always)
         self.entry = entry
         self._views: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
-    def catch_up(self, ids: Array | None = None) -> None:
+    def catch_up(self, ids: Array | None = None, *, cause: str = "a read of all rows") -> None:
         if self.deferral.behind:
             # NumPy's version is a sample of the values, so the catch-up would look like a write by
             # other code.
             with self.access.lock:
                 overlook = self.access.overwrites.excuse(self.entry.framework)
-                super().catch_up(None if ids is None else ids.reshape(-1))
+                super().catch_up(None if ids is None else ids.reshape(-1), cause=cause)
                 overlook()
 
     def new_view(self) -> Array:
@@ -60,13 +62,17 @@ class DeferredEntry(DeferredTable):
             return f"other code holds its state {key!r}; copy that"
         return None
 
-    def before_step(self, step: Step, index: int) -> TableStep:
+    def before_step(self, step: Step, index: int) -> tuple[TableStep, int | None]:
         self.deferral.refuse_capture(self.array)
         setting, gradient = step.settings[index], step.grads[index]
         can_lag = not setting.for_ndim(self.array.ndim).plan.program.ignores_zeros
         self.note_reader(self._find_reader() if can_lag else None)
-        by_rows = None if gradient is None else isinstance(gradient, Rows)
-        return TableStep(self.array, self.entry.state, setting, by_rows)
+        part, state = self.deferral.last, self.entry.state
+        if not (part and part.setting is setting and part.has_state(state)):
+            part = TableStep(self.array, self.array, dict(state), setting)
+        if gradient is None:
+            return part, self.entries_without_gradient(setting)
+        return part, _count(gradient.ids) if isinstance(gradient, Rows) else DENSE
 
     def after_step(self, states: States) -> None:
         self.deferral.stepped(self.entry.state)
@@ -80,6 +86,11 @@ class DeferredEntry(DeferredTable):
     def move_to(self, new: Array) -> None:
         super().move_to(new)
         self._views.clear()
+
+
+def _count(ids: object) -> int:
+    """Count a gradient's row numbers, which have not been validated yet."""
+    return math.prod(getattr(ids, "shape", [len(ids) if isinstance(ids, Sized) else 1]))
 
 
 def _held_slot(state: State) -> str | None:
@@ -100,7 +111,7 @@ class _Defers(Protocol):
     Pickling or deep-copying the array copies the optimizer, and calls ``defer`` on that copy.
     """
 
-    def defer(self, key: Hashable) -> "DeferredArray": ...
+    def defer(self, key: Hashable, *, always: bool = False) -> "DeferredArray": ...
 
 
 class DeferredArray(NDArrayOperatorsMixin):
@@ -165,7 +176,8 @@ class DeferredArray(NDArrayOperatorsMixin):
         return self[...].copy()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self._optimizer).defer, (self._optimizer, self._key)
+        defer = partial(type(self._optimizer).defer, always=self._deferred.pace.always)
+        return defer, (self._optimizer, self._key)
 
     def __repr__(self) -> str:
         return f"DeferredArray({self[...]!r})"

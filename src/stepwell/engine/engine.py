@@ -18,6 +18,7 @@ from stepwell.engine.rule_drift import RuleDriftCheck
 from stepwell.engine.slow_paths import SlowPathWarnings
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.batch import Lookup
 from stepwell.jobs.job import prefix_errors
 from stepwell.jobs.ranks import Ranks
 from stepwell.plan.options import BackendName, check_agreement
@@ -136,7 +137,7 @@ class Engine:
                 queued.refuse_capture("a step that makes state; take one before the capture")
         active = [job for job in jobs if job.live.active]
         for job in active:
-            self._slow_paths.check(job)
+            self._slow_paths.check(job, is_deferred=job.index in step.deferred)
         if active and not binding.makes_state and all(backends[j.backend].compiled for j in jobs):
             self._slow_paths.note_replanning()
         self.summaries, self.norms = list(map(summarize, jobs)), NormReader(jobs, sums)
@@ -178,6 +179,12 @@ class Engine:
         Missing slots get their starting values, and are handed to the optimizer by ``owner.keep``.
         """
         self._bind(owner, step)[0].keep()
+
+    def bind_lookup(self, owner: Owner, step: Step) -> Lookup | None:
+        """Validate and compile the lookup of the one table in ``step``, if its back end can."""
+        (job,) = self._bind(owner, step)[0].jobs
+        job = self._backends.route(self._framework, job, 0)
+        return self._backends[job.backend].bind_lookup(self._framework, job)
 
     def _run(
         self,

@@ -1,7 +1,7 @@
 """Runs the phases of a step on its batches. ``plan/schedule.py`` decides their order."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,7 @@ class Step:
             its local shard. The array library is told that these were written too.
         options: The options for clipping and skipping. By default they come from ``settings``,
             but a rank may hold no parameter of the group that sets them.
+        deferred: The positions of the deferred tables.
     """
 
     params: list[Array]
@@ -57,6 +58,7 @@ class Step:
     found_inf: Array = None
     wrappers: Sequence[Array] = ()
     options: GroupView | None = None
+    deferred: Container[int] = ()
 
     @property
     def leading_options(self) -> GroupView:

@@ -45,11 +45,12 @@ class SlowPathWarnings:
         self._defers = defers
         self.replanned = 0
 
-    def check(self, job: Job) -> None:
+    def check(self, job: Job, *, is_deferred: bool = False) -> None:
         """Warn, once for each cause, if a job will be slower than the user may expect.
 
         Either the kernels refused it, so it runs on foreach ops or the interpreter; or its gradient
         is sparse but the step updates every row, and the user has not set ``lazy`` to choose that.
+        A deferred table updates every row only if that is faster, so it gets no such warning.
         """
         if job.fallback_reason and job.backend == "foreach":
             if not job.buffers[
@@ -64,7 +65,12 @@ class SlowPathWarnings:
                 job.fallback_reason,
                 f"{job.label} runs on the slow interpreter: {job.fallback_reason}",
             )
-        if job.sweeps and job.setting.lazy is None and "sweep" not in self._given:
+        if (
+            job.sweeps
+            and job.setting.lazy is None
+            and not is_deferred
+            and "sweep" not in self._given
+        ):
             self._warn("sweep", self._about_sweep(job))
 
     def _about_sweep(self, job: Job) -> str:

@@ -186,6 +186,17 @@ class Queued(Compiled):
         """Raise an error that names ``what``, if a CUDA graph is being captured."""
 
 
+class Lookup(Protocol):
+    """A compiled read of a table's rows. It knows the table's arrays only by their addresses."""
+
+    def read(self, rows: Sparse) -> bool:
+        """Fill ``rows.values`` with the rows ``rows.ids``, or return False if one is out of range.
+
+        With ``rows.sources``, which must ascend, each row of the result is instead the sum of the
+        entries that name it, times their ``rows.weights``.
+        """
+
+
 class Backend:
     """A way to run jobs. Each optimizer has its own instance.
 
@@ -220,6 +231,10 @@ class Backend:
         must run one after another.
         """
         raise NotImplementedError
+
+    def bind_lookup(self, framework: Framework, job: Job) -> Lookup | None:
+        """Compile a job whose program is a lookup, or return ``None`` if this back end cannot."""
+        return None
 
     def skipped_steps(self) -> int:
         """Return how many steps this back end's GPUs have decided to skip."""

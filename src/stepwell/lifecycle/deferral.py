@@ -3,34 +3,22 @@
 A deferred table is an embedding table whose untouched rows fall behind until they are read.
 """
 
-from array import array
-from dataclasses import replace
+import math
+from operator import is_
 from typing import NamedTuple
 
-from stepwell.engine.engine import Engine
-from stepwell.engine.owner import ReadOnlyOwner
-from stepwell.engine.phases import Step
-from stepwell.formats.dtypes import compute_type
 from stepwell.formats.registry import holds
-from stepwell.jobs.arrays import Framework, Sparse, computing
-from stepwell.jobs.job import describe, setting_for
-from stepwell.jobs.placement import Placement
+from stepwell.jobs.arrays import Framework, Sparse
+from stepwell.jobs.job import setting_for
+from stepwell.lifecycle.row_kernels import RowKernels, TableOwner
 from stepwell.plan.average import VISITS
-from stepwell.plan.deferred.plans import (
-    HISTORY,
-    HISTORY_LENGTH,
-    LENGTH,
-    REACHED,
-    deferred,
-    why_not_deferred,
-)
-from stepwell.plan.options import GUARDS, BackendName
+from stepwell.plan.deferred.plans import HISTORY_LENGTH, why_not_deferred
+from stepwell.plan.options import BackendName
 from stepwell.plan.settings import Setting
-from stepwell.plan.storage import SCALAR, specs_of
 from stepwell.types import Array, State, StateView
 
-# Added to a table's position, so that catching up does not repeat a step's rounding noise.
-_NOISE_OFFSET = 1 << 24
+# The most steps that rows fall behind if they must replay them all, which takes time for each.
+REPLAYED_LENGTH = 256
 
 
 def check_deferrable(setting: Setting, label: str, param: Array) -> None:
@@ -48,30 +36,24 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
 
 
 class TableStep(NamedTuple):
-    """A deferred table's inputs to one step.
+    """A deferred table's arrays and setting in one step.
 
     Attributes:
-        weight: The table's values, as an array whose reads do not catch it up.
+        param: The array that the engine is to step.
+        weight: The same memory, as an array whose reads and writes no other code notices.
         state: The table's optimizer state, also readable without a catch-up.
         setting: The setting of the dense step.
-        by_rows: True if the gradient lists rows, False if it is dense, and ``None`` without one.
     """
 
+    param: Array
     weight: Array
-    state: StateView
+    state: State
     setting: Setting
-    by_rows: bool | None
 
-
-class _Owner(ReadOnlyOwner):
-    """The engine's ``Owner`` during a catch-up, which creates no new state."""
-
-    def __init__(self, label: str, position: int) -> None:
-        super().__init__([label])
-        self._position = position
-
-    def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
-        return Placement(self._position + _NOISE_OFFSET, shape)
+    def has_state(self, state: State) -> bool:
+        """Tell whether ``state`` holds the very same arrays. Reading it catches nothing up."""
+        ours, theirs = self.state.values(), dict.values(state)
+        return len(ours) == len(theirs) and all(map(is_, ours, theirs))
 
 
 def _plan_key(part: TableStep) -> tuple[object, ...]:
@@ -91,103 +73,93 @@ class Deferral:
 
     Attributes:
         behind: True if any row may have missed a step.
-        dense: True if the last gradient was dense, so every row was updated.
+        last: While rows are behind, the table's arrays after the last step.
+        kernels: The plans for the last step's setting.
     """
 
     def __init__(
         self, framework: Framework, backend: BackendName | None, label: str, position: int
     ) -> None:
-        self.framework, self.label, self._owner = framework, label, _Owner(label, position)
-        self._engines = [
-            Engine(framework, backend, counted=False, allow_overlap=True) for _ in range(2)
-        ]
-        self.behind = self.dense = False
+        self.framework, self.label = framework, label
+        self._backend, self._owner = backend, TableOwner(label, position)
+        self.behind = False
+        self.last: TableStep | None = None
+        self.kernels: RowKernels | None = None
+        self._planned_key: tuple[object, ...] = ()  # What `kernels` was made for.
+        self._slots: State = {}  # The state in `last`, without the step count.
+        self._inputs: tuple[StateView, Setting] | None = None  # What the engine gets with `last`.
+        self._stepping: TableStep | None = None  # Set during a step that leaves rows behind.
         # An upper bound on the history's length: a GPU may skip a step without telling the host.
         self._steps = 0
-        self._planned_key: tuple[object, ...] = ()  # What the plans and the history were made for.
-        # The settings of a step, of a catch-up of some rows, and of one of all rows. The list is
-        # empty for a rule that leaves idle rows as they are, which needs no history.
-        self._settings: list[Setting] = []
-        # The history, its length, and the step that each row has reached.
-        self._history_state: State = {}
-        self._weight: Array = None  # With `_state`, the arrays that are behind.
-        self._state: State = {}
-        self._stepping: Array = None  # The weight, during a step that leaves rows behind.
+        # The history's capacity, and in how many parts the table catches up before that is reached.
+        self._length = self._parts = 0
 
-    def _is_dense(self, part: TableStep) -> bool:
-        """Tell whether the coming step counts as dense, which means that it updates every row.
+    def is_routine(self, part: TableStep) -> bool:
+        """Tell whether a step that leaves rows behind would only add a line to the history."""
+        return part is self.last and self._steps < self._length - self._parts
 
-        If the step skips the table because it has no gradient, return the previous step's answer.
-        """
-        if part.by_rows is None and part.setting.recipe.rule.policy.missing != "zeros":
-            return self.dense
-        return not part.by_rows
-
-    def _history_fits(self, part: TableStep) -> bool:
-        """Tell whether the coming step can be appended to the history of steps that rows missed.
-
-        The history must not be full. The setting, the state arrays, and the weight's shape, dtype
-        and device must be the ones that it was started with.
-        """
-        same_state = all(part.state.get(key) is value for key, value in self._state.items())
-        return same_state and _plan_key(part) == self._planned_key and self._steps < HISTORY_LENGTH
-
-    def continues(self, part: TableStep) -> bool:
-        """Tell whether the coming step needs no change in how this table's missed steps are kept.
-
-        That is so if ``behind`` (whether any row has missed a step) will stay as it is, and the
-        history of missed steps need not be restarted. The caller then need not hold back Ctrl-C.
-        """
-        if self._is_dense(part):
-            return not self.behind
-        return self._history_fits(part) and (self.behind or not self._settings)
-
-    def prepare(self, part: TableStep) -> tuple[StateView, Setting]:
-        """Get the table ready for a step, and return the state and setting for the engine to use.
-
-        If the step is dense, or cannot be appended to the history of missed steps, every row is
-        caught up first. For a step that leaves rows behind, the returned state includes that
-        history, and the returned setting appends to it. Otherwise they are those in ``part``.
-        """
-        weight, state, setting, by_rows = part
-        self.dense, self._stepping = self._is_dense(part), None
-        if self.dense or not self._history_fits(part):
+    def plan(self, part: TableStep) -> RowKernels:
+        """Return the plans for a step. If the last step had others, first catch every row up."""
+        if self.kernels is None or _plan_key(part) != self._planned_key:
+            weight, setting = part.weight, part.setting
             self.catch_up()
-            if not self.dense and _plan_key(part) != self._planned_key:
-                self._start(weight, setting, by_row=VISITS[0] in state)
-                self._planned_key = _plan_key(part)
-        if self.dense or not self._settings:
-            return state, setting
-        # Start the history at the real step count, so that a resumed run draws the same rounding
-        # noise as an uninterrupted one.
-        if not self._steps:
-            with computing(self.framework, weight, self._described):
-                self._count[...] = state.get("step", 0)
-        self._settings[0].scheduled = setting.scheduled
-        self._weight, self._steps = weight, self._steps + bool(by_rows)
-        self._stepping = weight if by_rows else None
-        return {**state, **self._history_state}, self._settings[0]
+            check_deferrable(setting, self.label, weight)
+            dense = setting.for_ndim(weight.ndim)
+            if VISITS[0] in part.state and dense.values["ema_decay"] is not None:
+                dense = dense if dense.plan.program.ignores_zeros else dense.with_idle_rows()
+            kernels = RowKernels(self.framework, self._backend, self._owner, weight, dense)
+            is_quick = kernels.plan and kernels.plan.takes_constant_time
+            self._length = HISTORY_LENGTH if is_quick else min(REPLAYED_LENGTH, HISTORY_LENGTH)
+            self._parts = math.isqrt(self._length)
+            self.kernels, self._planned_key = kernels, _plan_key(part)
+        return self.kernels
 
-    def stepped(self, state: StateView) -> None:
-        """After a step, work out whether any of the table's rows are now behind.
+    def prepare(self, part: TableStep, *, has_gradient: bool) -> tuple[StateView, Setting]:
+        """Get ready for a step that leaves rows behind, and return the engine's state and setting.
 
-        If so, keep the arrays of ``state``, the table's optimizer state, to catch them up later.
-        Call this even if the step failed.
+        That state includes the history of missed steps, and that setting appends to it.
         """
-        if self._stepping is not None:  # A signal's handler may have caught the table up meanwhile.
-            self._weight, self._steps, self._stepping = self._stepping, self._steps or 1, None
-        slots = (
-            self._settings[0].plan.slots.keys() - self._history_state.keys()
-            if self._settings
-            else ()
-        )
-        self.behind = self._steps > 0 and all(holds(state, name) for name in slots)
-        self._state = {k: x for k, x in state.items() if k != "step"} if self.behind else {}
-        self._weight = self._weight if self.behind else None
+        if self._inputs is None or not self.is_routine(part):
+            self._inputs = self._make_room(part)
+        self._inputs[1].scheduled = part.setting.scheduled
+        if has_gradient:
+            self._steps, self._stepping = self._steps + 1, part
+        return self._inputs
 
-    def is_capturing(self, weight: Array) -> bool:
-        """Tell whether a CUDA graph is being captured on the weight's device."""
-        return self.framework.device(weight).capturing()
+    def _make_room(self, part: TableStep) -> tuple[StateView, Setting]:
+        """Make sure that the history can take one more step of these arrays."""
+        kernels, last = self.plan(part), self.last
+        assert kernels.step is not None
+        if self._steps >= self._length or (last and not last.has_state(part.state)):
+            self.catch_up()
+        elif last and (left := self._length - self._steps) <= self._parts:
+            # Rows may have to replay their steps. Done for all at once, that could take minutes.
+            kernels.catch_up_part(last.weight, self._slots, left - 1, self._parts)
+        if not self._steps:
+            kernels.start_history(part.weight, part.state.get("step", 0))
+        return {**part.state, **kernels.arrays}, kernels.step
+
+    def stepped(self, state: State) -> bool:
+        """After a step, even one that failed, keep the arrays that are now behind.
+
+        ``state`` is the table's optimizer state. Returns False if nothing has changed.
+        """
+        part, self._stepping = self._stepping, None
+        if part is None or (part is self.last and part.has_state(state)):
+            return False
+        assert self.kernels is not None
+        assert self.kernels.step is not None
+        state = dict(dict.items(state))
+        slots = self.kernels.step.plan.slots.keys() - self.kernels.arrays.keys()
+        if all(holds(state, name) for name in slots):  # Otherwise the first step was not taken.
+            self.last, self._inputs = (
+                part._replace(state=state),
+                ({**state, **self.kernels.arrays}, self.kernels.step),
+            )
+            self._slots = {key: value for key, value in state.items() if key != "step"}
+            # A signal's handler may have caught the table up in the middle of the step.
+            self.behind, self._steps = True, self._steps or 1
+        return True
 
     def refuse_capture(self, weight: Array) -> None:
         """Raise an error during CUDA graph capture, since replays would not catch the rows up."""
@@ -198,82 +170,32 @@ class Deferral:
                 "lookups and the optimizer's step outside the graph"
             )
 
-    def _start(self, weight: Array, setting: Setting, *, by_row: bool) -> None:
-        """Make the plans for a deferred step and its catch-ups, and an empty history of steps.
-
-        ``setting`` is that of the ordinary, dense step. ``by_row`` is True if the state tracks, for
-        each row, how far its ``ema_decay`` average lags. A rule under which a zero gradient changes
-        nothing needs neither plans nor a history.
-        """
-        check_deferrable(setting, self.label, weight)
-        dense, self._settings = setting.for_ndim(weight.ndim), []
-        if dense.plan.program.ignores_zeros:
-            return
-        dense = (
-            dense.with_idle_rows() if by_row and dense.values["ema_decay"] is not None else dense
-        )
-        plans, allocate = deferred(dense.plan), self.framework.allocate
-        described = self._described = describe(self.framework, weight, self.label)
-        specs = specs_of(plans.step, len(described.shape))
-        dtypes = {HISTORY: "float64", LENGTH: "float64", REACHED: compute_type(described.dtype)}
-        self._history_state = {
-            key: allocate(weight, specs[key], dtype, 0) for key, dtype in dtypes.items()
-        }
-        self._count = allocate(weight, SCALAR, "float64", 0)
-        with computing(self.framework, weight, described):
-            self._no_row = self.framework.zeros(weight[:1])
-        # A catch-up reads its scalars from the history, and has no gradient to clip or to monitor.
-        quiet = {
-            "numbers": array("d"),
-            "on_device": {},
-            "values": dense.values | dict.fromkeys(GUARDS),
-        }
-        self._settings = [
-            replace(dense, plan=plans.step),
-            *(replace(dense, plan=plan, **quiet) for plan in plans[1:]),  # type: ignore[arg-type]
-        ]
+    def is_capturing(self, weight: Array) -> bool:
+        """Tell whether a CUDA graph is being captured on the weight's device."""
+        return self.framework.device(weight).capturing()
 
     def catch_up(self) -> None:
         """Bring every row up to date, and empty the history."""
-        self._run(None)
-        self.behind, self._steps, self._state, self._weight = False, 0, {}, None
+        self.catch_up_rows(None)
+        self.behind, self._steps, self.last, self._slots, self._inputs = False, 0, None, {}, None
 
-    def catch_up_rows(self, ids: Array) -> None:
-        """Bring the rows ``ids`` up to date. ``ids`` is a contiguous int64 vector."""
-        self._run(ids)
-
-    def _run(self, ids: Array | None) -> None:
-        """Run the kernel that catches up some rows, or all for ``None``.
+    def catch_up_rows(self, ids: Array | None) -> None:
+        """Bring the rows ``ids``, a contiguous int64 vector, up to date. ``None`` means all.
 
         A signal's handler may start another catch-up in the middle of this one. That is safe,
         because this one then finds nothing left to do.
         """
-        weight, state = self._weight, self._state
-        if not self.behind or weight is None:
-            return
-        self.refuse_capture(weight)
-        gradient = weight  # No gradient is read, so the weight stands in for a dense one.
-        if ids is not None:
-            with computing(self.framework, weight, self._described):
-                sources = self.framework.zeros(ids)
-            gradient = Sparse(ids, self._no_row, tuple(weight.shape[:1]), sources)
-        engine, setting = self._engines[ids is None], self._settings[1 + (ids is None)]
-        state = {**state, **self._history_state, "step": self._count}
-        engine.step(self._owner, Step([weight], [gradient], [state], [setting]))
-        engine.expect_replanning()
+        last, slots = self.last, self._slots
+        if last and self.kernels:
+            self.refuse_capture(last.weight)
+            self.kernels.catch_up(last.weight, slots, ids)
 
-    def describe(self, why_dense: str) -> str:
-        """Return a line for ``sw.explain`` that says how this deferred table's rows catch up.
+    def read(self, weight: Array, rows: Sparse) -> bool:
+        """Read up-to-date rows of the table ``weight`` in one kernel, as ``Lookup.read`` describes.
 
-        If the last step updated every row, the line says that instead, and gives ``why_dense`` as
-        the reason.
+        Returns False if no kernel can do that, or if a row number is out of range.
         """
-        plan = self._settings[0].plan.program.catch_up if self._settings else None
-        if self.dense:
-            return f"{self.label} is deferred, but its last step was dense: {why_dense}"
-        if plan is None:
-            idle = ", and idle rows do not change" if self._planned_key else ""
-            return f"{self.label} is deferred{idle}"
-        short = plan.life is not None
-        how = "closed forms, once its steps die away" if short else "replaying every step"
-        return f"{self.label} is deferred: a row catches up by {how}"
+        last, slots = self.last, self._slots
+        if self.kernels is None:
+            return False
+        return self.kernels.read(last.weight if last else weight, slots if last else None, rows)

@@ -12,7 +12,7 @@ from stepwell.engine.norms import NOT_MONITORED, Norms
 from stepwell.lifecycle import modes, resizing
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.averaging import Averaged
-from stepwell.lifecycle.operations import SKIPPED, Op, Precondition
+from stepwell.lifecycle.operations import CHECKPOINTS, SKIPPED, Op, Precondition
 from stepwell.lifecycle.params import Params, raw_state
 from stepwell.lifecycle.restarted import Restarted
 from stepwell.lifecycle.tables import DeferredTables
@@ -88,7 +88,9 @@ class Lifecycle(Generic[P]):
             if Precondition.STARTS_CURRENT not in skipped:
                 self.restarted.follow_weights(self.sharing.unstarted() if self.sharing else [])
         if Precondition.CAUGHT_UP not in skipped:
-            self.tables.catch_up()
+            self.tables.catch_up(f"the optimizer's {op.name.lower().replace('_', ' of ')}")
+        if op in CHECKPOINTS:
+            self.tables.restart_paces()
         if Precondition.NO_TEMPLATE not in skipped and self.template:
             template, self.template = self.template, None
             template.drop()
@@ -106,6 +108,8 @@ class Lifecycle(Generic[P]):
                     update(*arguments)
             else:
                 update(*arguments)
+            if self.tables.due:
+                self.tables.choose_modes()
 
     def _start_stepping(self) -> None:
         """Stop copying the weights into new slots, since a step is about to use those slots.

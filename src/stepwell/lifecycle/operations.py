@@ -48,6 +48,9 @@ class Op(Enum):
     INSPECT = auto()  # explain, norms and the like.
 
 
+# The operations at which a run may be resumed.
+CHECKPOINTS = frozenset({Op.SAVE, Op.TEMPLATE, Op.LOAD, Op.COPY})
+
 _P = Precondition
 _WEIGHTS_MAY_FOLLOW = "the weights that belong to a loaded state may be yet to be loaded"
 _UNTOUCHED = "it neither reads nor writes the weights and the slots"

@@ -51,7 +51,7 @@ def reset(
         params.check_whole(position, "reset with rows")
         checked = read_rows(param.label, params.to_host(rows), height_of(param.label, param.array))
     if table := tables.of(param.array):
-        table.catch_up(None if checked is None else beside(params, param, checked))
+        table.catch_up(None if checked is None else beside(params, param, checked), cause="reset")
     if changes := restart_of(params, param).reset(checked):
         params.keep(position, changes)
     return param, checked

@@ -1,22 +1,29 @@
 """An optimizer's deferred tables, and their part in its steps.
 
-``deferral.py`` keeps one table's missed steps. A front end subclasses :class:`DeferredTable` to
-watch the reads of its kind of array.
+``deferral.py`` keeps one table's missed steps, and ``pace.py`` chooses whether it misses any. A
+front end subclasses :class:`DeferredTable` to watch the reads of its kind of array.
 """
 
+import math
 import sys
 import warnings
 from collections.abc import Callable, MutableMapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar
 
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.phases import Step
 from stepwell.engine.slow_paths import PATIENCE
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, TableStep
+from stepwell.lifecycle.pace import Mode, Pace, Size
+from stepwell.lifecycle.table_report import TableReport
+from stepwell.plan.settings import Setting
 from stepwell.types import Array, State
 
 States = MutableMapping[Array, State]
+DENSE = -1  # In place of the number of rows that a gradient lists.
+_LAG, _PLAIN = Mode.LAG, Mode.PLAIN  # An enum's members are slow to look up.
 
 
 class DeferredTable:
@@ -25,33 +32,60 @@ class DeferredTable:
     Attributes:
         array: The parameter.
         deferral: The steps that its rows have missed.
+        pace: Chooses whether its rows are left behind.
+        report: What ``explain`` says of it.
         reader: Describes what could read the table without a catch-up, such as a view, and so
             forced the last step to update every row. ``None`` if there was nothing.
     """
 
-    why_dense: str  # For explain: the usual reasons why a gradient does not list rows.
+    why_dense: ClassVar[str]  # For explain: the usual reasons why a gradient does not list rows.
+    # Makes the context in which `before_step` is called.
+    unwatched: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
 
-    def __init__(self, array: Array, deferral: Deferral, access: Access) -> None:
+    def __init__(self, array: Array, deferral: Deferral, access: Access, *, always: bool) -> None:
         self.array, self.deferral, self.access = array, deferral, access
+        self.pace, self.report = Pace(always=always), TableReport(deferral.label)
         self.reader: str | None = None
         self._steps_with_reader = 0
-        self._read_whole_since_step = self._read_whole_before_step = False
 
-    def catch_up(self, ids: Array | None = None) -> None:
-        """Bring some rows up to date, or by default all. ``ids`` is a contiguous int64 vector."""
+    def restart_pace(self) -> None:
+        """Forget how the table has been used, and choose its mode as for a new one."""
+        self.pace.restart(self.size())
+        self.follow_pace()
+
+    def size(self) -> Size:
+        with type(self).unwatched():
+            shape, device = self.array.shape, self.deferral.framework.device(self.array)
+        return Size(shape[0], math.prod(shape[1:]), on_gpu=device.name != "cpu")
+
+    def follow_pace(self) -> None:
+        """Start or stop watching the table's reads, as the mode requires."""
+        if self.pace.mode is _PLAIN:
+            self.catch_up(cause="the change to dense steps")
+
+    def catch_up(self, ids: Array | None = None, *, cause: str = "a read of all rows") -> None:
+        """Bring some rows up to date, or by default all. ``ids`` is a contiguous int64 vector.
+
+        ``cause`` tells ``explain`` what needed all the rows.
+        """
         with self.access.lock:
             if ids is not None:
                 self.deferral.catch_up_rows(ids)
             elif self.deferral.behind:
                 self.deferral.catch_up()
-                self._read_whole_since_step = True
+                self.pace.catch_ups += self.pace.mode is _LAG
+                self.report.note_catch_up(cause)
                 self.access.overwrites.resample(self.deferral.framework, self.array)
 
-    def before_step(self, step: Step, index: int) -> TableStep:
-        """Return this table's weight, state and setting for the coming ``step``.
+    def entries_without_gradient(self, setting: Setting) -> int | None:
+        """Return what :meth:`before_step` is to say of a gradient that is ``None``."""
+        return DENSE if setting.recipe.rule.policy.missing == "zeros" else None
 
-        ``index`` is the table's position in the lists of ``step``. A subclass may replace the
-        parameter and the gradient at that position with the arrays that the engine is to use.
+    def before_step(self, step: Step, index: int) -> tuple[TableStep, int | None]:
+        """Return this table's arrays for the coming ``step``, and how many rows its gradient lists.
+
+        ``index`` is the table's position in the lists of ``step``. The number is ``DENSE`` for a
+        dense gradient, and ``None`` without one. A subclass may convert the gradient in ``step``.
         """
         raise NotImplementedError
 
@@ -62,6 +96,50 @@ class DeferredTable:
         an empty mapping, since its tables hold their state.
         """
         raise NotImplementedError
+
+    def is_routine(self, part: TableStep, entries: int | None) -> bool:
+        """Tell whether a step neither starts nor ends the lagging of rows, nor restarts it."""
+        if entries == DENSE or self.pace.mode is not _LAG or self.reader:
+            return not self.deferral.behind
+        return self.deferral.is_routine(part) or not (self.deferral.behind or self._may_lag(part))
+
+    def _may_lag(self, part: TableStep) -> bool:
+        """Tell whether the rule changes idle rows, and can catch them up quickly enough."""
+        plan = self.deferral.plan(part).plan
+        return plan is not None and (plan.takes_constant_time or self.pace.always)
+
+    def prepare(self, step: Step, index: int, part: TableStep, entries: int | None) -> None:
+        """Put the arrays and the setting that the engine is to use in ``step``, and count it."""
+        pace, deferral = self.pace, self.deferral
+        why_dense: str | None
+        if entries == DENSE:
+            pace.dense_gradients += 1
+            lags, why_dense = False, self.why_dense
+        else:
+            pace.entries += entries or 0
+            may_lag = part is deferral.last or self._may_lag(part)
+            lags = may_lag and pace.mode is _LAG and not self.reader
+            lags &= entries is not None or deferral.behind
+            why_dense = None if lags else self._why_swept()
+        step.params[index] = part.param
+        if lags:
+            step.states[index], step.settings[index] = deferral.prepare(
+                part, has_gradient=entries is not None
+            )
+        else:
+            deferral.catch_up()
+            step.states[index] = part.state
+        if entries is not None:
+            self.report.note_step(self.reader or why_dense)
+
+    def _why_swept(self) -> str | None:
+        """Say why a step with a row-wise gradient updates every row, or ``None`` if it does not."""
+        kernels = self.deferral.kernels
+        if kernels is None or kernels.plan is None:
+            return None
+        if kernels.plan.takes_constant_time:
+            return self.pace.reason
+        return "under this rule, a row would have to replay every step that it missed"
 
     def before_replacement(self, new: Array) -> None:
         """Prepare for ``replace`` to put the array ``new`` in this deferred table's place.
@@ -85,25 +163,13 @@ class DeferredTable:
         ``reader`` describes that thing, such as a view, or is ``None``. A reader forces the step to
         update every row, so this warns when many steps in a row have had one.
         """
-        self._read_whole_before_step = self._read_whole_since_step
-        self._read_whole_since_step, self.reader = False, reader
-        self._steps_with_reader = self._steps_with_reader + 1 if reader else 0
+        self.reader, self._steps_with_reader = reader, self._steps_with_reader + 1 if reader else 0
         if self._steps_with_reader == PATIENCE:
             warnings.warn(
-                f"stepwell: {self.deferral.label} is deferred, but its last {PATIENCE} steps have "
+                f"stepwell: {self.report.name} is deferred, but its last {PATIENCE} steps have "
                 f"updated every row, which is slow: {reader}",
                 stacklevel=1,
             )
-
-    def describe(self) -> str:
-        """Return a line for ``sw.explain``: how the rows catch up, or why all were updated."""
-        text = self.deferral.describe(self.reader or self.why_dense)
-        if self._read_whole_before_step and not self.deferral.dense:
-            text += (
-                ". Every row caught up before its last step, because the whole table or its state "
-                "was read. That costs as much as a dense step"
-            )
-        return text
 
 
 class _ReleasedWhenFreed(dict[int, DeferredTable]):
@@ -116,10 +182,15 @@ class _ReleasedWhenFreed(dict[int, DeferredTable]):
 
 
 class DeferredTables:
-    """The deferred tables of one optimizer. They are all caught up when the optimizer is freed."""
+    """The deferred tables of one optimizer. They are all caught up when the optimizer is freed.
+
+    Attributes:
+        due: The tables whose mode is to be chosen anew, when the step in progress has ended.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[int, DeferredTable] = {}
+        self.due: list[DeferredTable] = []
 
     def __bool__(self) -> bool:
         return bool(self._by_id)
@@ -132,40 +203,69 @@ class DeferredTables:
         if not isinstance(self._by_id, _ReleasedWhenFreed):
             self._by_id = _ReleasedWhenFreed()
         self._by_id[id(table.array)] = table
+        table.restart_pace()
 
     def move(self, old: Array, new: Array) -> None:
         """Defer a replacement, if the array that it replaces was deferred."""
-        if new is not old and (table := self._by_id.pop(id(old), None)):
+        if table := self._by_id.pop(id(old), None):
             table.move_to(new)
             self.add(table)
 
-    def catch_up(self) -> None:
+    def catch_up(self, cause: str = "catch_up()") -> None:
         for table in self._by_id.values():
-            table.catch_up()
+            table.catch_up(cause=cause)
+
+    def restart_paces(self) -> None:
+        """Forget how the tables have been used, as a run that resumes here will have done."""
+        self.due = []
+        for table in self._by_id.values():
+            table.restart_pace()
+
+    def choose_modes(self) -> None:
+        """Choose the modes of the tables that are due. Call this between steps."""
+        while self.due:
+            table = self.due.pop()
+            mode = table.pace.mode
+            table.pace.choose(table.size())
+            if table.pace.mode is not mode:
+                with uninterrupted():
+                    table.follow_pace()
 
     def describe(self) -> list[str]:
-        return [table.describe() for table in self._by_id.values()]
+        return [t.report.describe(t.deferral.kernels, t.pace) for t in self._by_id.values()]
 
     def step(self, step: Step, states: States, run: Callable[[Step], None]) -> None:
-        """Run a step in which the tables update only the rows that their gradients list.
+        """Run a step in which the tables may update only the rows that their gradients list.
 
         If a table falls behind or stops being behind in this step, an interrupt between the kernel
         and the bookkeeping would corrupt it. So such a step holds signals back. Other steps do not,
         because holding signals is slow.
         """
-        found = [(i, self._by_id[id(p)]) for i, p in enumerate(step.params) if id(p) in self._by_id]
+        tables = map(self._by_id.get, map(id, step.params))
+        step.deferred = found = {index: table for index, table in enumerate(tables) if table}
+        watched = []
+        for index, table in found.items():
+            pace = table.pace
+            pace.steps_left -= 1
+            if pace.steps_left <= 0 and table not in self.due:
+                self.due.append(table)
+            if pace.mode is _PLAIN:
+                table.report.note_step(pace.reason)
+            else:
+                watched.append((index, table))
+        if not watched:
+            run(step)
+            return
         step.params, step.grads = step.params.copy(), step.grads.copy()
         step.states, step.settings = step.states.copy(), step.settings.copy()
-        parts = [(index, table, table.before_step(step, index)) for index, table in found]
-        is_routine = all(t.deferral.continues(part) and not t.reader for _, t, part in parts)
+        with type(watched[0][1]).unwatched():
+            parts = [(index, table, *table.before_step(step, index)) for index, table in watched]
+        is_routine = all(table.is_routine(part, entries) for _, table, part, entries in parts)
         with nullcontext() if is_routine else uninterrupted():
             try:
-                for index, table, part in parts:
-                    step.states[index], step.settings[index] = table.deferral.prepare(part)
+                for index, table, part, entries in parts:
+                    table.prepare(step, index, part, entries)
                 run(step)
             finally:
-                for _, table in found:
+                for _, table in watched:
                     table.after_step(states)
-                    if table.reader and table.deferral.behind:
-                        table.catch_up()
-                        table.deferral.dense = True

@@ -127,6 +127,11 @@ class Program:
         return tuple(n for i in self.totals for n, one in enumerate(self.passes) if i in one.sums)
 
     @property
+    def is_lookup(self) -> bool:
+        """True if the program only copies a table's listed rows, to the gradient's array."""
+        return GRAD in dict(self.passes[-1].stores)
+
+    @property
     def first_scratch(self) -> int:
         return len(self.levels) - len(self.scratch)
 

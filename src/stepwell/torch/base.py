@@ -159,6 +159,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self.defaults.get("fused"):
             self._step_supports_amp_scaling = True
         trainer.check_arguments(self)
+        self._lifecycle.inherit_tables()
 
     def _check_groups(self, settings: Sequence[Setting], first: int = 0) -> None:
         """Raise ``ValueError`` if the groups conflict, or if a recipe cannot take a parameter.
@@ -262,21 +263,24 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         self.profile_hook_step(step)(lifecycle.params.reference())
 
-    def defer(self, tables: torch.nn.Module | Tensor | Iterable[Tensor]) -> None:
+    def defer(
+        self, tables: torch.nn.Module | Tensor | Iterable[Tensor], *, always: bool = False
+    ) -> None:
         """Defer embedding tables, so that each step updates only the rows that were looked up.
 
         Other rows fall behind, and are caught up when anything reads them, so the result is the
-        dense optimizer's. While another tensor shares a table's memory, as a view does, each step
-        updates every row.
+        dense optimizer's. A table's steps stay dense while that is faster, or while another tensor
+        shares its memory, as a view does. A later optimizer of these weights defers them too.
 
         Args:
             tables: One weight, several weights, or a module. A module stands for every
                 ``Embedding`` and ``EmbeddingBag`` in it whose weight this optimizer steps.
+            always: Leave rows behind even where a dense step would be faster, as for a small table.
 
         Raises:
             ValueError: In a run of several processes, or under a rule that needs all rows at once.
         """
-        self._lifecycle.defer(tables)
+        self._lifecycle.defer(tables, always=always)
 
     def catch_up(self) -> None:
         """Bring every row of the deferred tables up to date now, rather than at the next read."""

@@ -156,7 +156,10 @@ def is_held_by_native_code(weight: Any) -> bool:
     if holders != 1 or not weight.requires_grad:
         return holders > 0
     # The one holder may be that node. Any op on the tensor makes sure that the node exists.
-    with torch.inference_mode(False), torch.enable_grad(), without_dispatch():
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.enable_grad():
+            return is_held_by_native_code(weight)
+    with without_dispatch():
         _node = weight.view_as(weight).grad_fn
     return bool(weight._use_count() > 2)
 

@@ -26,7 +26,7 @@ from stepwell.torch.params import TorchParams
 from stepwell.torch.stepping.backward import ALREADY_STEPPED, step_in_backward
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.stepping.update import Update
-from stepwell.torch.tables.deferring import defer_weights
+from stepwell.torch.tables.deferring import defer_weights, inherit_tables
 from stepwell.types import State
 
 Run = Callable[[Update], None]  # An optimizer's `_run`, which a subclass may override.
@@ -76,12 +76,14 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         params = self.params
         if self.sharing:
             self.sharing.check_covers(params.reference().param_groups, params.reference().state)
-        if self._stepper is None:
+        if is_first := self._stepper is None:
             params.partition = callers.confirmed(params.partition, params.reference())
             stepper = self._new_stepper(params.partition, params.model_parallel)
             self.engine, self._stepper = stepper.engine, stepper
         try:
             update = self._update_of_all(self._stepper)
+            if is_first:
+                self.inherit_tables(in_use=True)
         except Exception as error:
             self._stepper.fail(error)
             raise
@@ -127,9 +129,13 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         self.stepped_singly = True
         compat.note_step(update.optimizer)
 
-    def defer(self, tables: torch.nn.Module | Tensor | Iterable[Tensor]) -> None:
+    def defer(self, tables: torch.nn.Module | Tensor | Iterable[Tensor], *, always: bool) -> None:
         with self.settled(Op.DEFER):
-            defer_weights(tables, self.params, self.tables, self.access)
+            defer_weights(tables, self.params, self.tables, self.access, always=always)
+
+    def inherit_tables(self, *, in_use: bool = False) -> None:
+        """Go on deferring the weights of earlier optimizers: of live ones only with ``in_use``."""
+        inherit_tables(self.params, self.tables, self.access, in_use=in_use)
 
     def _starting_state(self, run: Run) -> dict[Tensor, State]:
         """Return each parameter's state as the next step would start from it, without stepping.

@@ -116,7 +116,7 @@ def test_an_operator():
 def train_table(make, device, look_ups):
     table = torch.nn.Parameter(random(12, 8).to(device))
     optimizer = make([table])
-    optimizer.defer(table)
+    optimizer.defer(table, always=True)
     for step in range(5):
         ids = torch.tensor([[step, 11 - step], [step, 5]]).to(device)
         results = [look_up(ids, table) for look_up in look_ups]

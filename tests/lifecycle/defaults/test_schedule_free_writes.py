@@ -59,7 +59,7 @@ def trained(steps=20, between=lambda model: None, deferred=False, layout=torch.c
     model.scale = nn.Parameter(torch.tensor(1.0))
     optimizer = optim.ScheduleFreeAdamW(model.to(memory_format=layout).parameters(), weight_decay=1)
     if deferred:
-        optimizer.defer(model)
+        optimizer.defer(model, always=True)
     optimizer.train()
     for step in range(steps):
         optimizer.zero_grad()

@@ -178,7 +178,7 @@ def run(case, backend, steps, *, deferred, dtype=None, nudge=0.0):
     table, seen = normal(*case.shape), {}
     opt = sw.Optimizer([table], case.recipe, lazy=False, backend=backend, **dict(case.options))
     if deferred:
-        opt.defer(0)
+        opt.defer(0, always=True)
     for step in range(steps):
         for name in {"lr", "k"} & case.recipe.hyperparams.keys():
             first = case.recipe.hyperparams[name]

@@ -48,7 +48,7 @@ def test_a_random_rule_compiles_for_a_gpu(tmp_path):
 
 def is_deferrable(recipe):
     try:
-        sw.Optimizer([np.ones((2, 2))], recipe, lazy=False).defer(0)
+        sw.Optimizer([np.ones((2, 2))], recipe, lazy=False).defer(0, always=True)
     except ValueError as error:
         if "cannot be deferred" not in str(error):
             raise
@@ -143,7 +143,7 @@ def after_one_gradient(recipe, dtype, backend, idle_steps):
         sw.Optimizer([table], recipe, lazy=False, backend=where)
         for table, where in zip(tables, (backend, "cpu"), strict=True)
     ]
-    optimizers[0].defer(0)
+    optimizers[0].defer(0, always=True)
     for optimizer in optimizers:
         optimizer.step([sw.Rows([0], np.full((1, 2), 0.5, dtype))])
         for _ in range(idle_steps):

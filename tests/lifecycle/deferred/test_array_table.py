@@ -22,7 +22,7 @@ class Pair:
         self.array, recipe = self.dense.copy(order), sw.adamw(lr=0.05, weight_decay=0.1)
         self.ours = sw.Optimizer({"t": self.array}, recipe)
         self.theirs = sw.Optimizer({"t": self.dense}, recipe, lazy=False)
-        self.table, self.rng = self.ours.defer("t"), np.random.default_rng(1)
+        self.table, self.rng = self.ours.defer("t", always=True), np.random.default_rng(1)
 
     def train(self):
         for _ in range(8):
@@ -123,7 +123,7 @@ def test_a_view_stays_current_for_as_long_as_it_is_held(make, order):
 
 
 def test_a_view_has_the_tables_type():
-    table = sw.Optimizer([np.ones((3, 2), ml_dtypes.bfloat16)], sw.adamw()).defer(0)
+    table = sw.Optimizer([np.ones((3, 2), ml_dtypes.bfloat16)], sw.adamw()).defer(0, always=True)
     assert table[1].dtype == np.asarray(table).dtype == ml_dtypes.bfloat16
 
 

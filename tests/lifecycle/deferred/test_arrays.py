@@ -51,7 +51,7 @@ class Run:
         )
         self.optimizer = sw.Optimizer({"t": self.table}, recipe, lazy=False, **options)
         if deferred:
-            self.optimizer.defer("t")
+            self.optimizer.defer("t", always=True)
 
     def step(self, count, ids, values):
         self.optimizer.hyperparams["lr"] = self.rate * (0.55 + 0.45 * math.cos(count / 300))
@@ -128,10 +128,13 @@ def test_the_other_back_ends(name, backend, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "how"),
-    [("adamw", "closed"), ("own", "closed"), ("nesterov", "closed"), ("coupled", "replaying")],
+    [
+        *((name, "in constant time") for name in ("adamw", "own", "nesterov")),
+        ("coupled", "by replaying"),
+    ],
 )
 def test_the_graph_shows_which_rules_have_a_short_cut(name, how):
-    assert f"catches up by {how}" in str(sw.explain(race(RECIPES[name], 2)[0].optimizer))
+    assert f"catches up {how}" in str(sw.explain(race(RECIPES[name], 2)[0].optimizer))
 
 
 @pytest.mark.parametrize("shape", [(30, 1), (30, 3), (30, 200)])
@@ -239,7 +242,7 @@ def test_it_takes_under_8_bytes_a_row_and_a_fixed_history():
     optimizer, grad = sw.Optimizer([table], sw.adamw()), sw.Rows([5], np.ones((1, 2), np.float32))
     warm = sw.Optimizer([table[:9].copy()], sw.adamw())
     for one in (warm, optimizer):
-        one.defer(0)
+        one.defer(0, always=True)
         tracemalloc.stop()
         tracemalloc.start()
         for _ in range(3):
@@ -261,4 +264,4 @@ def test_it_takes_under_8_bytes_a_row_and_a_fixed_history():
 )
 def test_what_cannot_be_deferred_is_refused(recipe, options, cause):
     with pytest.raises(ValueError, match=f"parameter 0 cannot be deferred.*{cause}"):
-        sw.Optimizer([np.zeros((3, 2))], recipe, **options).defer(0)
+        sw.Optimizer([np.zeros((3, 2))], recipe, **options).defer(0, always=True)

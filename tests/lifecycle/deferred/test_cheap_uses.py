@@ -11,7 +11,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.lifecycle.deferred.test_tables import HEIGHT, Twins, ids_of, near, plain_loss
 
-READ_WHOLE = "because the whole table or its state was read"
+READ_WHOLE = "; the last for "
 
 
 @pytest.mark.slow
@@ -40,7 +40,7 @@ def test_explain_tells_of_a_read_of_the_whole_table():
     twins = Twins().train(3)
     assert READ_WHOLE not in str(sw.explain(twins.ours))
     twins.train(3, between=lambda model: model[0].weight.sum())
-    assert READ_WHOLE in str(sw.explain(twins.ours))
+    assert "whole table: 3 in 6 steps (50%); the last for sum()" in str(sw.explain(twins.ours))
 
 
 def test_explain_tells_of_lookups_that_together_outnumber_the_rows():
@@ -66,6 +66,6 @@ def test_a_copy_of_a_parametrized_layer_has_a_mode_of_its_own():
 def test_a_deferred_vector_steps_in_the_backward_pass():
     matrix, vector = nn.Parameter(torch.ones(7, 3)), nn.Parameter(torch.ones(4))
     optimizer = optim.AdamW([matrix, vector], monitor=True)
-    optimizer.defer(vector)
+    optimizer.defer(vector, always=True)
     optimizer.step_in_backward(matrix.sum() + vector.sum())
     assert vector.tolist() == [matrix[0, 0].item()] * 4 != [1] * 4

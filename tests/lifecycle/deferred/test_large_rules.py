@@ -64,7 +64,7 @@ def assert_linear(work):
 
 def train_deferred(recipe, backend):
     optimizer = sw.Optimizer([np.ones((2, 2))], recipe, backend=backend)
-    optimizer.defer(0)
+    optimizer.defer(0, always=True)
     optimizer.step([sw.Rows([0], np.full((1, 2), 0.25))])
     optimizer.catch_up()
     assert_ran_on(optimizer, backend)

@@ -14,7 +14,7 @@ def both(run, kind=nn.Embedding, **arguments):
         table = kind.from_pretrained(random(9, 4), freeze=False, **arguments)
         optimizer = optim.SGD(table.parameters(), lr=0.1, momentum=0.9)
         if deferred:
-            optimizer.defer(table)
+            optimizer.defer(table, always=True)
         results.append([run(table, optimizer), table.weight.detach()])
     assert_close(*results)
 
@@ -57,4 +57,4 @@ def test_function_transforms_see_current_rows():
 def test_the_foreach_back_end_is_refused_at_once():
     table = nn.Embedding(9, 4)
     with pytest.raises(ValueError, match="cannot be deferred"):
-        optim.AdamW(table.parameters(), backend="foreach").defer(table)
+        optim.AdamW(table.parameters(), backend="foreach").defer(table, always=True)

@@ -102,7 +102,7 @@ def test_reads_are_seen_though_a_graph_held_the_weight_when_it_was_deferred():
 def test_a_weight_that_was_deferred_without_its_module_is_current_in_a_saved_script():
     model = nn.Embedding(HEIGHT, WIDTH)
     optimizer = optim.AdamW(model.parameters(), lr=0.1)
-    optimizer.defer(model.weight)
+    optimizer.defer(model.weight, always=True)
     for step in range(5):
         optimizer.step_in_backward(plain_loss(model, step))
     assert model.weight.table.deferral.behind
@@ -188,7 +188,7 @@ def test_the_weight_is_plain_and_current_once_its_optimizer_is_gone(in_a_cycle):
     del twins.ours
     gc.collect()
     assert type(twins.weight) is nn.Parameter
-    assert vars(twins.weight) == {WAS_DEFERRED: True}
+    assert vars(twins.weight).keys() == {WAS_DEFERRED}
     assert vars(twins.model[0]).keys() == vars(twins.dense[0]).keys()
     near(from_dlpack(to_dlpack(twins.weight)), twins.other.detach())
     torch.compiler.reset()
@@ -198,14 +198,14 @@ def test_the_weight_is_plain_and_current_once_its_optimizer_is_gone(in_a_cycle):
 def test_an_optimizer_may_be_collected_in_the_middle_of_a_lookup(monkeypatch):
     twins = Twins().train()
     deferral = twins.weight.table.deferral
-    catch_up_rows = deferral.catch_up_rows
+    read = deferral.read
 
-    def collect_first(ids):
+    def collect_first(*arguments):
         del twins.ours
         gc.collect()
-        catch_up_rows(ids)
+        return read(*arguments)
 
-    monkeypatch.setattr(deferral, "catch_up_rows", collect_first)
+    monkeypatch.setattr(deferral, "read", collect_first)
     near(twins.model(IDS[:3]), twins.dense(IDS[:3]))
     assert type(twins.weight) is nn.Parameter
     near(twins.weight, twins.other)
@@ -215,7 +215,7 @@ def test_an_earlier_optimizer_leaves_a_later_ones_table_alone():
     twins = Twins().train()
     earlier, twins.ours = twins.ours, optim.AdamW(twins.model.parameters())
     twins.theirs = torch.optim.AdamW(twins.dense.parameters())
-    twins.ours.defer(twins.model)
+    twins.ours.defer(twins.model, always=True)
     twins.train()
     del earlier
     twins.assert_behind().train().check()

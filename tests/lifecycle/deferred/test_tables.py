@@ -46,7 +46,7 @@ class Twins:
         arguments = arguments or {"lr": 0.05, "weight_decay": 0.1}
         self.ours = getattr(optim, name)(model.parameters(), **arguments, **options)
         self.theirs = getattr(torch.optim, name)(self.dense.parameters(), **arguments)
-        self.ours.defer(model)
+        self.ours.defer(model, always=True)
         self.weight, self.other = next(model.parameters()), next(self.dense.parameters())
         self.steps = 0
 
@@ -298,7 +298,7 @@ def test_another_optimizer_takes_over(successor):
     twins.theirs = torch.optim.AdamW(twins.dense.parameters())
     gc.collect()
     if successor == "deferring":
-        twins.ours.defer(twins.weight)
+        twins.ours.defer(twins.weight, always=True)
     near(twins.train().weight.data, twins.other.data)
 
 
@@ -316,16 +316,16 @@ def test_several_processes_are_refused():
     model = nn.Embedding(HEIGHT, WIDTH)
     for _ in range(dist.get_world_size()):
         with pytest.raises(ValueError, match="DDP and FSDP2 exchange whole tables"):
-            optim.AdamW(model.parameters()).defer(model)
+            optim.AdamW(model.parameters()).defer(model, always=True)
         model = fully_shard(nn.Embedding(HEIGHT, WIDTH), mesh=mesh_of())
 
 
 def test_a_refusal_defers_nothing():
     model = nn.Sequential(nn.Embedding(3, 2), nn.Embedding(3, 2).share_memory())
     with pytest.raises(ValueError, match=r"parameter 1 of group 0 cannot be deferred: .* shared"):
-        optim.AdamW(model.parameters()).defer(model)
+        optim.AdamW(model.parameters()).defer(model, always=True)
     assert type(model[0].weight) is nn.Parameter
     with pytest.raises(ValueError, match="no Embedding"):
-        optim.AdamW(model.parameters()).defer(nn.Linear(2, 2))
+        optim.AdamW(model.parameters()).defer(nn.Linear(2, 2), always=True)
     with pytest.raises(ValueError, match="lazy=False"):
-        optim.SparseAdam(model.parameters()).defer(model[0])
+        optim.SparseAdam(model.parameters()).defer(model[0], always=True)

@@ -79,7 +79,7 @@ def test_a_sparse_step_covers_the_rows_that_it_wrote(backend, recipe, lazy):
 def test_a_deferred_step_starts_from_rows_that_have_caught_up():
     (table,) = draw(0, [(50, 8)])
     opt = sw.Optimizer([table], sw.adamw(lr=0.1), monitor=True)
-    opt.defer(0)
+    opt.defer(0, always=True)
     for step, row in enumerate([3, 4, 5, 3]):
         (values,), before = draw(step, [(1, 8)]), opt.gather(0, [row])
         opt.step([sw.Rows([row], values)])

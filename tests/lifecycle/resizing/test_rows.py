@@ -203,7 +203,7 @@ def test_a_deferred_table_agrees_with_a_dense_one():
         table = draw(0, (6, 4), "float64")
         opt = sw.Optimizer([table], sw.adamw(lr=0.1), lazy=False, ema_decay=0.9)
         if deferred:
-            opt.defer(0)
+            opt.defer(0, always=True)
         for step in range(12):
             opt.step([sw.Rows([step % len(table)], draw(step, (1, 4), "float64"))])
             if step == 3:

@@ -96,7 +96,7 @@ def test_resize_token_embeddings_in_the_middle_of_a_run(tied):
         model = GPT2LMHeadModel(copy.deepcopy(config)).double().eval()
         optimizer = (optim if ours else torch.optim).AdamW(model.parameters(), lr=0.01)
         if ours:
-            optimizer.defer(model)
+            optimizer.defer(model, always=True)
         for count in range(6):
             if count == 3:
                 layers = (model.get_input_embeddings, model.get_output_embeddings)
@@ -128,7 +128,7 @@ def test_a_deferred_table_evicts_and_grows_as_a_dense_one_does():
         table = nn.Embedding.from_pretrained(random(6, 4, dtype=torch.float64), freeze=False)
         optimizer = optim.AdamW(table.parameters(), lr=0.1)
         if deferred:
-            optimizer.defer(table)
+            optimizer.defer(table, always=True)
         for count in range(12):
             table(torch.tensor([count % len(table.weight)])).square().sum().backward()
             optimizer.step()

@@ -78,7 +78,7 @@ def test_a_row_that_is_reset_and_then_written_averages_from_its_new_value(deferr
     table = torch.nn.Embedding.from_pretrained(torch.ones(4, 1), freeze=False)
     optimizer = optim.SGD(table.parameters(), lr=0.0, momentum=0.5, ema_decay=0.999)
     if deferred:
-        optimizer.defer(table)
+        optimizer.defer(table, always=True)
     optimizer.step_in_backward(table(torch.tensor([0, 1])).sum())
     optimizer.reset(table.weight, rows=[0])
     with torch.no_grad():

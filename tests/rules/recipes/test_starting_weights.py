@@ -70,7 +70,7 @@ def test_a_deferred_table_has_the_dense_result(constructor):
     for table, defers in zip(tables, (True, False), strict=True):
         optimizer = sw.Optimizer([table], constructor(lr=0.1, l1=0.5, l2=0.1), lazy=False)
         if defers:
-            optimizer.defer(0)
+            optimizer.defer(0, always=True)
         for step, grad in enumerate(GRADS):
             optimizer.step([sw.Rows([step % 2], grad[:1])])
         optimizer.catch_up()

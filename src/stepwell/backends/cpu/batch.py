@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepwell.backends.cpu import threads
+from stepwell.backends.cpu import pages, threads
 from stepwell.backends.cpu.driver import MEASURE_CHUNK, write_driver
 from stepwell.backends.cpu.kernel import write_kernel
 from stepwell.backends.cpu.merge import write_merge
@@ -19,7 +19,7 @@ from stepwell.backends.llvm import cache, jit, permission
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
-from stepwell.jobs.batch import Backend, Batch, Compiled
+from stepwell.jobs.batch import Backend, Batch, Compiled, Lookup
 from stepwell.jobs.job import Job, keys_fit, many_and_small, why_no_kernels
 from stepwell.jobs.spans import Spans
 from stepwell.jobs.words import ABSENT, bits
@@ -32,6 +32,7 @@ _MOST_CHUNKS = 4
 _FEWEST_TASKS = 4
 _ROW_COST = 48  # A listed row costs at least this many elements' time, in cache misses.
 _SORT_COST = 8
+_LOOKUP_CHUNK = 256  # Entries per task in a lookup.
 # The least work, in elements, for which more threads pay. OpenMP's threads are already spinning,
 # while those of our own pool must be woken.
 _OPENMP_GRAIN = 40_000
@@ -43,6 +44,8 @@ _IDS, _HIGH = int(JobWord.IDS), int(JobWord.HIGH)
 _SOURCES, _WEIGHTS = int(JobWord.SOURCES), int(JobWord.WEIGHTS)
 _ADDRESSES, _NUMBERS, _NEW = int(JobWord.ADDRESSES), int(JobWord.NUMBERS), int(JobWord.NEW)
 _STEP, _SPAN_COUNT = int(JobWord.STEP), int(Launch.SPAN_COUNT)
+_UNITS, _CHUNK = int(JobWord.UNITS), int(JobWord.CHUNK)
+_ENTRIES, _STRAYED = int(JobWord.ENTRIES), int(JobWord.STRAYED)
 _PREPARE, _UPDATE = int(Mode.PREPARE), int(Mode.UPDATE)
 
 
@@ -60,6 +63,10 @@ class Cpu(Backend):
 
     def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
         return CpuBatch(framework, jobs, spans)
+
+    def bind_lookup(self, framework: Framework, job: Job) -> Lookup | None:
+        # A 16-bit weight is rounded as it is stored, so only a catch-up in place gives its values.
+        return _CpuLookup(framework, job) if job.buffers[PARAM].dtype == job.compute else None
 
 
 def _kernel(program: Program, layout: Layout) -> jit.Address:
@@ -171,6 +178,11 @@ class CpuBatch(Compiled):
         launch[Launch.SCRATCH_BYTES] = widest and (widest * 8 + 255) // 128 * 128
         launch[Launch.MERGE] = cache.address("merge", None, write_merge) if self.tables else 0
         self._reserve_partials()
+        self._large_slots = [
+            pages.LargeSlot(record, k, listed=a.layout.walk == "listed", buffer=job.buffers[k])
+            for job, a, record in zip(jobs, arrangements, self._jobs, strict=True)
+            for k in pages.large_slots(job)
+        ]
         for job in jobs:
             if job.live.sparse is not None:
                 self.set_rows(job.index, job.live.sparse, framework.locate(job.live.sparse)[0])
@@ -387,4 +399,27 @@ class CpuBatch(Compiled):
         return copies
 
     def commit(self) -> None:
+        if self._large_slots:
+            self._large_slots = [slot for slot in self._large_slots if slot.before_step()]
         self._call(_UPDATE, self._work)
+
+
+class _CpuLookup(CpuBatch):
+    """A batch of one job, whose kernel reads a table's rows. Its units are the result's rows."""
+
+    def __init__(self, framework: Framework, job: Job) -> None:
+        super().__init__(framework, [job], None)
+        self._address = framework.device(job.live.arrays[PARAM]).address
+        self._row_cost = max(self.tables[job.index].width, _ROW_COST)
+
+    def read(self, rows: Sparse) -> bool:
+        ids, result, _, sources, weights = rows
+        record, address, count = self._first_record, self._address, ids.shape[0]
+        record[_IDS], record[_ADDRESSES + GRAD] = address(ids), address(result)
+        record[_SOURCES] = 0 if sources is None else address(sources)
+        record[_WEIGHTS] = 0 if weights is None else address(weights)
+        record[_UNITS] = units = count if sources is None else result.shape[0]
+        record[_ENTRIES], record[_STRAYED] = count, 0
+        record[_CHUNK] = _LOOKUP_CHUNK * units // (count + 1) + 1
+        self._call(_UPDATE, count * self._row_cost)
+        return not record[_STRAYED]

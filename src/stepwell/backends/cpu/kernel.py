@@ -17,7 +17,7 @@ from stepwell.backends.cpu.generator import fold_lanes
 from stepwell.backends.cpu.loops import Arrays
 from stepwell.backends.cpu.partials import Accumulator
 from stepwell.backends.cpu.prologue import CpuPrologue
-from stepwell.backends.cpu.sparse import TILE, Entries
+from stepwell.backends.cpu.sparse import TILE, Entries, Lookups
 from stepwell.backends.cpu.table import COMMIT, IDLE, MEASURE, JobWord
 from stepwell.backends.kernels.arrangement import Layout
 from stepwell.backends.kernels.expressions import evaluate, loaded_at, loaded_in, stored_at
@@ -106,7 +106,8 @@ class _PassWriter:
             with function.loop(start, end) as row:
                 self._write_row(arrays.row(row))
         elif walk == "listed" or measuring:  # Unlisted rows add nothing to the gradient's norm.
-            entries = Entries(arrays, scratch, read=GRAD in self.program.loads(self.one))
+            kind = Lookups if self.program.is_lookup else Entries
+            entries = kind(arrays, scratch, read=GRAD in self.program.loads(self.one))
             with entries.each_listed_row(start, end, self._touched()) as bases:
                 self._write_row(bases)
         else:
@@ -145,7 +146,12 @@ class _PassWriter:
         gap = Gap(self.arrays, self.catch_up, reached, self.prologue.values[self.catch_up.end])
         with self.function.when(gap.exists | self.catch_up.records):
             self._write_sweeps(bases, None, _StaleRow(gap, old, gap.caught_up(old)))
-        if not self.catch_up.records:  # The history restarts, so even a current row's line changes.
+        if self.program.is_lookup:
+            with self.function.when(~gap.exists):
+                self._write_sweeps(bases, None)
+        elif (
+            not self.catch_up.records
+        ):  # The history restarts, so even a current row's line changes.
             self.arrays.store(k, bases[k], self.scalars[dict(self.one.stores)[k]].splat(1))
 
     def _load_elements(
@@ -153,8 +159,8 @@ class _PassWriter:
     ) -> dict[int, Val]:
         """Load one vector of each operand that a loop over elements reads, by operand index.
 
-        ``stale`` is given for a deferred table's row. The values are then taken through the steps
-        that the row has missed.
+        ``stale`` is given for a deferred table's row. The result then has all the stored values
+        that its catch-up needs.
         """
         if stale:
             operands = loaded_at(self.program, self.one, Level.ELEMENT)
@@ -164,7 +170,19 @@ class _PassWriter:
         if stale is None:
             return values
         rows = {k: value.lane(0).splat(lanes) for k, value in stale.old.items()}
-        return stale.gap.caught_up(values | rows)
+        return values | rows
+
+    def _store_changes(
+        self, vectors: VectorStorage, new: dict[int, Val], old: Mapping[int, Val]
+    ) -> None:
+        """Store a catch-up's ``new`` vectors, but skip those that equal the ``old`` ones.
+
+        The state of rows that have had no gradient then stays in pages that take no memory.
+        """
+        for k in [k for k in new if k in old and self.layout.formats[k].companion is None]:
+            with self.function.when(new[k].ne(old[k]).any()):
+                vectors.store({k: new.pop(k)})
+        vectors.store(new)
 
     def _write_sweeps(
         self, bases: list[Val], span: tuple[Val, Val] | None, stale: _StaleRow | None = None
@@ -226,14 +244,19 @@ class _PassWriter:
                 for operand in self._streams():
                     self.arrays.read_ahead(operand, addresses[operand], lanes)
             vectors = VectorStorage(self.elements, addresses, lanes)
-            loaded = self._load_elements(sweep, vectors, lanes, stale)
+            stored = self._load_elements(sweep, vectors, lanes, stale)
+            loaded = stale.gap.caught_up(stored) if stale else stored
             evaluate(self.generator, nodes, sweep.elements, values, lambda node: loaded[node.index])
             for i, total in sums.items():
                 term = values[nodes[i].args[0]]
                 total.value = self.generator.add_to_sum(nodes[i].op, total.value, term)
             for (k, _, source), accumulator in partials.items():
                 accumulator.add(addresses[k], values[source])
-            vectors.store({operand: values[source] for operand, source in stores.items()})
+            new = {operand: values[source] for operand, source in stores.items()}
+            if self.catch_up and not self.catch_up.records:
+                self._store_changes(vectors, new, stored)
+            else:
+                vectors.store(new)
 
         self.elements.each(bases, span, body, storing=bool(stores))
         for accumulator in partials.values():

@@ -63,12 +63,14 @@ class Entries:
 
     def _gather(self, entry: Val, target: Val, *, add: bool) -> None:
         """Copy or add an entry's gradient row, times its weight, to the ``target`` address."""
-        if not self._read:
-            return
-        arrays, source = self._arrays, self._values(entry)
-        weight = Variable(self._function.constant("double", 1))
+        if self._read:
+            self._add_row(self._values(entry), self._keys[entry] & self._mask, target, add=add)
+
+    def _add_row(self, source: Val, position: Val, target: Val, *, add: bool) -> None:
+        """Copy or add a row, times the weight of the entry that is listed at ``position``."""
+        arrays, weight = self._arrays, Variable(self._function.constant("double", 1))
         with self._function.when(self._weights.ne(0)):
-            weight.value = self._weights.at(self._keys[entry] & self._mask).load("double")
+            weight.value = self._weights.at(position).load("double")
         factor = storage.convert(weight.value, arrays.compute)
 
         def body(index: Val, lanes: int) -> None:
@@ -158,3 +160,46 @@ class Entries:
     def _first_entry(self, row: Val) -> Val:
         """Return the first entry whose row number is at least ``row``."""
         return self._function.bisect(self._count, lambda entry: self._row(entry) < row)
+
+
+class Lookups(Entries):
+    """Writes the loop of a lookup, which is a sparse gradient in reverse.
+
+    The entries are taken as listed. The table's rows are read, and the gradient's array is written.
+    """
+
+    def __init__(self, arrays: Arrays, scratch: Val, *, read: bool = False) -> None:
+        super().__init__(arrays, scratch, read=read)
+        self._ids, self._row_bytes = arrays.job[JobWord.IDS], arrays.width * self._bytes
+
+    def _row(self, entry: Val) -> Val:
+        return self._ids[entry]
+
+    def _first_in_bag(self, bag: Val) -> Val:
+        return self._function.bisect(self._count, lambda entry: self._sources[entry] < bag)
+
+    @contextmanager
+    def each_listed_row(
+        self, start: Val, end: Val, touched: Sequence[tuple[int, Level]]
+    ) -> Iterator[list[Val]]:
+        """Loop over the table's rows that make up a range of the result's, and yield addresses."""
+        function, arrays, result = self._function, self._arrays, self._arrays.addresses[GRAD]
+        pools, span = self._sources.ne(0), [Variable(start), Variable(end)]
+        with function.when(pools):
+            for limit in span:
+                limit.value = self._first_in_bag(limit.value)
+            size = (end - start) * self._row_bytes
+            zero = function.constant("i32", 0)
+            function.call("i64", "memset", result + start * self._row_bytes, zero, size)
+        with function.loop(span[0].value, span[1].value) as entry:
+            row = self._row(entry)
+            with function.when(~row.below(arrays.job[JobWord.HEIGHT])):
+                arrays.job[JobWord.STRAYED] = 1
+                function.finish()
+            self._prefetch_entry(entry, touched)
+            bases = arrays.row(row)
+            bases[GRAD] = pools.select(self._scratch, result + entry * self._row_bytes)
+            yield bases
+            with function.when(pools):
+                pooled = result + self._sources[entry] * self._row_bytes
+                self._add_row(self._scratch, entry, pooled, add=True)

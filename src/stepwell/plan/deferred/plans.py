@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stepwell.graph.levels import Level
-from stepwell.graph.nodes import PARAM, PREDICATES, REDUCTIONS, Graph, Node, ancestors
+from stepwell.graph.nodes import GRAD, PARAM, PREDICATES, REDUCTIONS, Graph, Node, ancestors
 from stepwell.graph.ops import abs as absolute
 from stepwell.graph.ops import log, sqrt, where
 from stepwell.graph.values import Value, as_float, leaf
@@ -32,17 +32,19 @@ _SLOTS = {REACHED: Slot(per="row"), LENGTH: Slot(per="tensor")}
 
 
 class Deferred(NamedTuple):
-    """The three plans of a deferred table, whose rows catch up on missed steps when needed.
+    """The plans of a deferred table, whose rows catch up on missed steps when needed.
 
     Attributes:
         step: Catches up the listed rows, steps them, and adds the step to the history.
         some_rows: Only catches up the listed rows.
         all_rows: Catches up every row, and empties the history.
+        lookup: Reads the listed rows as they would be if caught up, and changes nothing.
     """
 
     step: Plan
     some_rows: Plan
     all_rows: Plan
+    lookup: Plan
 
 
 class _IdleStep(NamedTuple):
@@ -105,16 +107,16 @@ def deferred(plan: Plan) -> Deferred:
     )
     stepping = replace(plan, program=step, slots={**plan.slots, **_SLOTS}, by_ndim=False)
 
-    def without_step(*, empties_history: bool) -> Plan:
+    def without_step(sources: Mapping[int, int], *, empties_history: bool = False) -> Plan:
         """Return a plan that only applies the steps that rows have missed, and takes no new step.
 
-        A kernel catches a row up as it loads it, so the plan just stores back what it loads. With
-        ``empties_history``, it also resets the table's record of past steps to length 0.
+        A kernel catches a row up as it loads it, so the plan just stores what it loads. ``sources``
+        has the operand to load for each one that is stored.
         """
         graph = Graph()
         end, zero = leaf(graph, "load", length).position, graph.constant(0)
-        stores = {k: leaf(graph, "load", k, levels[k]).position for k in sorted(idle.changes)}
-        stores |= {reached: zero, length: zero} if empties_history else {reached: end}
+        stores = {k: leaf(graph, "load", j, levels[j]).position for k, j in sources.items()}
+        stores |= {reached: zero, length: zero} if empties_history else {}
         program = make_program(
             tuple(graph.nodes),
             levels,
@@ -125,9 +127,21 @@ def deferred(plan: Plan) -> Deferred:
         )
         return replace(stepping, program=program, sources=(), guards=Guards())
 
+    in_place = {k: k for k in sorted(idle.changes)}
     return Deferred(
-        stepping, without_step(empties_history=False), without_step(empties_history=True)
+        stepping,
+        some_rows=without_step(in_place | {reached: length}),
+        all_rows=without_step(in_place, empties_history=True),
+        lookup=without_step({GRAD: PARAM}),
     )
+
+
+@per_plan
+def plain_lookup(plan: Plan) -> Plan:
+    """Return the plan that reads the listed rows of a table that has missed no steps."""
+    nodes, levels = (Node("load", (), Level.ELEMENT, PARAM),), (Level.ELEMENT, Level.ELEMENT)
+    program = make_program(nodes, levels, ((GRAD, 0),), gradient=None, measured=None)
+    return replace(plan, program=program, slots={}, sources=(), guards=Guards(), by_ndim=False)
 
 
 def _idle_step(program: Program) -> _IdleStep:

@@ -5,13 +5,14 @@ treating them as ordinary callers would give wrong results. For torch's callers,
 shows is verified through torch's public interface.
 """
 
+import dis
 import functools
 import inspect
 import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -157,3 +158,39 @@ def calling_layer(weight: Tensor) -> torch.nn.Module | None:
 def is_making_parameter() -> bool:
     """Tell whether ``nn.Parameter``'s constructor called the function that calls this one."""
     return inspect.currentframe().f_back.f_back.f_code is torch.nn.Parameter.__new__.__code__  # type: ignore[union-attr]
+
+
+def only_indexes_attribute(name: str) -> bool:
+    """Tell whether the attribute being fetched is at once indexed, or has an attribute taken.
+
+    That is so for ``data`` in ``x.data[ids] = 0`` and ``x.data.device``, but not in ``f(x.data)``.
+    Call this directly from the ``__torch_function__`` that the fetch has reached.
+    """
+    frame = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+    return frame is not None and _is_only_indexed(frame.f_code, frame.f_lasti, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_only_indexed(code: CodeType, offset: int, name: str) -> bool:
+    later = (
+        x for x in dis.get_instructions(code) if x.offset >= offset and x.opname != "EXTENDED_ARG"
+    )
+    fetch, rest = next(later), list(later)
+    if (fetch.opname, fetch.argval) != ("LOAD_ATTR", name) or not rest:
+        return False
+    if rest[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return True
+
+    def start(instruction: dis.Instruction) -> object:
+        return instruction.positions and (
+            instruction.positions.lineno,
+            instruction.positions.col_offset,
+        )
+
+    if not fetch.positions or fetch.positions.col_offset is None:
+        return False
+    # The first expression to use the value is the next one whose text starts at the same place.
+    user = next((x for x in rest if start(x) == start(fetch) and x.opname != "COPY"), None)
+    return user is not None and (
+        user.opname.endswith(("_SUBSCR", "_SLICE")) or user.argrepr == "[]"
+    )

@@ -10,6 +10,15 @@ from stepwell.torch import compat
 from stepwell.types import State
 
 
+def is_shared_memory(weight: Tensor) -> bool:
+    """Tell whether other processes are meant to read a weight.
+
+    torch also calls a tensor from ``torch.from_file`` shared. Like any file that a table was made
+    from, that one lags behind until ``catch_up()``.
+    """
+    return weight.is_cpu and weight.is_shared() and weight.untyped_storage().filename is None
+
+
 def unwatched_reader(weight: Tensor, state: State | None, *, behind: bool) -> str | None:
     """Describe a reader that would bypass catch-up and how to remove it, or return ``None``.
 
@@ -18,11 +27,11 @@ def unwatched_reader(weight: Tensor, state: State | None, *, behind: bool) -> st
     Args:
         weight: The table.
         state: The table's live optimizer state. A copy would count as a reader of its tensors.
-        behind: Whether rows have missed steps. If so, stepwell itself holds one alias.
+        behind: Whether rows have missed steps. If so, stepwell itself holds two aliases.
     """
-    if weight.is_cpu and weight.is_shared():
+    if is_shared_memory(weight):
         return "it is in shared memory, where other processes can read it"
-    if compat.count_aliases(weight) > behind:
+    if compat.count_aliases(weight) > 2 * behind:
         return (
             "another tensor shares its memory, such as a view, `weight.data`, an entry of an "
             "earlier `model.state_dict()` or the tensor given to `from_pretrained`. Delete that "

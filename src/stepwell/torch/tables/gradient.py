@@ -18,6 +18,7 @@ _Op: TypeAlias = Callable[..., Any]  # A torch function or an ATen operator.
 # Tensor methods that read memory directly, without going through the dispatcher.
 _RAW = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "share_memory_"}
 _RAW |= {f"__{name}__" for name in ("array", "dlpack", "repr", "format", "reduce_ex", "deepcopy")}
+_DETACH, _ALIAS = aten.detach.default, aten.alias.default
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 _NORMS = (aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim)
 
@@ -29,7 +30,9 @@ def each_row(part: Sparse) -> Tensor:
     ``values[i]``, and without ``weights`` it is not scaled.
     """
     rows: Tensor = part.values if part.sources is None else part.values[part.sources]
-    return rows if part.weights is None else rows * part.weights[:, None].to(rows.dtype)
+    if part.weights is None:
+        return rows
+    return rows * part.weights.view(-1, *[1] * (rows.ndim - 1)).to(rows.dtype)  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
@@ -45,7 +48,7 @@ def _size_in_bytes(part: Sparse) -> int:
     )
 
 
-@dataclass
+@dataclass(slots=True)
 class _Content:
     """The values that a gradient shares with its aliases: sparse parts, or one dense tensor.
 
@@ -72,9 +75,11 @@ class TableGradient(Tensor):
 
     @classmethod
     def of(cls, part: Sparse) -> Self:
-        made = cls((*part.leading, *part.values.shape[1:]), part.values)
-        made.hold(part)
-        return made
+        return cls(part.leading + part.values.shape[1:], part.values, _Content([part]))
+
+    @classmethod
+    def holding(cls, dense: Tensor) -> Self:
+        return cls(dense.shape, dense, _Content(dense=dense))
 
     def hold(self, *parts: Sparse) -> None:
         """Replace the gradient's values with the sum of ``parts``. With no parts, it is zero."""
@@ -89,6 +94,9 @@ class TableGradient(Tensor):
         return self.content.parts[0]
 
     def _joined(self, parts: Sequence[Sparse]) -> Sparse:
+        if parts and all(part.sources is None and part.weights is None for part in parts):
+            all_ids, all_values, *_ = zip(*parts, strict=True)
+            return Sparse(torch.cat(all_ids), torch.cat(all_values), parts[0].leading)
         no_ids = torch.empty(0, dtype=torch.int64, device=self.device)
         no_values = torch.empty((0, *self.shape[1:]), dtype=self.dtype, device=self.device)
         wide = getattr(torch, namespace.widest(no_values))
@@ -174,6 +182,9 @@ class TableGradient(Tensor):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs, first = kwargs or {}, args[0]
+        if func is _DETACH or func is _ALIAS:  # Autograd detaches every gradient that it keeps.
+            with compat.without_subclasses():
+                return cls(first.shape, first, first.content)
         if func is compat.AMP_UNSCALE:
             _scale(func, [first], *args[1:])
             return None
@@ -182,8 +193,6 @@ class TableGradient(Tensor):
                 gradient.zero_()
             return None
         if isinstance(first, cls):
-            if func in (aten.detach.default, aten.alias.default):
-                return cls(first.shape, first, first.content)
             dense, other = first.content.dense, args[1] if len(args) > 1 else None
             # A view of a dense gradient must see the zeros, and whatever is added to them.
             if func is aten.zero_.default and (dense is None or not compat.count_aliases(dense)):

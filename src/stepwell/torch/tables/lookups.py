@@ -1,8 +1,14 @@
-"""``F.embedding`` and ``F.embedding_bag`` on a deferred table, with row-wise gradients."""
+"""Lookups of a deferred table's rows, with gradients that store only those rows.
 
+This module has the lookup itself, ``F.embedding`` and ``F.embedding_bag``. ``indexing.py`` builds
+the other ways of reading rows on it. Each function that stands in for one of torch's takes the
+table and then that function's arguments. It returns ``NotImplemented`` if it cannot tell which rows
+are needed, or if one is out of range. The caller then catches up every row, and calls torch.
+"""
+
+import functools
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -15,83 +21,148 @@ from stepwell.torch.tables.gradient import TableGradient, each_row
 
 # The keyword arguments of `F.embedding` or `F.embedding_bag`.
 _Options: TypeAlias = dict[str, Any]
+ID_TYPES = (torch.int64, torch.int32)
+
+
+class RowSource(Protocol):
+    """A deferred table. Row numbers are given as contiguous int64 vectors."""
+
+    def read(self, rows: Sparse) -> bool:
+        """Fill ``rows.values`` as ``Lookup.read`` does, or return False if no kernel can."""
+
+    def refresh(self, ids: Tensor) -> bool:
+        """Catch up some rows in place, or return False if one is out of range."""
 
 
 class _Listed(torch.autograd.Function):
-    """Connects a lookup on the detached table to the table, to give it a row-wise gradient.
+    """Connects the result of a lookup to the table, to give that a row-wise gradient.
 
-    ``rows`` converts the gradient of the lookup's result into rows of the table.
+    ``rows`` is the gradient without its values, which are the result's gradient. The result comes
+    in a list, since autograd would return a view of an input, which forbids in-place ops.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, result: Tensor, weight: Tensor, rows: Callable[[Tensor], Sparse]
-    ) -> Tensor:
-        ctx.rows = rows
-        ctx.mark_dirty(result)  # Otherwise the result would be a view that forbids in-place ops.
-        return result
+    def forward(ctx: Any, weight: Tensor, result: list[Tensor], rows: Sparse) -> Tensor:
+        ctx.rows, ctx.row_shape = rows, weight.shape[1:]
+        return result.pop()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        rows, passed = (
-            ctx.rows(grad.reshape(-1, grad.shape[-1])),
-            grad if ctx.needs_input_grad[0] else None,
-        )
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ids, kept, leading, sources, weights = ctx.rows
+        if grad.shape[1:] != ctx.row_shape or not grad.ndim:
+            grad = grad.reshape(-1, *ctx.row_shape)
         if torch.is_grad_enabled():  # With create_graph=True, the gradient must be differentiable.
-            zeros = grad.new_zeros((*rows.leading, grad.shape[-1]))
-            return passed, zeros.index_add(0, rows.ids, each_row(rows)), None
-        # Autograd may also use the memory of `grad` as another parameter's gradient, so copy it.
-        borrowed = rows.values.untyped_storage() is grad.untyped_storage()
-        values = rows.values.to(memory_format=torch.contiguous_format, copy=borrowed).contiguous()
-        return passed, TableGradient.of(rows._replace(values=values)), None
+            rows = each_row(
+                Sparse(ids, grad if kept is None else grad[kept], leading, sources, weights)
+            )
+            return grad.new_zeros((*leading, *ctx.row_shape)).index_add(0, ids, rows), None, None
+        # Copy the gradient, since its memory may be the user's, or another parameter's gradient.
+        values = (
+            grad.clone(memory_format=torch.contiguous_format)
+            if kept is None
+            else grad[kept].contiguous()
+        )
+        return TableGradient.of(Sparse(ids, values, leading, sources, weights)), None, None
 
 
-def _unpadded(ids: Tensor, height: int, padding_idx: int | None) -> Tensor | slice:
-    return slice(None) if padding_idx is None else (ids != padding_idx % height).nonzero()[:, 0]
+# `Function.apply` first looks for transforms, which takes as long as a small lookup.
+_connect: Callable[..., Tensor] = super(torch.autograd.Function, _Listed).apply
 
 
-def _rows(ids: Tensor, height: int, padding_idx: int | None, grad: Tensor) -> Sparse:
+def flat_ids(ids: Tensor) -> Tensor:
+    """Copy row numbers to an int64 vector. The training loop may reuse their buffer."""
+    copied = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    return copied if copied.ndim == 1 else copied.view(-1)
+
+
+def are_ids(value: object, weight: Tensor) -> bool:
+    """Tell whether a value is an ordinary tensor of row numbers, on a table's device."""
+    if type(value) is not Tensor or value.dtype not in ID_TYPES or value.device != weight.device:
+        return False
+    return not (value.is_nested or compat.is_wrapped(value))
+
+
+def _needs_gradient(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
+
+
+def look_up(
+    table: RowSource,
+    weight: Tensor,
+    ids: Tensor,
+    shape: tuple[int, ...],
+    padding_idx: int | None = None,
+) -> Any:
+    """Return the rows ``ids``, a flat copy of row numbers of this ``shape``, or ``NotImplemented``.
+
+    The row ``padding_idx`` gets no gradient.
+    """
+    height, *row = weight.shape
+    result = weight.new_empty((*shape, *row))
+    if not table.read(Sparse(ids, result, (height,))):
+        if not table.refresh(ids):
+            return NotImplemented
+        torch.index_select(weight.detach(), 0, ids, out=result.view(len(ids), *row))
+    if not _needs_gradient(weight):
+        return result
     kept = _unpadded(ids, height, padding_idx)
-    return Sparse(ids[kept], grad[kept], (height,))
+    return _connect(weight, [result], Sparse(ids if kept is None else ids[kept], kept, (height,)))
+
+
+def _unpadded(ids: Tensor, height: int, padding_idx: int | None) -> Tensor | None:
+    """Return the positions of the ids other than ``padding_idx``, or ``None`` for all."""
+    return None if padding_idx is None else (ids != padding_idx % height).nonzero()[:, 0]
 
 
 def _keeps_torchs_gradient(weight: Tensor, options: _Options) -> bool:
-    """Tell whether a lookup must use torch's own backward, or needs no gradient."""
-    if options["scale_grad_by_freq"] or not (weight.requires_grad and torch.is_grad_enabled()):
-        return True
+    """Tell whether a lookup must use torch's own backward."""
     # DistributedDataParallel insists on the sparse tensor that a layer with sparse=True promises.
-    return bool(options["sparse"]) and compat.is_held_by_native_code(weight)
+    is_promised = options["sparse"] and compat.is_held_by_native_code(weight)
+    return bool(options["scale_grad_by_freq"] or is_promised)
 
 
-def embedding(ids: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """Run ``F.embedding`` on a deferred table, with a gradient that stores only the rows read.
+def _is_usual(input: Tensor, weight: Tensor, options: _Options) -> bool:
+    """Tell whether a lookup's arguments are ones that torch accepts, as far as is quick to see."""
+    padding_idx = options["padding_idx"]
+    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+        return False
+    return weight.ndim == 2 and are_ids(input, weight)
 
-    ``ids`` is a flat int64 copy of ``input``. The caller must have caught those rows up already.
-    """
+
+def embedding(table: RowSource, input: Tensor, weight: Tensor, **options: Any) -> Any:
+    if not _is_usual(input, weight, options):
+        return NotImplemented
+    ids = flat_ids(input)
     if _keeps_torchs_gradient(weight, options):
-        return F.embedding(input, weight, **options)
-    result = F.embedding(input, weight.detach(), **options).detach()
-    return _Listed.apply(result, weight, partial(_rows, ids, len(weight), options["padding_idx"]))  # type: ignore[no-any-return, no-untyped-call]
+        return F.embedding(input, weight, **options) if table.refresh(ids) else NotImplemented
+    if options["max_norm"] is not None:
+        if not table.refresh(ids):
+            return NotImplemented
+        torch.embedding_renorm_(weight.detach(), ids, options["max_norm"], options["norm_type"])
+    return look_up(table, weight, ids, input.shape, options["padding_idx"])
 
 
-def _bags(
-    ids: Tensor,
-    lengths: Tensor,
-    factors: Tensor | None,
-    height: int,
-    mode: str,
-    padding_idx: int | None,
-    grad: Tensor,
-) -> Sparse:
-    sources = torch.repeat_interleave(lengths)
-    kept = _unpadded(ids := ids[: len(sources)], height, padding_idx)
-    if factors is not None:
-        factors = namespace.convert(factors[: len(sources)][kept], namespace.widest(grad), grad)
-    sources = sources[kept]
-    if mode == "mean":
-        sizes = lengths if padding_idx is None else torch.bincount(sources, minlength=len(grad))
-        grad = grad / sizes.clamp(min=1)[:, None]
-    return Sparse(ids[kept], grad, (height,), sources, factors)
+@functools.lru_cache(maxsize=16)
+def _equal_bags(bags: int, size: int) -> Tensor:
+    """Return the bag of each id, for bags of one size. The result is on the CPU."""
+    with torch.inference_mode(False):
+        return torch.arange(bags, device="cpu").repeat_interleave(size)
+
+
+def _bag_of_each_id(input: Tensor, options: _Options) -> tuple[Tensor, int] | None:
+    """Return the bag that each id is in, and the number of bags, or ``None`` for bad arguments."""
+    offsets, count = options["offsets"], input.numel()
+    if input.ndim == 2 and offsets is None and count:
+        if input.is_cpu:
+            return _equal_bags(*input.shape), len(input)
+        return torch.arange(count, device=input.device) // input.shape[1], len(input)
+    if input.ndim != 1 or not are_ids(offsets, input) or offsets.ndim != 1 or not len(offsets):
+        return None
+    end = None if options["include_last_offset"] else offsets.new_full((1,), count)
+    lengths = torch.diff(offsets, append=end).long()
+    if not len(lengths) or offsets[0] != 0 or offsets[-1] > count or lengths.min() < 0:
+        return None
+    return torch.repeat_interleave(lengths), len(lengths)
 
 
 def _pooled(ids: Tensor, input: Tensor, weight: Tensor, options: _Options) -> Tensor:
@@ -101,7 +172,7 @@ def _pooled(ids: Tensor, input: Tensor, weight: Tensor, options: _Options) -> Te
     and the table may be stepped before then.
     """
     factors, padding = options["per_sample_weights"], options["padding_idx"]
-    if factors is None or not factors.requires_grad or factors.shape != input.shape:
+    if factors is None or not factors.requires_grad:
         return F.embedding_bag(input, weight, **options)
     rows = F.embedding(ids, weight, padding, options["max_norm"], options["norm_type"])
     factors = factors if padding is None else factors * (input != padding % len(weight))
@@ -110,23 +181,43 @@ def _pooled(ids: Tensor, input: Tensor, weight: Tensor, options: _Options) -> Te
     return F.embedding_bag(places, rows, **options | plain)
 
 
-def embedding_bag(ids: Tensor, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    """Run ``F.embedding_bag``. The gradient stores one row per bag, which the bag's ids share."""
-    mode, offsets, factors = options["mode"], options["offsets"], options["per_sample_weights"]
-    if mode == "max" or _keeps_torchs_gradient(weight, options):
-        return F.embedding_bag(input, weight, **options)
-    result = _pooled(ids, input, weight.detach(), options)
-    if input.ndim == 2:
-        lengths = ids.new_full((len(input),), input.shape[1])
-    else:
-        end = None if options["include_last_offset"] else offsets.new_full((1,), len(ids))
-        lengths = torch.diff(offsets, append=end).long()
-    factors = None if factors is None else factors.reshape(-1).clone()
-    rows = partial(_bags, ids, lengths, factors, len(weight), mode, options["padding_idx"])
-    return _Listed.apply(result, weight, rows)  # type: ignore[no-any-return, no-untyped-call]
+def _bags(ids: Tensor, sources: Tensor, bags: int, weight: Tensor, options: _Options) -> Sparse:
+    """Describe which ids each bag pools, and with what factors. The result has no values."""
+    factors, kept = options["per_sample_weights"], slice(len(sources))
+    if len(sources) < len(ids):  # The last offset has left some out.
+        ids = ids[kept]
+    if (unpadded := _unpadded(ids, len(weight), options["padding_idx"])) is not None:
+        ids, sources, kept = ids[unpadded], sources[unpadded], unpadded  # type: ignore[assignment]
+    if factors is not None:
+        factors = factors.reshape(-1)[kept].to(getattr(torch, namespace.widest(ids)), copy=True)
+    elif options["mode"] == "mean":
+        sizes = torch.bincount(sources, minlength=bags)
+        factors = (1 / namespace.convert(sizes, namespace.widest(ids), ids))[sources]
+    return Sparse(ids, None, (len(weight),), sources, factors)
 
 
-LOOKUPS: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
-    F.embedding: embedding,
-    F.embedding_bag: embedding_bag,
-}
+def embedding_bag(table: RowSource, input: Tensor, weight: Tensor, **options: Any) -> Any:
+    """Pool rows. The gradient stores one row for each bag, which the bag's ids share."""
+    if not _is_usual(input, weight, options):
+        return NotImplemented
+    ids, mode, factors = flat_ids(input), options["mode"], options["per_sample_weights"]
+    is_linear = mode in ("sum", "mean")
+    if factors is not None:
+        form = mode, factors.shape, factors.dtype, factors.device
+        is_linear = form == ("sum", input.shape, weight.dtype, weight.device)
+    found = _bag_of_each_id(input, options) if is_linear else None
+    if found is None or _keeps_torchs_gradient(weight, options):
+        return F.embedding_bag(input, weight, **options) if table.refresh(ids) else NotImplemented
+    rows = _bags(ids, *found, weight, options)
+    result = weight.new_empty((found[1], weight.shape[1]))
+    needs_torch = options["max_norm"] is not None or (factors is not None and factors.requires_grad)
+    of_factors = None
+    if needs_torch or not table.read(rows._replace(values=result)):
+        if not table.refresh(ids):
+            return NotImplemented
+        result = _pooled(ids, input, weight.detach(), options)
+        if result.requires_grad and _needs_gradient(weight):
+            result, of_factors = torch.zeros_like(result), result
+    if _needs_gradient(weight):
+        result = _connect(weight, [result], rows)
+    return result if of_factors is None else result + of_factors

@@ -1,10 +1,10 @@
-"""A deferred table's weight and state, which catch up before anything reads or writes them."""
+"""A deferred table's weight, which catches up before anything reads or writes it."""
 
 from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, SupportsIndex
 
@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from stepwell.jobs.arrays import Sparse
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral
+from stepwell.lifecycle.pace import Mode
 from stepwell.lifecycle.tables import DeferredTable
 from stepwell.torch import compat
-from stepwell.torch.encoded import EncodedState
 from stepwell.torch.interop import callers
+from stepwell.torch.tables.gradient import TableGradient
+from stepwell.torch.tables.indexing import ROW_FUNCTIONS
 from stepwell.torch.tables.layers import install_hooks, remove_hooks
-from stepwell.torch.tables.lookups import LOOKUPS
-from stepwell.types import Array
 
 # Tensor attributes and methods that reveal nothing about the values, and so need no catch-up. BLIND
 # holds them in the form in which `__torch_function__` receives them.
@@ -43,8 +44,10 @@ BLIND = {
     ),
     *(getattr(Tensor, name) for name in _METHODS),
 }
-_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
-# Set on a deferred weight when its optimizer is freed, so that the next optimizer can tell.
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_GRAD: Any = Tensor.grad
+# The attribute that tells a later optimizer to go on deferring a weight. It holds the weight's
+# `id`, so that an unpickled copy is not deferred, then the table's name, and the value of `always`.
 WAS_DEFERRED = "stepwell_was_deferred"
 
 
@@ -56,31 +59,49 @@ class Table(DeferredTable):
         check_read: An optional callback that runs before each read of the weight, and may raise.
     """
 
-    def __init__(self, weight: Tensor, deferral: Deferral, access: Access) -> None:
-        super().__init__(weight, deferral, access)
+    unwatched = compat.without_subclasses
+
+    def __init__(self, weight: Tensor, deferral: Deferral, access: Access, *, always: bool) -> None:
+        super().__init__(weight, deferral, access, always=always)
         self.layers = weakref.WeakSet[Module]()
         self.check_read: Callable[[Tensor], None] | None = None
         self._uses = 0  # The number of reads in progress. The weight is not released during one.
         self._orphaned = self._was_looked_up = False
 
-    def attach(self) -> None:
-        """Start intercepting the weight's reads, by making it a ``DeferredParameter``.
+    def follow_pace(self) -> None:
+        super().follow_pace()
+        if self.pace.mode is Mode.PLAIN:
+            self.detach()
+        elif not table_of(self.array):
+            self.attach()
 
-        If the weight was deferred before, as by another optimizer, its rows are first caught up
-        under that deferral, which this one then replaces.
-        """
+    def take_over(self) -> None:
+        """Become the weight's only table. If another optimizer has one, that catches up first."""
+        if earlier := table_of(self.array):
+            earlier.catch_up(cause="a new optimizer")
+            earlier.detach()
+        setattr(self.array, WAS_DEFERRED, (id(self.array), self.report.name, self.pace.always))
+
+    def attach(self) -> None:
+        """Start intercepting the weight's reads, by making it a ``DeferredParameter``."""
         weight: Any = self.array
-        if earlier := table_of(weight):
-            earlier.catch_up()
+        if (
+            type(grad := weight.grad) is Tensor
+            and grad.layout is torch.strided
+            and not grad.grad_fn
+        ):
+            # A loop that zeroes its gradients in place would otherwise keep this one dense.
+            weight.grad = TableGradient.holding(grad.detach())
         compat.watch_data_assignments(_catch_up_weight)
         weight.table, weight.__class__ = self, DeferredParameter
-        vars(weight).pop(WAS_DEFERRED, None)
 
     def detach(self) -> None:
         """Make the weight a plain parameter again. All its rows must already be caught up."""
         if table_of(weight := self.array) is self:
             weight.__class__ = Parameter
             del weight.table
+            if isinstance(weight.grad, TableGradient):
+                weight.grad = weight.grad.dense()
 
     @contextmanager
     def posing_as_plain(self) -> Iterator[None]:
@@ -102,31 +123,47 @@ class Table(DeferredTable):
         self.layers.add(layer)
         install_hooks(layer, _catch_up_layer)
 
-    def note_lookup(self) -> None:
-        """At the weight's first lookup, find the module that holds it on the call stack.
+    def before_read(self, *, of_rows: bool) -> None:
+        """Check that the weight may be read now, and count a read of only some rows.
 
-        That module then catches the weight up when it is put in eval mode or scripted. This is
-        needed only if ``defer`` was given the weight and not its module.
+        At the first such read, find the module that holds the weight on the call stack. That module
+        then catches the weight up when it is put in eval mode or scripted. This is needed only if
+        ``defer`` was given the weight and not its module.
         """
-        if not (self._was_looked_up or self.layers):
-            layer = callers.calling_layer(self.array)
-            if layer is not None:
-                self.add_layer(layer)
-        self._was_looked_up = True
-
-    def before_read(self, ids: Tensor | None = None) -> None:
-        """Catch up the rows ``ids`` (by default, all rows) before a torch function reads them."""
-        self.deferral.refuse_capture(self.array)
+        if not self.array.is_cpu:
+            self.deferral.refuse_capture(self.array)
         if self.check_read:
             self.check_read(self.array)
-        self.catch_up(ids)
+        self.pace.lookups += of_rows and torch.is_grad_enabled()
+        if of_rows and not self._was_looked_up:
+            self._was_looked_up = True
+            if not self.layers and (layer := callers.calling_layer(self.array)) is not None:
+                self.add_layer(layer)
 
-    def catch_up(self, ids: Tensor | None = None) -> None:
+    def read(self, rows: Sparse) -> bool:
+        with self.access.lock:
+            self._uses += 1
+            try:
+                is_done = self.deferral.read(self.array, rows)
+            finally:
+                self._uses -= 1
+        if self._orphaned:
+            self.release()
+        return is_done
+
+    def refresh(self, ids: Tensor) -> bool:
+        try:
+            self.catch_up(ids)
+        except IndexError:
+            return False
+        return True
+
+    def catch_up(self, ids: Tensor | None = None, *, cause: str = "a read of all rows") -> None:
         if self.deferral.behind:
             with self.access.lock, compat.outside_tracers():
                 self._uses += 1
                 try:
-                    super().catch_up(ids)
+                    super().catch_up(ids, cause=cause)
                 finally:
                     self._uses -= 1
                     if ids is None:
@@ -152,8 +189,6 @@ class Table(DeferredTable):
         with self.access.lock:
             self._orphaned = False
             self.catch_up()
-            if table_of(self.array) is self:
-                setattr(self.array, WAS_DEFERRED, True)
             self.detach()
             for layer in list(self.layers):
                 if not any(map(table_of, layer.parameters(recurse=False))):
@@ -162,25 +197,37 @@ class Table(DeferredTable):
 
 def table_of(value: object) -> Table | None:
     """Return the ``Table`` intercepting reads of ``value``, or ``None`` if it is not deferred."""
-    return vars(value).get("table") if type(value) is DeferredParameter else None
+    return vars(value).get("table") if type(value) in _WATCHED else None
 
 
-def _catch_up_weight(weight: Tensor) -> None:
+def _catch_up_weight(
+    weight: Tensor, cause: str = "an assignment to another tensor's .data"
+) -> None:
     if table := table_of(weight):
-        table.catch_up()
+        table.catch_up(cause=cause)
+    if type(weight) is _Data:
+        weight.become_plain()
 
 
 def _catch_up_layer(layer: Module) -> None:
     for weight in layer.parameters(recurse=False):
-        _catch_up_weight(weight)
+        _catch_up_weight(weight, "its layer's eval() or scripting")
 
 
-def _deferred_in(value: object) -> Iterator[DeferredParameter]:
-    if type(value) is DeferredParameter:
-        yield value
-    elif isinstance(value, list | tuple):
+def _deferred_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, list | tuple):
         for member in value:
             yield from _deferred_in(member)
+    elif type(value) in _WATCHED:
+        yield value  # type: ignore[misc]
+
+
+def _name_of(func: Any) -> str:
+    """Name a torch function, a method or an attribute's getter, for ``explain``."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return f".{func.__self__.__name__}"
+    return "indexing" if name in ("__getitem__", "__setitem__") else f"{name or func}()"
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -189,21 +236,18 @@ def _run(func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, obj
     with compat.without_subclasses():
         if func in BLIND:  # Under torch.compile, these come here too.
             return func(*args, **kwargs)
-        if func in LOOKUPS and _needs_only_rows(args[1], args[0], kwargs.values()):
-            # Copy the ids, since the training loop may reuse their buffer before the step.
-            ids = args[0].to(torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1)
-            if _catch_up_rows(args[1], ids):
-                with compat.without_dispatch():
-                    return LOOKUPS[func](ids, *args, **kwargs)
-        elif func in _INDEXING and _needs_only_rows(args[0], args[1], args[2:]):
-            # Catch up only the indexed rows, so that resetting a few rows stays cheap.
-            ids = args[1].to(torch.int64).reshape(-1)
-            if _catch_up_rows(args[0], torch.where(ids < 0, ids + len(args[0]), ids)):
-                with compat.without_dispatch():
-                    return func(*args, **kwargs)
-        tables = list(filter(None, map(table_of, _deferred_in([*args, *kwargs.values()]))))
+        position, on_rows = ROW_FUNCTIONS.get(func, (0, None))
+        if on_rows and (table := _only_table(args, kwargs, position)):
+            table.before_read(of_rows=True)
+            with compat.without_dispatch():
+                if (result := on_rows(table, *args, **kwargs)) is not NotImplemented:
+                    return result
+        weights = list(_deferred_in([*args, *kwargs.values()]))
+        tables = list(filter(None, map(table_of, weights)))
         for table in tables:
-            table.before_read()
+            table.before_read(of_rows=False)
+        for weight in weights:
+            _catch_up_weight(weight, _name_of(func))
         if not compat.is_observed():
             return func(*args, **kwargs)
         with ExitStack() as stack:
@@ -212,27 +256,15 @@ def _run(func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, obj
             return func(*args, **kwargs)
 
 
-def _catch_up_rows(weight: Tensor, ids: Tensor) -> bool:
-    """Catch up rows ``ids``. Return False if one is out of range, so torch can raise its error."""
-    if table := table_of(weight):
-        table.note_lookup()
-        try:
-            table.before_read(ids)
-        except IndexError:
-            return False
-    return True
-
-
-def _needs_only_rows(weight: object, ids: object, others: Iterable[object]) -> bool:
-    """Tell whether a lookup or indexing op is simple enough to catch up only the rows ``ids``."""
-    if type(weight) is not DeferredParameter or type(ids) is not Tensor or ids.is_nested:
-        return False
-    if compat.is_wrapped(ids) or compat.is_observed() or compat.in_transform():
-        return False
-    if any(isinstance(x, Tensor) and type(x) not in (Tensor, Parameter) for x in others):
-        return False
-    usual = weight.ndim == 2 and weight.is_contiguous() and 0 not in weight.shape
-    return usual and ids.dtype in (torch.int32, torch.int64) and ids.device == weight.device
+def _only_table(args: Sequence[Any], kwargs: dict[str, object], position: int) -> Table | None:
+    """Return the table of the argument at ``position``, if nothing else about a call is special."""
+    table = table_of(weight := args[position]) if len(args) > position else None
+    if table is None or compat.is_observed() or compat.in_transform():
+        return None
+    for i, value in enumerate((*args, *kwargs.values())):
+        if isinstance(value, Tensor) and i != position and type(value) not in (Tensor, Parameter):
+            return None
+    return table if weight.ndim and weight.numel() and weight.is_contiguous() else None
 
 
 def _dispatch(func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
@@ -243,7 +275,7 @@ def _dispatch(func: Callable[..., Any], types: object, args: Any = (), kwargs: A
         if not any(map(compat.has_python_dispatch, weights)):
             return NotImplemented  # Another argument's class has brought the op here.
         for weight in weights:
-            _catch_up_weight(weight)
+            _catch_up_weight(weight, str(func))
             compat.set_python_dispatch(weight, False)
         return func(*args, **kwargs)
 
@@ -259,8 +291,8 @@ class _Dispatch:
         return Tensor.__torch_dispatch__ if weight is None else _dispatch
 
 
-class DeferredParameter(Parameter):
-    """The class that ``defer`` gives a weight. Its copies and pickles are plain parameters.
+class _Watched(Tensor):
+    """A tensor with a deferred table's memory, which catches up the rows that an op needs.
 
     ``__torch_function__`` sees the calls from Python, and so can tell a lookup from other reads.
     ``__torch_dispatch__`` sees calls that bypass it, as from TorchScript and ``torch.func``. It is
@@ -268,22 +300,67 @@ class DeferredParameter(Parameter):
     """
 
     table: Table
-    has_plain_storage = True  # Kernels may use its memory: data_ptr() catches it up first.
 
     @classmethod
     def __torch_function__(
         cls,
         func: Callable[..., object],
         types: object,
-        args: Sequence[object] = (),
+        args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        if torch.compiler.is_compiling() or func not in BLIND:
+        if torch.compiler.is_compiling():
             return _run(func, args, kwargs or {})
-        with compat.without_subclasses():
-            return func(*args, **kwargs or {})
+        if func in BLIND:
+            with compat.without_subclasses():
+                return func(*args, **kwargs or {})
+        # C++ code could read stale rows through `.data`, so it must not be able to get hold of it.
+        if func == _GET_DATA and callers.only_indexes_attribute("data"):
+            table = table_of(args[0])
+            if table and table.deferral.behind and not compat.is_observed():
+                return _Data.of(args[0], table)
+        return _run(func, args, kwargs or {})
 
     __torch_dispatch__ = _Dispatch()  # type: ignore[assignment]
+
+
+class _Data(_Watched):
+    """``weight.data`` within an expression such as ``weight.data[ids] = 0``, with rows behind."""
+
+    @classmethod
+    def of(cls, weight: Tensor, table: Table) -> Tensor:
+        data: Any = unwatched(weight)
+        data.table, data.__class__ = table, cls
+        compat.set_python_dispatch(data, True)
+        return data  # type: ignore[no-any-return]
+
+    def become_plain(self) -> None:
+        """Stop watching this tensor. Like any alias, it then makes steps dense while it lives."""
+        compat.set_python_dispatch(self, False)
+        self.__class__ = Tensor  # type: ignore[assignment]
+        del self.table
+
+
+class DeferredParameter(_Watched, Parameter):
+    """The class that ``defer`` gives a weight. Its copies and pickles are plain parameters."""
+
+    has_plain_storage = True  # Kernels may use its memory: data_ptr() catches it up first.
+
+    # Each step and zero_grad() use this. The way through __torch_function__ takes four times as
+    # long.
+    @property
+    def grad(self) -> Tensor | None:
+        with compat.without_subclasses():
+            return _GRAD.__get__(self)  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        with compat.without_subclasses():
+            _GRAD.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def detach(self) -> Tensor:
         alias = Tensor.detach(self)
@@ -300,7 +377,9 @@ class DeferredParameter(Parameter):
 
     def _as_plain(self) -> Parameter:
         plain = Parameter(self.detach(), self.requires_grad)
-        vars(plain).update({key: value for key, value in vars(self).items() if key != "table"})
+        vars(plain).update(
+            {key: value for key, value in vars(self).items() if key not in ("table", WAS_DEFERRED)}
+        )
         return plain
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
@@ -313,49 +392,12 @@ class DeferredParameter(Parameter):
         return repr(self._as_plain())
 
 
-def _catching_up(name: str) -> Callable[..., Any]:
-    def method(self: DeferredState, *args: object, **kwargs: object) -> object:
-        self.table.catch_up()
-        return getattr(super(DeferredState, self), name)(*args, **kwargs)
-
-    return method
-
-
-class DeferredState(EncodedState):
-    """A deferred table's optimizer state, which catches up before its tensors are accessed.
-
-    Reading the keys, or looking up a scalar, does not catch up.
-    """
-
-    table: Table
-
-    def _current(self, value: object) -> object:
-        if getattr(value, "ndim", 0):
-            self.table.catch_up()
-        return value
-
-    def __getitem__(self, key: str) -> Array:
-        return self._current(super().__getitem__(key))
-
-    def get(self, key: str, default: object = None) -> Array:
-        return self._current(super().get(key, default))
-
-    # Overriding __iter__ makes dict(state) copy the values through __getitem__.
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    values, items, copy, pop, popitem = map(
-        _catching_up, ("values", "items", "copy", "pop", "popitem")
-    )
-    update, clear, setdefault = map(_catching_up, ("update", "clear", "setdefault"))
-    __setitem__, __delitem__, __repr__ = map(
-        _catching_up, ("__setitem__", "__delitem__", "__repr__")
-    )
+_WATCHED = (DeferredParameter, _Data)
 
 
 def unwatched(weight: Tensor) -> Tensor:
     """Return a weight's values without catching them up."""
-    if not isinstance(weight, DeferredParameter):
+    if not isinstance(weight, _Watched):
         return weight
     with compat.without_subclasses(), compat.without_dispatch():
         return weight.data

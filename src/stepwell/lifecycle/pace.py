@@ -1,0 +1,106 @@
+"""Chooses how a deferred table is stepped, from counts of how it is used.
+
+No clock is read, so a run repeats. Costs are in units of one element's share of a dense step on a
+CPU, about 0.3 ns. They only need to be right within a factor of two.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+_OVERHEAD = 100_000
+_GPU_FACTOR = 30  # How much faster a GPU takes a dense step, estimated from its memory's bandwidth.
+_DENSE_GRADIENT = 0.6  # For each element, making and zeroing a dense gradient.
+_LISTED = 3  # For each element of a listed row, reading it out of order and catching it up twice.
+_MOST_LOSS = 1.05  # A table stays watched even if that costs this much, since its use may change.
+# How many steps a choice lasts. Leaving `PLAIN` plans the whole step anew, so that is done rarely.
+_TRIAL, _LAGS, _SWEEPS, _REST = 4, 16, 64, 512
+
+
+class Mode(Enum):
+    """How a deferred table is stepped. All three give the dense optimizer's result.
+
+    Attributes:
+        LAG: A step updates the listed rows, and the others fall behind.
+        SWEEP: The gradient lists rows, but a step updates all of them.
+        PLAIN: The table is not watched at all, as if it had not been deferred.
+    """
+
+    LAG = auto()
+    SWEEP = auto()
+    PLAIN = auto()
+
+
+class Size(NamedTuple):
+    """A table's rows, the elements in each, and where it is."""
+
+    height: int
+    width: int
+    on_gpu: bool
+
+    @property
+    def elements(self) -> int:
+        return self.height * self.width
+
+    @property
+    def overhead(self) -> int:
+        """The cost of the table's extra work in Python, for one lookup or for one step."""
+        return _OVERHEAD * (_GPU_FACTOR if self.on_gpu else 1)
+
+
+class Pace:
+    """Counts the uses of one deferred table, and chooses its ``Mode`` every few steps.
+
+    Args:
+        always: True if the user has asked for ``LAG``, whatever it costs.
+
+    Attributes:
+        reason: Why the mode is not ``LAG``.
+        steps_left: The steps until :meth:`choose` is due.
+        lookups: Since the last choice, the reads of some rows.
+        entries: Since then, the rows that gradients have listed, with repeats.
+        dense_gradients: Since then, the steps whose gradient was dense.
+        catch_ups: Since then, the times that other code made every row catch up.
+    """
+
+    def __init__(self, *, always: bool) -> None:
+        self.always = always
+        self._start(Mode.LAG, _TRIAL)
+
+    def _start(self, mode: Mode, steps: int, reason: str = "") -> None:
+        self.mode, self.reason, self._steps = mode, reason, steps
+        self.steps_left = steps
+        self.lookups = self.entries = self.dense_gradients = self.catch_ups = 0
+
+    def restart(self, size: Size) -> None:
+        """Forget all counts, and choose the mode of a table of which only the size is known."""
+        if not self.always and (1 + _DENSE_GRADIENT) * size.elements < 2 * size.overhead:
+            self._start(Mode.PLAIN, _REST, "it is so small that a dense step is faster")
+        else:
+            self._start(Mode.LAG, _TRIAL)
+
+    def choose(self, size: Size) -> None:
+        """Choose the mode of the next steps, from the counts since the last choice."""
+        if self.always or self.mode is Mode.PLAIN:
+            self.restart(size)
+            return
+        dense_step = (1 + _DENSE_GRADIENT) * size.elements
+        dense = self.dense_gradients * dense_step
+        sweeping = (self._steps - self.dense_gradients) * size.elements
+        listed = _LISTED * self.entries * size.width
+        caught_up = self.catch_ups * (size.elements + 2 * size.overhead)
+        if dense > max(listed, caught_up):
+            reason = "most of its gradients were dense"
+        elif caught_up > listed:
+            reason = "the whole table was read at most steps"
+        else:
+            reason = "its batches list too many rows for its size"
+        watched = (
+            (self._steps + self.lookups) * size.overhead + dense + min(sweeping, listed + caught_up)
+        )
+        # A CUDA graph that was captured while a table was not watched would later read stale rows.
+        if watched > _MOST_LOSS * self._steps * dense_step and not size.on_gpu:
+            self._start(Mode.PLAIN, _REST, reason)
+        elif sweeping < listed + caught_up:
+            self._start(Mode.SWEEP, _SWEEPS, reason)
+        else:
+            self._start(Mode.LAG, _LAGS)

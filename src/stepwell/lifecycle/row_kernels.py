@@ -1,0 +1,142 @@
+"""Runs the kernels that a deferred table needs between steps: catch-ups and lookups."""
+
+from array import array
+from dataclasses import replace
+
+from stepwell.engine.engine import Engine
+from stepwell.engine.owner import ReadOnlyOwner
+from stepwell.engine.phases import Step
+from stepwell.formats.dtypes import compute_type
+from stepwell.jobs import namespace
+from stepwell.jobs.arrays import Framework, Sparse, computing
+from stepwell.jobs.batch import Lookup
+from stepwell.jobs.job import describe
+from stepwell.jobs.placement import Placement
+from stepwell.plan.deferred.plans import HISTORY, LENGTH, REACHED, deferred, plain_lookup
+from stepwell.plan.options import GUARDS, BackendName
+from stepwell.plan.settings import Setting
+from stepwell.plan.storage import SCALAR, specs_of
+from stepwell.plan.trace import Plan
+from stepwell.types import Array, State
+
+# Added to a table's position, so that catching up does not repeat a step's rounding noise.
+_NOISE_OFFSET = 1 << 24
+
+
+class TableOwner(ReadOnlyOwner):
+    """The engine's ``Owner`` during a catch-up or a lookup, which create no new state."""
+
+    def __init__(self, label: str, position: int) -> None:
+        super().__init__([label])
+        self._position = position
+
+    def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
+        return Placement(self._position + _NOISE_OFFSET, shape)
+
+
+class RowKernels:
+    """The plans of one table under one setting, and the history of steps that they share.
+
+    Args:
+        dense: The setting of the table's dense step.
+
+    Attributes:
+        step: The setting of a step that leaves rows behind. ``None`` for a rule under which a zero
+            gradient changes nothing, since no row then misses anything.
+        plan: How the rows catch up, if they need to.
+        arrays: The history, its length and the line that each row has reached, by state key. It is
+            empty until :meth:`start_history`.
+    """
+
+    def __init__(
+        self,
+        framework: Framework,
+        backend: BackendName | None,
+        owner: TableOwner,
+        weight: Array,
+        dense: Setting,
+    ) -> None:
+        self._framework, self._owner, self._dense = framework, owner, dense
+        self._described = describe(framework, weight, owner.label(0))
+        self._address = framework.device(weight).address
+        self._for_some, self._for_all, self._for_lookups = (
+            Engine(framework, backend, counted=False, allow_overlap=True) for _ in range(3)
+        )
+        self.arrays: State = {}
+        self.step = self.plan = None
+        # By whether rows are behind: the setting of a lookup, and the lookup that was last bound.
+        self._lookup_settings = {False: self._between_steps(plain_lookup(dense.plan))}
+        self._lookups: dict[bool, tuple[object, Lookup | None]] = {}
+        if not dense.plan.program.ignores_zeros:
+            plans = deferred(dense.plan)
+            self.step, self.plan = replace(dense, plan=plans.step), plans.step.program.catch_up
+            self._some_rows, self._all_rows = map(self._between_steps, plans[1:3])
+            # A lookup stores nothing, so the step would have to repeat a replay.
+            if self.plan and self.plan.takes_constant_time:
+                self._lookup_settings[True] = self._between_steps(plans.lookup)
+
+    def _between_steps(self, plan: Plan) -> Setting:
+        """Return the setting of a plan that has no hyperparameter, and no gradient to clip."""
+        values = self._dense.values | dict.fromkeys(GUARDS)
+        return replace(
+            self._dense, plan=plan, lazy=True, numbers=array("d"), on_device={}, values=values
+        )
+
+    def start_history(self, weight: Array, count: Array) -> None:
+        """Prepare the empty history for the step after the table's step number ``count``."""
+        assert self.step is not None
+        framework, described = self._framework, self._described
+        if not self.arrays:
+            specs = specs_of(self.step.plan, len(described.shape))
+            types = {HISTORY: "float64", LENGTH: "float64", REACHED: compute_type(described.dtype)}
+            self._count = framework.allocate(weight, SCALAR, "float64", 0)
+            with computing(framework, weight, described):
+                self._no_row = framework.zeros(weight[:1])
+            self.arrays = {k: framework.allocate(weight, specs[k], x, 0) for k, x in types.items()}
+        # With the real count, a resumed run draws the same rounding noise as an unbroken one.
+        with computing(framework, weight, described):
+            self._count[...] = count
+
+    def catch_up(self, weight: Array, state: State, ids: Array | None) -> None:
+        """Catch up the rows ``ids``, or for ``None`` all rows, which also empties the history."""
+        # No gradient is read, so the weight stands in for a dense one.
+        engine, setting, gradient = self._for_all, self._all_rows, weight
+        if ids is not None:
+            with computing(self._framework, weight, self._described):
+                sources = self._framework.zeros(ids)
+            gradient = Sparse(ids, self._no_row, tuple(weight.shape[:1]), sources)
+            engine, setting = self._for_some, self._some_rows
+        state = {**state, **self.arrays, "step": self._count}
+        engine.step(self._owner, Step([weight], [gradient], [state], [setting]))
+        engine.expect_replanning()
+
+    def catch_up_part(self, weight: Array, state: State, part: int, parts: int) -> None:
+        """Catch up one of several equal ranges of rows."""
+        first, last = (len(weight) * i // parts for i in (part, part + 1))
+        with computing(self._framework, weight, self._described):
+            ids = namespace.arange(last - first, weight) + first
+        self.catch_up(weight, state, ids)
+
+    def read(self, weight: Array, state: State | None, rows: Sparse) -> bool:
+        """Do a lookup as ``Lookup.read`` describes, or return False if no kernel can do this one.
+
+        ``state`` is the table's state if rows are behind, and otherwise ``None``.
+        """
+        behind = state is not None
+        if (setting := self._lookup_settings.get(behind)) is None:
+            return False
+        # The kernel has only addresses, so it is bound again if an array has changed.
+        key = (
+            self._framework.layouts([weight]),
+            [*map(self._address, state.values() if state else ())],
+        )
+        known, lookup = self._lookups.get(behind, (None, None))
+        if key != known:
+            no_rows = Sparse(rows.ids[:0], self._framework.zeros(weight[:0]), rows.leading)
+            arrays = {} if state is None else {**state, **self.arrays}
+            step = Step([weight], [no_rows], [arrays], [setting])
+            self._lookups[behind] = (
+                key,
+                (lookup := self._for_lookups.bind_lookup(self._owner, step)),
+            )
+        return lookup is not None and lookup.read(rows)

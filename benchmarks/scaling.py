@@ -12,7 +12,7 @@ import torch
 
 import stepwell.torch
 from benchmarks.cases import rotating
-from benchmarks.iterations import STEPS, deferred_run
+from benchmarks.iterations import STEPS, Side
 from benchmarks.timing import Step, medians, seconds_of
 from benchmarks.workloads import BATCHES, TABLES, Table
 
@@ -49,7 +49,7 @@ def report(base: Table) -> None:
 
 def report_deferred(base: Table) -> None:
     for table in (base, dataclasses.replace(base, height=10 * base.height)):
-        step, catch_up = deferred_run(stepwell.torch.AdamW, table, STEPS)
+        step, catch_up = Side().start(table, STEPS)
         each = sum(seconds_of(step) for _ in range(STEPS)) / STEPS
         print(f"| {table.height:,} | {1e3 * each:.2f} ms | {seconds_of(catch_up):.2f} s |")
         del step, catch_up

@@ -57,6 +57,7 @@ class Table:
     width: int
     batch: int
     zipf: bool = True
+    count: int = 1  # How many such tables a whole iteration has.
 
     def ids(self, batches: int = BATCHES) -> list[torch.Tensor]:
         """Draw the batches: Zipf(1.05) over shuffled rows, or uniform."""
@@ -88,6 +89,9 @@ TABLES = {
 }
 LOOKUPS = {
     "table-few": Table(2_000_000, 64, 4_096),
+    "tables": Table(60_000, 16, 1_024, count=26),
+    "tables-20": Table(60_000, 20, 1_024, count=26),
+    "tables-small": Table(1_000, 16, 1_024, count=26),
     "bags": Table(2_000_000, 64, 4_096 * 20),
     "bags-72": Table(2_000_000, 72, 4_096 * 20),
 }

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from functools import partial
 
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.loops import Arrays
+from stepwell.backends.cpu.loops import CACHE_LINE, Arrays
 from stepwell.backends.kernels.history import History
-from stepwell.backends.llvm.ir import Val, Variable
+from stepwell.backends.llvm.ir import WORD, Val, Variable
 from stepwell.graph.nodes import PARAM
 from stepwell.plan.cuts import Stores
 from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Decay, Life
@@ -33,6 +33,14 @@ def _scaled(value: Val, factor: Val, change: Val | None = None) -> Val:
 def _history(arrays: Arrays, plan: CatchUp) -> History[Val]:
     address = arrays.addresses[len(arrays.layout.operands) - 1]
     return History(arrays.generator, plan, address, arrays.layout.compute)
+
+
+def prefetch_history(arrays: Arrays, plan: CatchUp, row: Val) -> None:
+    """Prefetch what a row's catch-up reads from the line of the history that it has reached."""
+    line = arrays.load(plan.reached, arrays.row(row)[plan.reached], 1).lane(0).cast("fptosi", "i64")
+    start = arrays.addresses[len(arrays.layout.operands) - 1] + line * (plan.width * WORD)
+    for offset in sorted({column * WORD & -CACHE_LINE for column in plan.columns_at_start()}):
+        (start + offset).prefetch()
 
 
 def extend_series(arrays: Arrays, plan: CatchUp, end: Val) -> None:

@@ -106,8 +106,11 @@ class _PassWriter:
             with function.loop(start, end) as row:
                 self._write_row(arrays.row(row))
         elif walk == "listed" or measuring:  # Unlisted rows add nothing to the gradient's norm.
-            kind = Lookups if self.program.is_lookup else Entries
-            entries = kind(arrays, scratch, read=GRAD in self.program.loads(self.one))
+            if self.program.is_lookup:
+                entries: Entries = Lookups(arrays, scratch, self.catch_up)
+            else:
+                read = GRAD in self.program.loads(self.one)
+                entries = Entries(arrays, scratch, read=read, catch_up=self.catch_up)
             with entries.each_listed_row(start, end, self._touched()) as bases:
                 self._write_row(bases)
         else:

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stepwell.backends.cpu import storage
+from stepwell.backends.cpu.catch_up import prefetch_history
 from stepwell.backends.cpu.loops import CACHE_LINE, Arrays
 from stepwell.backends.cpu.table import JobWord
 from stepwell.backends.llvm.ir import Val, Variable, vector
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD
+from stepwell.plan.deferred.catch_up import CatchUp
 
 TILE = 2048  # Elements at a time when sweeping a table. Their gradient fits in the L1 cache.
 _PREFETCH_BYTES = 512  # The most to prefetch of each row. The hardware continues by itself.
 # How far ahead to prefetch: this many bytes of gradient, within these bounds on the entries.
-_AHEAD_BYTES, _LEAST_AHEAD, _MOST_AHEAD = 2048, 8, 64
+_AHEAD_BYTES, _LEAST_AHEAD, _MOST_AHEAD = 8192, 8, 32
 
 
 class Entries:
@@ -23,10 +25,13 @@ class Entries:
     Args:
         scratch: The address of this thread's room for summed gradient rows.
         read: False if the pass needs only the row numbers, and not the gradient's values.
+        catch_up: For a deferred table, how its rows catch up.
     """
 
-    def __init__(self, arrays: Arrays, scratch: Val, *, read: bool = True) -> None:
-        self._read = read
+    def __init__(
+        self, arrays: Arrays, scratch: Val, *, read: bool = True, catch_up: CatchUp | None = None
+    ) -> None:
+        self._read, self._catch_up = read, catch_up
         self._arrays, self._function, self._scratch = arrays, arrays.function, scratch
         job = arrays.job
         self._keys, self._count, self._shift = (
@@ -94,8 +99,23 @@ class Entries:
                 (address + line).prefetch()
 
     def _prefetch_entry(self, entry: Val, touched: Sequence[tuple[int, Level]]) -> None:
-        """Prefetch the gradient of a later entry, and its row in each ``touched`` array."""
-        ahead = (entry + self._ahead).at_most(self._count - 1)
+        """Prefetch what a later entry needs."""
+        self._prefetch_rows((entry + self._ahead).at_most(self._count - 1), touched)
+        if self._catch_up:  # By now, the line that this row has reached is in the cache.
+            nearer = (entry + self._ahead // 3).at_most(self._count - 1)
+            prefetch_history(self._arrays, self._catch_up, self._safe_row(nearer))
+
+    def _safe_row(self, entry: Val) -> Val:
+        """Return an entry's row number, or one of the table's if it may be out of range."""
+        return self._row(entry)
+
+    def _prefetch_first(self, start: Val, touched: Sequence[tuple[int, Level]]) -> None:
+        """Prefetch a task's first entries, which no earlier entry will do."""
+        with self._function.loop(start, (start + self._ahead).at_most(self._count)) as entry:
+            self._prefetch_rows(entry, touched)
+
+    def _prefetch_rows(self, ahead: Val, touched: Sequence[tuple[int, Level]]) -> None:
+        """Prefetch the gradient of the entry ``ahead``, and its row in each ``touched`` array."""
         if self._read:
             self._prefetch(self._values(ahead), self._bytes)
         bases = self._arrays.row(self._row(ahead))
@@ -120,6 +140,7 @@ class Entries:
             only_while(entry.value < end)
             only_while(self._row(entry.value).eq(self._row(start - 1)))
             entry.value += 1
+        self._prefetch_first(entry.value, touched)
         with function.repeat() as more_rows:
             more_rows(entry.value < end)
             row = self._row(entry.value)
@@ -168,12 +189,17 @@ class Lookups(Entries):
     The entries are taken as listed. The table's rows are read, and the gradient's array is written.
     """
 
-    def __init__(self, arrays: Arrays, scratch: Val, *, read: bool = False) -> None:
-        super().__init__(arrays, scratch, read=read)
+    def __init__(self, arrays: Arrays, scratch: Val, catch_up: CatchUp | None) -> None:
+        super().__init__(arrays, scratch, read=False, catch_up=catch_up)
         self._ids, self._row_bytes = arrays.job[JobWord.IDS], arrays.width * self._bytes
+        self._height = arrays.job[JobWord.HEIGHT]
 
     def _row(self, entry: Val) -> Val:
         return self._ids[entry]
+
+    def _safe_row(self, entry: Val) -> Val:
+        row = self._row(entry)
+        return row.below(self._height).select(row, 0)
 
     def _first_in_bag(self, bag: Val) -> Val:
         return self._function.bisect(self._count, lambda entry: self._sources[entry] < bag)
@@ -191,9 +217,10 @@ class Lookups(Entries):
             size = (end - start) * self._row_bytes
             zero = function.constant("i32", 0)
             function.call("i64", "memset", result + start * self._row_bytes, zero, size)
+        self._prefetch_first(span[0].value, touched)
         with function.loop(span[0].value, span[1].value) as entry:
             row = self._row(entry)
-            with function.when(~row.below(arrays.job[JobWord.HEIGHT])):
+            with function.when(~row.below(self._height)):
                 arrays.job[JobWord.STRAYED] = 1
                 function.finish()
             self._prefetch_entry(entry, touched)

@@ -24,6 +24,7 @@ from stepwell.plan.cuts import Stores
 # What a factor of zero adds to the ``Decay.signs`` column. It exceeds the history's length, so
 # zeros and negative factors can be counted in the same sum.
 ZERO_FACTOR = 1 << 20
+_PER_CACHE_LINE = 8
 
 
 class Column(NamedTuple):
@@ -130,8 +131,21 @@ class CatchUp:
 
     @property
     def width(self) -> int:
-        """The numbers in a line of the history: the ``columns``, and then the series' sums."""
-        return max(len(self.columns) + len(self.series.sums if self.series else ()), 1)
+        """The numbers in a line of the history: the ``columns``, and then the series' sums.
+
+        It is rounded up to whole cache lines.
+        """
+        used = max(len(self.columns) + len(self.series.sums if self.series else ()), 1)
+        return -(-used // _PER_CACHE_LINE) * _PER_CACHE_LINE
+
+    def columns_at_start(self) -> list[int]:
+        """List the numbers that a row's short cut reads from the line that the row has reached."""
+        summed = [i for i, column in enumerate(self.columns) if column.summed]
+        if self.series is None:
+            return summed
+        nodes = self.series.nodes
+        used = (nodes[i] for i in ancestors(nodes, [self.series.change, self.series.trusted]))
+        return summed + [len(self.columns) + node.index for node in used if node.op == "number"]
 
     @property
     def takes_constant_time(self) -> bool:

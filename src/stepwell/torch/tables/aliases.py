@@ -16,7 +16,9 @@ def is_shared_memory(weight: Tensor) -> bool:
     torch also calls a tensor from ``torch.from_file`` shared. Like any file that a table was made
     from, that one lags behind until ``catch_up()``.
     """
-    return weight.is_cpu and weight.is_shared() and weight.untyped_storage().filename is None
+    return (
+        weight.is_cpu and (storage := weight.untyped_storage()).is_shared() and not storage.filename
+    )
 
 
 def unwatched_reader(weight: Tensor, state: State | None, *, behind: bool) -> str | None:

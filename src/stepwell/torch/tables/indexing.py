@@ -70,11 +70,10 @@ def _getitem(table: RowSource, weight: Tensor, index: Any) -> Any:
         return look_up(table, weight, _from_zero(ids, weight), ids.shape)
     rows = look_up(table, weight, _from_zero(ids, weight), (ids.numel(),))
     places = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
-    within: Any = (places, *rest)
-    return rows if rows is NotImplemented else rows[within]
+    return rows if rows is NotImplemented else rows[(places, *rest)]
 
 
-def _is_everything(index: object) -> bool:
+def _is_everything(index: Any) -> bool:
     return index is ... or (type(index) is slice and index == _EVERYTHING)
 
 
@@ -102,7 +101,7 @@ def _gather(table: RowSource, input: Tensor, dim: int, index: Tensor, **others: 
         return NotImplemented
     repeats = all(n == 1 or not s for n, s in zip(index.shape[1:], index.stride()[1:], strict=True))
     if repeats and index.shape[1:] == input.shape[1:]:  # As from expand(), so it names whole rows.
-        ids = flat_ids(index[(_EVERYTHING, *[0] * (index.ndim - 1))])
+        ids = flat_ids(index.as_strided(index.shape[:1], index.stride()[:1]))
         return look_up(table, input, ids, ids.shape)
     ids, places = torch.unique(index.long(), return_inverse=True)
     rows = look_up(table, input, ids, ids.shape)

@@ -45,6 +45,7 @@ BLIND = {
     *(getattr(Tensor, name) for name in _METHODS),
 }
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_ORDINARY = {Tensor, Parameter, type(None), bool, int, float, str}
 _GRAD: Any = Tensor.grad
 # The attribute that tells a later optimizer to go on deferring a weight. It holds the weight's
 # `id`, so that an unpickled copy is not deferred, then the table's name, and the value of `always`.
@@ -261,9 +262,9 @@ def _only_table(args: Sequence[Any], kwargs: dict[str, object], position: int) -
     table = table_of(weight := args[position]) if len(args) > position else None
     if table is None or compat.is_observed() or compat.in_transform():
         return None
-    for i, value in enumerate((*args, *kwargs.values())):
-        if isinstance(value, Tensor) and i != position and type(value) not in (Tensor, Parameter):
-            return None
+    others = *args[:position], *args[position + 1 :], *kwargs.values()
+    if any(issubclass(kind, Tensor) for kind in {*map(type, others)} - _ORDINARY):
+        return None
     return table if weight.ndim and weight.numel() and weight.is_contiguous() else None
 
 

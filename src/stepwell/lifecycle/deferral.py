@@ -18,7 +18,7 @@ from stepwell.plan.settings import Setting
 from stepwell.types import Array, State, StateView
 
 # The most steps that rows fall behind if they must replay them all, which takes time for each.
-REPLAYED_LENGTH = 256
+REPLAYED_LENGTH = 64
 
 
 def check_deferrable(setting: Setting, label: str, param: Array) -> None:

@@ -4,16 +4,22 @@ No clock is read, so a run repeats. Costs are in units of one element's share of
 CPU, about 0.3 ns. They only need to be right within a factor of two.
 """
 
+import math
 from enum import Enum, auto
 from typing import NamedTuple
 
-_OVERHEAD = 100_000
+_OVERHEAD = 300_000  # It is high, since the tables for which it matters are fast from the cache.
 _GPU_FACTOR = 30  # How much faster a GPU takes a dense step, estimated from its memory's bandwidth.
 _DENSE_GRADIENT = 0.6  # For each element, making and zeroing a dense gradient.
 _LISTED = 3  # For each element of a listed row, reading it out of order and catching it up twice.
+_REPLAY = 0.8  # For each element, replaying one step.
 _MOST_LOSS = 1.05  # A table stays watched even if that costs this much, since its use may change.
 # How many steps a choice lasts. Leaving `PLAIN` plans the whole step anew, so that is done rarely.
-_TRIAL, _LAGS, _SWEEPS, _REST = 4, 16, 64, 512
+_TRIAL, _LAGS, _SWEEPS, _REST = 4, 16, 256, 512
+# A replay does a dense step's arithmetic without its memory traffic. But each of its steps waits
+# for the last, so it is faster only if a row has at least this many elements to work on meanwhile.
+_REPLAYED_WIDTH = 64
+SLOW_REPLAY = "under this rule a row must replay every step that it misses, which is no faster"
 
 
 class Mode(Enum):
@@ -42,6 +48,10 @@ class Size(NamedTuple):
         return self.height * self.width
 
     @property
+    def replays_quickly(self) -> bool:
+        return self.width >= _REPLAYED_WIDTH and not self.on_gpu
+
+    @property
     def overhead(self) -> int:
         """The cost of the table's extra work in Python, for one lookup or for one step."""
         return _OVERHEAD * (_GPU_FACTOR if self.on_gpu else 1)
@@ -55,6 +65,7 @@ class Pace:
 
     Attributes:
         reason: Why the mode is not ``LAG``.
+        replays: True if a row has to replay each step that it misses.
         steps_left: The steps until :meth:`choose` is due.
         lookups: Since the last choice, the reads of some rows.
         entries: Since then, the rows that gradients have listed, with repeats.
@@ -63,7 +74,7 @@ class Pace:
     """
 
     def __init__(self, *, always: bool) -> None:
-        self.always = always
+        self.always, self.replays = always, False
         self._start(Mode.LAG, _TRIAL)
 
     def _start(self, mode: Mode, steps: int, reason: str = "") -> None:
@@ -86,9 +97,12 @@ class Pace:
         dense_step = (1 + _DENSE_GRADIENT) * size.elements
         dense = self.dense_gradients * dense_step
         sweeping = (self._steps - self.dense_gradients) * size.elements
-        listed = _LISTED * self.entries * size.width
+        listed = _LISTED * self.entries * size.width + self.replays * _REPLAY * sweeping
+        listed = math.inf if self.replays and not size.replays_quickly else listed
         caught_up = self.catch_ups * (size.elements + 2 * size.overhead)
-        if dense > max(listed, caught_up):
+        if self.replays and listed > dense + caught_up:
+            reason = SLOW_REPLAY
+        elif dense > max(listed, caught_up):
             reason = "most of its gradients were dense"
         elif caught_up > listed:
             reason = "the whole table was read at most steps"
@@ -103,4 +117,4 @@ class Pace:
         elif sweeping < listed + caught_up:
             self._start(Mode.SWEEP, _SWEEPS, reason)
         else:
-            self._start(Mode.LAG, _LAGS)
+            self._start(Mode.LAG, _LAGS if self.mode is Mode.LAG else _TRIAL)

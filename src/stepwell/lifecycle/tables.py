@@ -16,7 +16,7 @@ from stepwell.engine.phases import Step
 from stepwell.engine.slow_paths import PATIENCE
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, TableStep
-from stepwell.lifecycle.pace import Mode, Pace, Size
+from stepwell.lifecycle.pace import SLOW_REPLAY, Mode, Pace, Size
 from stepwell.lifecycle.table_report import TableReport
 from stepwell.plan.settings import Setting
 from stepwell.types import Array, State
@@ -47,16 +47,19 @@ class DeferredTable:
         self.pace, self.report = Pace(always=always), TableReport(deferral.label)
         self.reader: str | None = None
         self._steps_with_reader = 0
+        self.measure()
 
     def restart_pace(self) -> None:
         """Forget how the table has been used, and choose its mode as for a new one."""
-        self.pace.restart(self.size())
+        self.pace.restart(self.measure())
         self.follow_pace()
 
-    def size(self) -> Size:
+    def measure(self) -> Size:
+        """Return the table's present size and place, which the user may have changed."""
         with type(self).unwatched():
             shape, device = self.array.shape, self.deferral.framework.device(self.array)
-        return Size(shape[0], math.prod(shape[1:]), on_gpu=device.name != "cpu")
+        self._size = Size(shape[0], math.prod(shape[1:]), on_gpu=device.name != "cpu")
+        return self._size
 
     def follow_pace(self) -> None:
         """Start or stop watching the table's reads, as the mode requires."""
@@ -105,8 +108,9 @@ class DeferredTable:
 
     def _may_lag(self, part: TableStep) -> bool:
         """Tell whether the rule changes idle rows, and can catch them up quickly enough."""
-        plan = self.deferral.plan(part).plan
-        return plan is not None and (plan.takes_constant_time or self.pace.always)
+        plan, pace = self.deferral.plan(part).plan, self.pace
+        pace.replays = plan is not None and not plan.takes_constant_time
+        return plan is not None and (not pace.replays or pace.always or self._size.replays_quickly)
 
     def prepare(self, step: Step, index: int, part: TableStep, entries: int | None) -> None:
         """Put the arrays and the setting that the engine is to use in ``step``, and count it."""
@@ -137,9 +141,7 @@ class DeferredTable:
         kernels = self.deferral.kernels
         if kernels is None or kernels.plan is None:
             return None
-        if kernels.plan.takes_constant_time:
-            return self.pace.reason
-        return "under this rule, a row would have to replay every step that it missed"
+        return self.pace.reason or SLOW_REPLAY
 
     def before_replacement(self, new: Array) -> None:
         """Prepare for ``replace`` to put the array ``new`` in this deferred table's place.
@@ -226,7 +228,7 @@ class DeferredTables:
         while self.due:
             table = self.due.pop()
             mode = table.pace.mode
-            table.pace.choose(table.size())
+            table.pace.choose(table.measure())
             if table.pace.mode is not mode:
                 with uninterrupted():
                     table.follow_pace()

@@ -14,6 +14,7 @@ from stepwell.jobs.job import Job
 from stepwell.plan.storage import ArraySpec
 
 # A row width up to this is compiled into the kernel, which saves loop overhead and a scalar tail.
+# That of a deferred table always is, since catching up one element takes as long as a whole vector.
 _WIDEST_COMPILED_IN = 128
 
 Axis = tuple[int, tuple[int, ...]]  # A size, and each array's stride.
@@ -106,6 +107,7 @@ def arrange(job: Job) -> Arrangement | None:
         job.formats,
         placement.strides if placement else None,
         by_row,
+        job.program.catch_up is not None,
     )
     if found and placement:
         return found._replace(words=(*found.words, job.key, placement.origin))
@@ -131,6 +133,7 @@ def _arrange(
     formats: tuple[Format, ...],
     index_strides: tuple[int, ...] | None,
     by_row: bool,
+    is_deferred: bool,
 ) -> Arrangement | None:
     """Do the work of :func:`arrange`, on hashable arguments so that the result can be cached.
 
@@ -170,7 +173,7 @@ def _arrange(
         )
         for k, (dtype, _) in enumerate(arrays)
     )
-    compiled_in = width if depth and width <= _WIDEST_COMPILED_IN else 0
+    compiled_in = width if depth and (is_deferred or width <= _WIDEST_COMPILED_IN) else 0
     words = [size for size, _ in inner]
     for k in range(len(strides)):
         words += [axis_strides[k] for _, axis_strides in (rows[0], *inner)]

@@ -140,7 +140,7 @@ class Program:
         used = {i for sweep in one.sweeps for i in (*sweep.rows, *sweep.elements)}
         loads = {self.nodes[i].index for i in used if self.nodes[i].op == "load"}
         if self.catch_up and one is self.passes[-1]:
-            read = (abs(node.index) for node in self.catch_up.nodes if node.op == "load")
+            read = (node.index for node in self.catch_up.nodes if node.op == "load")
             loads |= {self.catch_up.reached, *read}
         return sorted(loads)
 

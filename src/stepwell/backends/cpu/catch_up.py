@@ -156,10 +156,7 @@ class Gap:
         f, end = self._function, stop + 1
         per_flush = 1 if self._plan.can_jump() else _STEPS_PER_FLUSH
         generator, lanes = self._generator, next(iter(values.values())).lanes
-        carried = {
-            k: Variable(generator.apply("sqrt", values[-k]) if k < 0 else values[k])
-            for k, _ in steps
-        }
+        carried = {k: Variable(values[k]) for k, _ in steps}
 
         spread = partial(self._spread, lanes=lanes)
         with f.loop(self._start + 1, end, per_flush) as first:

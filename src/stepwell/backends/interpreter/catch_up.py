@@ -141,7 +141,7 @@ class Gaps:
             in_row = tuple(range(1, trusted.ndim))
             doubted = xp.any(~trusted, axis=in_row, keepdims=True) if in_row else ~trusted
             replays &= namespace.convert(doubted, "bool", self._history)
-        carried = {k: namespace.apply("sqrt", values[-k]) if k < 0 else values[k] for k, _ in steps}
+        carried = {k: values[k] for k, _ in steps}
 
         def read(node: Node) -> Array:
             if node.op == "number":

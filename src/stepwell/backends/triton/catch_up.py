@@ -152,10 +152,7 @@ class Gaps:
         """
         generator, f, compute = self._generator, self._generator.function, self._compute
         goes_on = self._loop_condition(values, trusted)
-        carried = {
-            k: generator.apply("sqrt", values[-k]) if k < 0 else generator.let(values[k], compute)
-            for k, _ in steps
-        }
+        carried = {k: generator.let(values[k], compute) for k, _ in steps}
         current = {**values, **carried}
         line = self._start + 0
         going = f.let(goes_on(line))

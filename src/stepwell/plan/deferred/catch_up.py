@@ -104,8 +104,8 @@ class CatchUp:
 
     Attributes:
         nodes: The loop's body, which is one idle step. A ``load`` is an operand's value so far,
-            or with a negated index that operand's square root. A ``number`` is a column's value.
-        steps: Each value that the loop carries, by its ``load`` index, with its next value's node.
+            and a ``number`` is a column's value.
+        steps: Each operand that the loop carries, with its next value's node.
         columns: What each step records.
         decays: With the short cut, the operands that are multiplied by a product of factors. A
             slot's product covers all missed steps, and the weight's those after the loop.
@@ -162,7 +162,7 @@ class CatchUp:
         """
         if self.life is not None and PARAM not in operands:
             return ()
-        return tuple(step for step in self.steps if abs(step[0]) in operands)
+        return tuple(step for step in self.steps if step[0] in operands)
 
     def keeps(self, carried: int) -> bool:
         """Tell whether an operand's value after the catch-up loop is used, rather than discarded.

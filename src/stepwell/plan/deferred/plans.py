@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, PARAM, PREDICATES, REDUCTIONS, Graph, Node, ancestors
 from stepwell.graph.ops import abs as absolute
-from stepwell.graph.ops import log, sqrt, where
+from stepwell.graph.ops import log, where
 from stepwell.graph.values import Value, as_float, leaf
 from stepwell.plan.cuts import Stores
 from stepwell.plan.deferred.catch_up import ZERO_FACTOR, CatchUp, Column, Decay, Life
@@ -184,8 +184,7 @@ def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> Catc
     how far each row has got in that history, and ``end`` is the node of its last line.
     """
     columns = _Columns(idle.graph)
-    loop, decays, life, drivers = _Loop(idle, columns), [], None, tuple[int, ...]()
-    series = None
+    decays, life, drivers, series = [], None, tuple[int, ...](), None
     if short_cut := _find_short_cut(idle):
         life = Life(*map(columns.running_sum, shrinking_and_growth(short_cut.slowest)))
         for operand, factor in short_cut.factors.items():
@@ -193,13 +192,13 @@ def _plan_catch_up(idle: _IdleStep, step: Graph, reached: int, end: int) -> Catc
             signs = where(factor == 0, ZERO_FACTOR, factor < 0)
             decays.append(Decay(operand, *map(columns.running_sum, (logarithm, signs))))
         drivers = short_cut.drivers
-        steps = loop.write([PARAM] if drivers else [], short_cut.factors)
+        nodes, steps = _loop_body(idle, columns, [PARAM] if drivers else [])
         if drivers:
             series = find_series(idle.graph, idle.changes[PARAM], short_cut.factors, columns.read)
     else:
-        steps = loop.write(idle.changes, factors={})
+        nodes, steps = _loop_body(idle, columns, idle.changes)
     return CatchUp(
-        nodes=tuple(loop.graph.nodes),
+        nodes=nodes,
         steps=steps,
         columns=columns.copied_to(step),
         decays=tuple(decays),
@@ -248,70 +247,32 @@ class _Columns:
         return tuple(column._replace(node=copies[column.node]) for column in self._numbers)
 
 
-class _Loop:
-    """Builds the catch-up loop's body: a zero-gradient step with its scalars from the history."""
+def _loop_body(
+    idle: _IdleStep, columns: _Columns, operands: Iterable[int]
+) -> tuple[tuple[Node, ...], Stores]:
+    """Build the catch-up loop's body: a zero-gradient step with its scalars from the history.
 
-    def __init__(self, idle: _IdleStep, columns: _Columns) -> None:
-        self._idle, self._columns = idle, columns
-        self.graph = Graph()
-
-    def write(self, operands: Iterable[int], factors: Mapping[int, Value]) -> Stores:
-        """Add the updates of ``operands`` to the loop, and of every changing operand they read.
-
-        If a slot is only multiplied by one of the ``factors``, its square root is only multiplied
-        by that factor's root. The loop then carries the root, and avoids a square root at each
-        step.
-
-        Returns:
-            Each value that the loop carries, by its ``load`` index, with its next value's node.
-        """
-        idle, changes = self._idle
-        decayed = {(changes[slot],): slot for slot in factors if slot != PARAM}
-        roots = {
-            i: decayed[node.args]
-            for i, node in enumerate(idle.nodes)
-            if node.op == "sqrt" and node.args in decayed
-        }
-        needed, carried = self._find_needed(operands, roots)
-        copies: dict[int, int] = {}
-        for i in needed:
-            node = idle.nodes[i]
-            if node.is_scalar:
-                copies[i] = self._columns.read(self.graph, Value(idle, i)).position
-            elif node.op == "load":
-                copies[i] = self._load(node.index)
-            elif i in roots:
-                factor = self._columns.read(self.graph, sqrt(factors[roots[i]])).position
-                copies[i] = self.graph.apply("multiply", self._load(-roots[i]), factor)
-            else:
-                copies[i] = self.graph.apply(node.op, *(copies[arg] for arg in node.args))
-        return tuple((index, copies[i]) for index, i in carried.items())
-
-    def _find_needed(
-        self, operands: Iterable[int], roots: Mapping[int, int]
-    ) -> tuple[list[int], dict[int, int]]:
-        """Find what the catch-up loop must compute to apply zero-gradient steps to ``operands``.
-
-        ``roots`` maps each node that is the square root of a decaying slot to that slot. Returns
-        the positions of the needed nodes, and a dict of the values that pass from one iteration to
-        the next. It maps an operand to its new value's node, and a negated one to its root's node.
-        """
-        idle, changes = self._idle
-        carried = {operand: changes[operand] for operand in operands}
-        needed, waiting = set[int](), list(carried.values())
-        while waiting:
-            node = idle.nodes[i := waiting.pop()]
-            if i in needed:
-                continue
-            needed.add(i)
-            if i in roots:
-                carried[-roots[i]] = i
-            elif node.op == "load" and node.index in changes:
+    It updates ``operands``, and every changing operand that they read. Its arithmetic is the dense
+    step's, so that its rounding errors are no larger. Returns its nodes, and each operand that it
+    carries from step to step with the node of its next value.
+    """
+    nodes, changes = idle.graph.nodes, idle.changes
+    carried = {operand: changes[operand] for operand in operands}
+    needed, waiting = set[int](), list(carried.values())
+    while waiting:
+        node = nodes[i := waiting.pop()]
+        if i not in needed and not node.is_scalar:
+            waiting += node.args
+            if node.op == "load" and node.index in changes:
                 carried[node.index] = changes[node.index]
                 waiting.append(changes[node.index])
-            elif not node.is_scalar:
-                waiting += node.args
-        return sorted(needed), carried
-
-    def _load(self, index: int) -> int:
-        return self.graph.add(Node("load", (), Level.ELEMENT, index))
+        needed.add(i)
+    graph, copies = Graph(), dict[int, int]()
+    for i in sorted(needed):
+        if (node := nodes[i]).is_scalar:
+            copies[i] = columns.read(graph, Value(idle.graph, i)).position
+        elif node.op == "load":
+            copies[i] = leaf(graph, "load", node.index, Level.ELEMENT).position
+        else:
+            copies[i] = graph.apply(node.op, *(copies[arg] for arg in node.args))
+    return tuple(graph.nodes), tuple((operand, copies[i]) for operand, i in carried.items())

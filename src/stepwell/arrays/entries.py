@@ -90,6 +90,13 @@ class Entry:
         clean = self.recipe.clean(name, visible)
         return (value if on_gpu(value) else tuple(value)) if hidden else clean
 
+    def is_slot_file(self, name: str, value: object) -> bool:
+        """Tell whether a value is a file in which to keep a slot, beside weights in a file."""
+        spec = storage.specs_of(self.setting().plan, self.param.ndim).get(name)
+        if spec != storage.ELEMENTS or not (_is_file(self.param) and _is_file(value)):
+            return False
+        return np.shape(value) == self.param.shape  # type: ignore[call-overload, no-any-return]
+
     def clean_state(self, name: str, value: Array) -> Array:
         """Validate a value for the state key ``name``, and return a copy for the state to hold."""
         framework = self.framework
@@ -107,6 +114,10 @@ class Entry:
             shape = spec.shape(builder.described.shape)
             value = np.broadcast_to(np.array(value, dtype), shape)
         return builder.copy(spec, what, prefix_errors(what, framework.adopt, value, self.param))
+
+
+def _is_file(array: object) -> bool:
+    return isinstance(array, np.memmap) and array.mode in ("r+", "w+")
 
 
 class EntryOwner(ReadOnlyOwner):
@@ -290,7 +301,11 @@ class State(_View):
 
     def _install(self, kept: StateView, values: StateView) -> None:
         entry = self._entry
-        held = {**kept, **{name: entry.clean_state(name, values[name]) for name in values}}
+        held = {**kept}
+        for name, value in values.items():
+            held[name] = (
+                value if entry.is_slot_file(name, value) else entry.clean_state(name, value)
+            )
         for slot, encoding in product(entry.recipe.rule.state, ENCODINGS.values()):
             pair = set(encoding.keys(slot))
             if pair & values.keys() and slot not in values:

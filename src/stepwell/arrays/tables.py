@@ -1,6 +1,7 @@
 """Deferred tables for NumPy and CuPy, and the array-like object that users access them by."""
 
 import math
+import mmap
 import weakref
 from collections.abc import Hashable, Iterator, Sized
 from functools import partial
@@ -100,7 +101,8 @@ def _held_slot(state: State) -> str | None:
             return key
         # If the slot is itself a view, then a view of it refers only to their common base.
         base = {key: getattr(state[key], "base", None)}
-        if base[key] is not None and other_references(base, key) > 1:
+        own = 2 if isinstance(base[key], mmap.mmap) else 1  # np.memmap refers to its map twice.
+        if base[key] is not None and other_references(base, key) > own:
             return key
     return None
 

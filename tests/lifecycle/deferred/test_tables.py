@@ -39,14 +39,23 @@ def plain_loss(model, step):
 class Twins:
     """A model whose tables are deferred, beside a copy on torch's optimizer."""
 
-    def __init__(self, model=None, loss=plain_loss, name="AdamW", arguments=None, **options):
+    def __init__(
+        self,
+        model=None,
+        loss=plain_loss,
+        name="AdamW",
+        arguments=None,
+        tables=lambda model: model,
+        always=True,
+        **options,
+    ):
         torch.manual_seed(0)
         model = model or nn.Sequential(nn.Embedding(HEIGHT, WIDTH), nn.Linear(WIDTH, 2))
         self.model, self.dense, self.loss = model.double(), copy.deepcopy(model), loss
         arguments = arguments or {"lr": 0.05, "weight_decay": 0.1}
         self.ours = getattr(optim, name)(model.parameters(), **arguments, **options)
         self.theirs = getattr(torch.optim, name)(self.dense.parameters(), **arguments)
-        self.ours.defer(model, always=True)
+        self.ours.defer(tables(model), always=always)
         self.weight, self.other = next(model.parameters()), next(self.dense.parameters())
         self.steps = 0
 

@@ -205,7 +205,9 @@ def embedding_bag(table: RowSource, input: Tensor, weight: Tensor, **options: An
     if factors is not None:
         form = mode, factors.shape, factors.dtype, factors.device
         is_linear = form == ("sum", input.shape, weight.dtype, weight.device)
-    found = _bag_of_each_id(input, options) if is_linear else None
+    # Finding the bags waits for a GPU, so there it is done only for the gradient.
+    is_needed = weight.is_cpu or _needs_gradient(weight)
+    found = _bag_of_each_id(input, options) if is_linear and is_needed else None
     if found is None or _keeps_torchs_gradient(weight, options):
         return F.embedding_bag(input, weight, **options) if table.refresh(ids) else NotImplemented
     rows = _bags(ids, *found, weight, options)

@@ -80,7 +80,7 @@ class Table(DeferredTable):
         """Become the weight's only table. If another optimizer has one, that catches up first."""
         if earlier := table_of(self.array):
             earlier.catch_up(cause="a new optimizer")
-            earlier.detach()
+            self.array.table = self
         setattr(self.array, WAS_DEFERRED, (id(self.array), self.report.name, self.pace.always))
 
     def attach(self) -> None:

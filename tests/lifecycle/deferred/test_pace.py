@@ -1,0 +1,193 @@
+"""A table is deferred only while that is faster than dense steps, and ``explain`` tells which."""
+
+import copy
+import gc
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import stepwell as sw
+import stepwell.torch as optim
+from stepwell.lifecycle import pace
+from stepwell.lifecycle.pace import Mode, Pace, Size
+from stepwell.torch.tables.parameter import DeferredParameter
+from tests.helpers import planned_steps
+from tests.lifecycle.deferred.test_tables import HEIGHT, WIDTH, Twins, ids_of, near, plain_loss
+
+pytestmark = pytest.mark.filterwarnings("error:stepwell")
+LARGE, MEDIUM = (Size(height, 16, on_gpu=False) for height in (2_000_000, 30_000))
+
+
+@pytest.mark.parametrize(
+    ("size", "counts", "mode"),
+    [
+        (LARGE, {"entries": 16_000}, Mode.LAG),
+        (MEDIUM, {"entries": 400}, Mode.LAG),
+        (MEDIUM, {"entries": 400, "lookups": 16}, Mode.PLAIN),
+        (LARGE, {"entries": 16_000, "catch_ups": 1}, Mode.LAG),
+        (LARGE, {"entries": 16_000, "catch_ups": 4}, Mode.SWEEP),
+        (MEDIUM, {"entries": 400, "catch_ups": 4}, Mode.PLAIN),
+        (LARGE, {"entries": 8_000_000}, Mode.SWEEP),
+        (MEDIUM, {"dense_gradients": 4}, Mode.PLAIN),
+        (LARGE, {"dense_gradients": 4}, Mode.LAG),
+        (LARGE._replace(on_gpu=True), {"dense_gradients": 4}, Mode.LAG),
+        (LARGE, {"replays": True}, Mode.SWEEP),
+        (LARGE._replace(width=64), {"replays": True}, Mode.LAG),
+    ],
+    ids=str,
+)
+def test_the_choice_after_four_steps(size, counts, mode):
+    chosen = Pace(always=False)
+    chosen.restart(size)
+    assert (chosen.mode, chosen.steps_left) == (Mode.LAG, 4)
+    vars(chosen).update({"lookups": 4, **counts})
+    chosen.choose(size)
+    assert chosen.mode is mode
+
+
+def test_a_small_table_is_left_as_a_plain_parameter():
+    twins = Twins(always=False).train()
+    assert type(twins.weight) is nn.Parameter
+    assert "0.weight is deferred, but its last step was dense: it is so small" in str(
+        sw.explain(twins.ours)
+    )
+    twins.check(by_rows=False)
+
+
+def test_a_small_table_with_a_sparse_gradient_is_swept_without_a_warning():
+    twins = Twins(nn.Embedding(HEIGHT, WIDTH, sparse=True), always=False)
+    twins.dense.sparse = False
+    twins.train().check(by_rows=False)
+    table = np.ones((HEIGHT, WIDTH))
+    optimizer = sw.Optimizer([table], sw.adamw())
+    optimizer.defer(0)
+    optimizer.step([sw.Rows([1], np.ones((1, WIDTH)))])
+    assert (table < 1).all()
+
+
+@pytest.fixture
+def tiny_overhead(monkeypatch):
+    """Make the tests' tables of medium size, and the choices short."""
+    for name, value in {"_OVERHEAD": 130, "_LAGS": 4, "_SWEEPS": 6, "_REST": 6}.items():
+        monkeypatch.setattr(pace, name, value)
+
+
+def penalized(model, step):
+    return plain_loss(model, step) + (model[0].weight.square().sum() if step < 10 else 0)
+
+
+@pytest.mark.usefixtures("tiny_overhead")
+def test_a_table_is_deferred_again_when_its_gradients_stop_being_dense():
+    twins = Twins(loss=penalized, always=False).train(5)
+    assert type(twins.weight) is nn.Parameter
+    assert type(twins.weight.grad) is torch.Tensor
+    assert "most of its gradients were dense" in str(sw.explain(twins.ours))
+    assert type(twins.train(15).weight) is DeferredParameter
+    text = str(sw.explain(twins.ours))
+    assert "a row catches up in constant time" in text
+    assert "dense steps: 10 in 20 steps (50%); the last because most of its" in text
+    twins.assert_behind().check()
+
+
+@pytest.mark.usefixtures("tiny_overhead")
+def test_a_loop_that_zeroes_gradients_in_place_gets_rows_again():
+    twins = Twins(loss=penalized, always=False)
+    for step in range(20):
+        for model, optimizer in ((twins.model, twins.ours), (twins.dense, twins.theirs)):
+            penalized(model, step + 1).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    twins.assert_behind().check()
+
+
+@pytest.mark.usefixtures("tiny_overhead")
+def test_a_rule_that_must_replay_narrow_rows_steps_all_of_them():
+    twins = Twins(name="Adam", always=False).train(4)
+    planned = planned_steps(twins.ours)
+    assert "must replay every step" in str(sw.explain(twins.ours))
+    assert "whole table: 0 in" in str(sw.explain(twins.train(4).ours))
+    assert planned_steps(twins.ours) <= planned + 1
+    twins.check(by_rows=False)
+
+
+@pytest.mark.usefixtures("tiny_overhead")
+@pytest.mark.parametrize("saved_at", [3, 6, 11])
+def test_a_resumed_run_makes_the_choices_of_an_unbroken_one(saved_at):
+    def start(model):
+        optimizer = optim.AdamW(model.parameters(), lr=0.05)
+        optimizer.defer(model)
+        return model, optimizer
+
+    def train(model, optimizer, steps):
+        for step in steps:
+            optimizer.step_in_backward(penalized(model, step))
+
+    unbroken = start(nn.Sequential(nn.Embedding(HEIGHT, WIDTH)))
+    train(*unbroken, range(saved_at))
+    resumed = start(copy.deepcopy(unbroken[0]))
+    resumed[1].load_state_dict(copy.deepcopy(unbroken[1].state_dict()))
+    for run in (unbroken, resumed):
+        train(*run, range(saved_at, 40))
+    assert resumed[0][0].weight.table.deferral.behind
+    assert torch.equal(unbroken[0][0].weight, resumed[0][0].weight)
+
+
+@pytest.mark.parametrize("earlier_is_alive", [False, True])
+def test_a_new_optimizer_goes_on_deferring(earlier_is_alive):
+    twins = Twins().train()
+    earlier = [twins.ours] * earlier_is_alive
+    del twins.ours
+    gc.collect()
+    twins.ours = optim.AdamW(twins.model.parameters())
+    twins.theirs = torch.optim.AdamW(twins.dense.parameters())
+    twins.train().assert_behind()
+    assert "0.weight is deferred: a row" in (text := str(sw.explain(twins.ours)))
+    assert "dense steps: 0 in 12" in text
+    earlier.clear()
+    twins.train().assert_behind().check()
+
+
+def test_an_optimizer_that_never_steps_takes_nothing_over():
+    twins = Twins().train()
+    _other = optim.SGD(twins.model.parameters(), momentum=0.9)
+    assert "dense steps: 0 in" in str(sw.explain(twins.train().ours))
+
+
+def test_a_new_optimizer_that_cannot_defer_steps_densely():
+    twins = Twins().train()
+    del twins.ours
+    twins.ours = optim.Adafactor(twins.model.parameters())
+    twins.theirs = torch.optim.Adafactor(twins.dense.parameters())
+    twins.train(3)
+    assert "deferred" not in str(sw.explain(twins.ours))
+    torch.testing.assert_close(twins.weight, twins.other)
+
+
+@pytest.mark.parametrize("make", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_the_model_is_not_deferred(make):
+    twins = Twins().train()
+    del twins.ours
+    model = make(twins.model)
+    _optimizer = optim.AdamW(model.parameters())
+    assert type(model[0].weight) is nn.Parameter
+    near(model(ids_of(0)), twins.dense(ids_of(0)))
+
+
+@pytest.mark.parametrize(
+    ("read", "cause"),
+    [
+        (lambda twins: twins.weight @ torch.ones(WIDTH).double(), "matmul()"),
+        (lambda twins: twins.weight[:, 0], "indexing"),
+        (lambda twins: [twins.weight.data], ".data"),
+        (lambda twins: twins.model.eval(), "its layer's eval()"),
+        (lambda twins: twins.ours.state[twins.weight]["exp_avg"], "a read of its optimizer state"),
+        (lambda twins: twins.ours.state_dict(), "the optimizer's save"),
+    ],
+)
+def test_explain_names_what_caught_the_whole_table_up(read, cause):
+    twins = Twins().train(4)
+    read(twins)
+    assert f"whole table: 1 in 4 steps (25%); the last for {cause}" in str(sw.explain(twins.ours))

@@ -123,11 +123,13 @@ class Optimizer:
         lifecycle, params = self._lifecycle, self._lifecycle.params
         with lifecycle.settled(Op.DEFER):
             (position,), entry = params.positions(key), params.entry(key)
-            check_deferrable(params.settings()[position], entry.label, entry.param)
+            check_deferrable(setting := params.settings()[position], entry.label, entry.param)
             if not isinstance(table := lifecycle.tables.of(entry.param), DeferredEntry):
-                deferral = Deferral(params.framework, params.backend, entry.label, position)
+                deferral = Deferral(
+                    params.framework, params.backend, entry.label, position, setting
+                )
                 table = DeferredEntry(entry, deferral, lifecycle.access, always=always)
-            table.pace.always = always
+            table.chooser.always = always
             lifecycle.tables.add(table)
             return DeferredArray(self, key, table)
 
@@ -304,7 +306,7 @@ class Optimizer:
             with lifecycle.settled(Op.COPY):
                 return lifecycle.for_copy() | {
                     "deferred": list(tables),
-                    "always": [key for key, table in tables.items() if table.pace.always],
+                    "always": [key for key, table in tables.items() if table.chooser.always],
                     "current": {key: table.array.copy() for key, table in behind.items()},
                     "tree": lifecycle.params.nesting.tree,
                     "entries": copy.deepcopy(entries, memo),

@@ -68,12 +68,12 @@ class DeferredEntry(DeferredTable):
         setting, gradient = step.settings[index], step.grads[index]
         can_lag = not setting.for_ndim(self.array.ndim).plan.program.ignores_zeros
         self.note_reader(self._find_reader() if can_lag else None)
-        part, state = self.deferral.last, self.entry.state
-        if not (part and part.setting is setting and part.has_state(state)):
-            part = TableStep(self.array, self.array, dict(state), setting)
+        inputs, state = self.deferral.last, self.entry.state
+        if not (inputs and inputs.setting is setting and inputs.has_state(state)):
+            inputs = TableStep(self.array, self.array, dict(state), setting)
         if gradient is None:
-            return part, self.entries_without_gradient(setting)
-        return part, _count(gradient.ids) if isinstance(gradient, Rows) else DENSE
+            return inputs, self.entries_without_gradient(setting)
+        return inputs, _count(gradient.ids) if isinstance(gradient, Rows) else DENSE
 
     def after_step(self, states: States) -> None:
         self.deferral.stepped(self.entry.state)
@@ -178,7 +178,7 @@ class DeferredArray(NDArrayOperatorsMixin):
         return self[...].copy()
 
     def __reduce__(self) -> tuple[object, ...]:
-        defer = partial(type(self._optimizer).defer, always=self._deferred.pace.always)
+        defer = partial(type(self._optimizer).defer, always=self._deferred.chooser.always)
         return defer, (self._optimizer, self._key)
 
     def __repr__(self) -> str:

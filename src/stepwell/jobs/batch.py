@@ -190,9 +190,10 @@ class Lookup(Protocol):
     """A compiled read of a table's rows. It knows the table's arrays only by their addresses."""
 
     def read(self, rows: Sparse) -> bool:
-        """Fill ``rows.values`` with the rows ``rows.ids``, or return False if one is out of range.
+        """Fill ``rows.values`` with the rows ``rows.ids``, or return False if it cannot.
 
-        With ``rows.sources``, which must ascend, each row of the result is instead the sum of the
+        It cannot if a row number is out of range, or if there are none. With ``rows.sources``,
+        which must ascend, each row of the result is instead the sum of the
         entries that name it, times their ``rows.weights``.
         """
 

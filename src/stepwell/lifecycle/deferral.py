@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stepwell.formats.registry import holds
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.job import setting_for
-from stepwell.lifecycle.row_kernels import RowKernels, TableOwner
+from stepwell.lifecycle.row_kernels import RowKernels, RowReader, TableOwner
 from stepwell.plan.average import VISITS
 from stepwell.plan.deferred.plans import HISTORY_LENGTH, why_not_deferred
 from stepwell.plan.options import BackendName
@@ -56,11 +56,11 @@ class TableStep(NamedTuple):
         return len(ours) == len(theirs) and all(map(is_, ours, theirs))
 
 
-def _plan_key(part: TableStep) -> tuple[object, ...]:
+def _plan_key(inputs: TableStep) -> tuple[object, ...]:
     """Return everything that a deferred table's plans and history depend on, as a cache key."""
-    weight = part.weight
+    weight = inputs.weight
     device = getattr(weight, "device", None)
-    return part.setting, VISITS[0] in part.state, weight.shape, weight.dtype, device
+    return inputs.setting, VISITS[0] in inputs.state, weight.shape, weight.dtype, device
 
 
 class Deferral:
@@ -78,82 +78,88 @@ class Deferral:
     """
 
     def __init__(
-        self, framework: Framework, backend: BackendName | None, label: str, position: int
+        self,
+        framework: Framework,
+        backend: BackendName | None,
+        label: str,
+        position: int,
+        setting: Setting,
     ) -> None:
         self.framework, self.label = framework, label
         self._backend, self._owner = backend, TableOwner(label, position)
+        self._reader = RowReader(framework, backend, self._owner, setting)
         self.behind = False
         self.last: TableStep | None = None
         self.kernels: RowKernels | None = None
         self._planned_key: tuple[object, ...] = ()  # What `kernels` was made for.
         self._slots: State = {}  # The state in `last`, without the step count.
-        self._inputs: tuple[StateView, Setting] | None = None  # What the engine gets with `last`.
+        self._prepared: tuple[StateView, Setting] | None = None  # What the engine gets with `last`.
         self._stepping: TableStep | None = None  # Set during a step that leaves rows behind.
         # An upper bound on the history's length: a GPU may skip a step without telling the host.
         self._steps = 0
         # The history's capacity, and in how many parts the table catches up before that is reached.
         self._length = self._parts = 0
 
-    def is_routine(self, part: TableStep) -> bool:
+    def is_routine(self, inputs: TableStep) -> bool:
         """Tell whether a step that leaves rows behind would only add a line to the history."""
-        return part is self.last and self._steps < self._length - self._parts
+        return inputs is self.last and self._steps < self._length - self._parts
 
-    def plan(self, part: TableStep) -> RowKernels:
+    def plan(self, inputs: TableStep) -> RowKernels:
         """Return the plans for a step. If the last step had others, first catch every row up."""
-        if self.kernels is None or _plan_key(part) != self._planned_key:
-            weight, setting = part.weight, part.setting
+        if self.kernels is None or _plan_key(inputs) != self._planned_key:
+            weight, setting = inputs.weight, inputs.setting
             self.catch_up()
             check_deferrable(setting, self.label, weight)
             dense = setting.for_ndim(weight.ndim)
-            if VISITS[0] in part.state and dense.values["ema_decay"] is not None:
+            if VISITS[0] in inputs.state and dense.values["ema_decay"] is not None:
                 dense = dense if dense.plan.program.ignores_zeros else dense.with_idle_rows()
             kernels = RowKernels(self.framework, self._backend, self._owner, weight, dense)
             is_quick = kernels.plan and kernels.plan.takes_constant_time
             self._length = HISTORY_LENGTH if is_quick else min(REPLAYED_LENGTH, HISTORY_LENGTH)
             self._parts = math.isqrt(self._length)
-            self.kernels, self._planned_key = kernels, _plan_key(part)
+            self.kernels, self._planned_key = kernels, _plan_key(inputs)
         return self.kernels
 
-    def prepare(self, part: TableStep, *, has_gradient: bool) -> tuple[StateView, Setting]:
+    def prepare(self, inputs: TableStep, *, has_gradient: bool) -> tuple[StateView, Setting]:
         """Get ready for a step that leaves rows behind, and return the engine's state and setting.
 
         That state includes the history of missed steps, and that setting appends to it.
         """
-        if self._inputs is None or not self.is_routine(part):
-            self._inputs = self._make_room(part)
-        self._inputs[1].scheduled = part.setting.scheduled
+        if self._prepared is None or not self.is_routine(inputs):
+            self._prepared = self._make_room(inputs)
+        self._prepared[1].scheduled = inputs.setting.scheduled
         if has_gradient:
-            self._steps, self._stepping = self._steps + 1, part
-        return self._inputs
+            self._steps, self._stepping = self._steps + 1, inputs
+        return self._prepared
 
-    def _make_room(self, part: TableStep) -> tuple[StateView, Setting]:
+    def _make_room(self, inputs: TableStep) -> tuple[StateView, Setting]:
         """Make sure that the history can take one more step of these arrays."""
-        kernels, last = self.plan(part), self.last
+        kernels, last = self.plan(inputs), self.last
         assert kernels.step is not None
-        if self._steps >= self._length or (last and not last.has_state(part.state)):
+        if self._steps >= self._length or (last and not last.has_state(inputs.state)):
             self.catch_up()
         elif last and (left := self._length - self._steps) <= self._parts:
             # Rows may have to replay their steps. Done for all at once, that could take minutes.
             kernels.catch_up_part(last.weight, self._slots, left - 1, self._parts)
         if not self._steps:
-            kernels.start_history(part.weight, part.state.get("step", 0))
-        return {**part.state, **kernels.arrays}, kernels.step
+            kernels.start_history(inputs.weight, inputs.state.get("step", 0))
+        return {**inputs.state, **kernels.arrays}, kernels.step
 
     def stepped(self, state: State) -> bool:
         """After a step, even one that failed, keep the arrays that are now behind.
 
         ``state`` is the table's optimizer state. Returns False if nothing has changed.
         """
-        part, self._stepping = self._stepping, None
-        if part is None or (part is self.last and part.has_state(state)):
+        inputs, self._stepping = self._stepping, None
+        if inputs is None or (inputs is self.last and inputs.has_state(state)):
             return False
         assert self.kernels is not None
         assert self.kernels.step is not None
         state = dict(dict.items(state))
         slots = self.kernels.step.plan.slots.keys() - self.kernels.arrays.keys()
         if all(holds(state, name) for name in slots):  # Otherwise the first step was not taken.
-            self.last, self._inputs = (
-                part._replace(state=state),
+            self.last, self._prepared = (
+                inputs._replace(state=state),
                 ({**state, **self.kernels.arrays}, self.kernels.step),
             )
             self._slots = {key: value for key, value in state.items() if key != "step"}
@@ -177,7 +183,7 @@ class Deferral:
     def catch_up(self) -> None:
         """Bring every row up to date, and empty the history."""
         self.catch_up_rows(None)
-        self.behind, self._steps, self.last, self._slots, self._inputs = False, 0, None, {}, None
+        self.behind, self._steps, self.last, self._slots, self._prepared = False, 0, None, {}, None
 
     def catch_up_rows(self, ids: Array | None) -> None:
         """Bring the rows ``ids``, a contiguous int64 vector, up to date. ``None`` means all.
@@ -196,6 +202,6 @@ class Deferral:
         Returns False if no kernel can do that, or if a row number is out of range.
         """
         last, slots = self.last, self._slots
-        if self.kernels is None:
-            return False
-        return self.kernels.read(last.weight if last else weight, slots if last else None, rows)
+        return self._reader.read(
+            last.weight if last else weight, rows, last and self.kernels, slots
+        )

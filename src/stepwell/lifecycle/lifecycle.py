@@ -90,7 +90,7 @@ class Lifecycle(Generic[P]):
         if Precondition.CAUGHT_UP not in skipped:
             self.tables.catch_up(f"the optimizer's {op.name.lower().replace('_', ' of ')}")
         if op in CHECKPOINTS:
-            self.tables.restart_paces()
+            self.tables.restart_choosers()
         if Precondition.NO_TEMPLATE not in skipped and self.template:
             template, self.template = self.template, None
             template.drop()
@@ -109,7 +109,7 @@ class Lifecycle(Generic[P]):
             else:
                 update(*arguments)
             if self.tables.due:
-                self.tables.choose_modes()
+                self.tables.choose_strategies()
 
     def _start_stepping(self) -> None:
         """Stop copying the weights into new slots, since a step is about to use those slots.

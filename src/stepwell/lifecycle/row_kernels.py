@@ -34,6 +34,20 @@ class TableOwner(ReadOnlyOwner):
         return Placement(self._position + _NOISE_OFFSET, shape)
 
 
+def _between_steps(dense: Setting, plan: Plan) -> Setting:
+    """Return the setting of a plan that has no hyperparameter, and no gradient to clip."""
+    values = dense.values | dict.fromkeys(GUARDS)
+    return replace(
+        dense,
+        plan=plan,
+        lazy=True,
+        differentiable=False,
+        numbers=array("d"),
+        on_device={},
+        values=values,
+    )
+
+
 class RowKernels:
     """The plans of one table under one setting, and the history of steps that they share.
 
@@ -44,6 +58,9 @@ class RowKernels:
         step: The setting of a step that leaves rows behind. ``None`` for a rule under which a zero
             gradient changes nothing, since no row then misses anything.
         plan: How the rows catch up, if they need to.
+        lookup: The setting of a lookup of rows that are behind. It stores nothing, so the step does
+            its work again. Rules that replay therefore have none, and catch those rows up in place.
+        address: Returns the address of one of the table's arrays.
         arrays: The history, its length and the line that each row has reached, by state key. It is
             empty until :meth:`start_history`.
     """
@@ -56,31 +73,21 @@ class RowKernels:
         weight: Array,
         dense: Setting,
     ) -> None:
-        self._framework, self._owner, self._dense = framework, owner, dense
+        self._framework, self._owner = framework, owner
         self._described = describe(framework, weight, owner.label(0))
-        self._address = framework.device(weight).address
-        self._for_some, self._for_all, self._for_lookups = (
-            Engine(framework, backend, counted=False, allow_overlap=True) for _ in range(3)
+        self.address = framework.device(weight).address
+        self._for_some, self._for_all = (
+            Engine(framework, backend, counted=False, allow_overlap=True) for _ in range(2)
         )
         self.arrays: State = {}
-        self.step = self.plan = None
-        # By whether rows are behind: the setting of a lookup, and the lookup that was last bound.
-        self._lookup_settings = {False: self._between_steps(plain_lookup(dense.plan))}
-        self._lookups: dict[bool, tuple[object, Lookup | None]] = {}
+        self.step = self.plan = self.lookup = None
         if not dense.plan.program.ignores_zeros:
             plans = deferred(dense.plan)
             self.step, self.plan = replace(dense, plan=plans.step), plans.step.program.catch_up
-            self._some_rows, self._all_rows = map(self._between_steps, plans[1:3])
-            # A lookup stores nothing, so the step would have to repeat a replay.
+            self._some_rows = _between_steps(dense, plans.some_rows)
+            self._all_rows = _between_steps(dense, plans.all_rows)
             if self.plan and self.plan.takes_constant_time:
-                self._lookup_settings[True] = self._between_steps(plans.lookup)
-
-    def _between_steps(self, plan: Plan) -> Setting:
-        """Return the setting of a plan that has no hyperparameter, and no gradient to clip."""
-        values = self._dense.values | dict.fromkeys(GUARDS)
-        return replace(
-            self._dense, plan=plan, lazy=True, numbers=array("d"), on_device={}, values=values
-        )
+                self.lookup = _between_steps(dense, plans.lookup)
 
     def start_history(self, weight: Array, count: Array) -> None:
         """Prepare the empty history for the step after the table's step number ``count``."""
@@ -117,26 +124,40 @@ class RowKernels:
             ids = namespace.arange(last - first, weight) + first
         self.catch_up(weight, state, ids)
 
-    def read(self, weight: Array, state: State | None, rows: Sparse) -> bool:
+
+class RowReader:
+    """Runs a table's lookup kernels, which read rows and store nothing in the table.
+
+    Args:
+        dense: A setting of the table's dense step.
+    """
+
+    def __init__(
+        self, framework: Framework, backend: BackendName | None, owner: TableOwner, dense: Setting
+    ) -> None:
+        self._framework, self._owner = framework, owner
+        self._engine = Engine(framework, backend, counted=False, allow_overlap=True)
+        self._plain = _between_steps(dense, plain_lookup(dense.plan))
+        # For a table that is current and for one that is behind: the last lookup, and its inputs.
+        self._bound: dict[bool, tuple[object, Lookup | None]] = {}
+
+    def read(self, weight: Array, rows: Sparse, kernels: RowKernels | None, state: State) -> bool:
         """Do a lookup as ``Lookup.read`` describes, or return False if no kernel can do this one.
 
-        ``state`` is the table's state if rows are behind, and otherwise ``None``.
+        ``kernels`` and the table's ``state`` are given if rows are behind.
         """
-        behind = state is not None
-        if (setting := self._lookup_settings.get(behind)) is None:
+        framework, behind = self._framework, kernels is not None
+        if (setting := kernels.lookup if kernels else self._plain) is None:
             return False
         # The kernel has only addresses, so it is bound again if an array has changed.
-        key = (
-            self._framework.layouts([weight]),
-            [*map(self._address, state.values() if state else ())],
-        )
-        known, lookup = self._lookups.get(behind, (None, None))
+        addresses = [*map(kernels.address, state.values())] if kernels else []
+        key = setting, framework.layouts([weight]), addresses
+        known, lookup = self._bound.get(behind, (None, None))
         if key != known:
-            no_rows = Sparse(rows.ids[:0], self._framework.zeros(weight[:0]), rows.leading)
-            arrays = {} if state is None else {**state, **self.arrays}
-            step = Step([weight], [no_rows], [arrays], [setting])
-            self._lookups[behind] = (
-                key,
-                (lookup := self._for_lookups.bind_lookup(self._owner, step)),
+            no_rows = Sparse(rows.ids[:0], framework.zeros(weight[:0]), rows.leading)
+            arrays = {**state, **kernels.arrays} if kernels else {}
+            lookup = self._engine.bind_lookup(
+                self._owner, Step([weight], [no_rows], [arrays], [setting])
             )
+            self._bound[behind] = key, lookup
         return lookup is not None and lookup.read(rows)

@@ -1,7 +1,7 @@
 """What ``sw.explain`` says of a deferred table: how it was stepped, and what made it slow."""
 
-from stepwell.lifecycle.pace import Mode, Pace
 from stepwell.lifecycle.row_kernels import RowKernels
+from stepwell.lifecycle.strategy import Chooser, Strategy
 
 
 class TableReport:
@@ -27,12 +27,12 @@ class TableReport:
     def note_catch_up(self, cause: str) -> None:
         self._catch_ups, self._why_caught_up = self._catch_ups + 1, cause
 
-    def describe(self, kernels: RowKernels | None, pace: Pace) -> str:
+    def describe(self, kernels: RowKernels | None, chooser: Chooser) -> str:
         """Return the table's lines in ``sw.explain``."""
         if self._last_was_dense:
             lines = [f"{self.name} is deferred, but its last step was dense: {self._why_dense}"]
-        elif pace.mode is Mode.PLAIN:
-            lines = [f"{self.name} is deferred, but its next step will be dense: {pace.reason}"]
+        elif chooser.strategy is Strategy.PLAIN:
+            lines = [f"{self.name} is deferred, but its next step will be dense: {chooser.reason}"]
         else:
             lines = [f"{self.name} is deferred{_method(kernels)}"]
         if self._steps:

@@ -1,6 +1,6 @@
 """An optimizer's deferred tables, and their part in its steps.
 
-``deferral.py`` keeps one table's missed steps, and ``pace.py`` chooses whether it misses any. A
+``deferral.py`` keeps one table's missed steps, and ``strategy.py`` chooses whether it misses any. A
 front end subclasses :class:`DeferredTable` to watch the reads of its kind of array.
 """
 
@@ -16,14 +16,14 @@ from stepwell.engine.phases import Step
 from stepwell.engine.slow_paths import PATIENCE
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, TableStep
-from stepwell.lifecycle.pace import SLOW_REPLAY, Mode, Pace, Size
+from stepwell.lifecycle.strategy import SLOW_REPLAY, Chooser, Size, Strategy
 from stepwell.lifecycle.table_report import TableReport
 from stepwell.plan.settings import Setting
 from stepwell.types import Array, State
 
 States = MutableMapping[Array, State]
 DENSE = -1  # In place of the number of rows that a gradient lists.
-_LAG, _PLAIN = Mode.LAG, Mode.PLAIN  # An enum's members are slow to look up.
+_LAG, _PLAIN = Strategy.LAG, Strategy.PLAIN  # An enum's members are slow to look up.
 
 
 class DeferredTable:
@@ -32,7 +32,7 @@ class DeferredTable:
     Attributes:
         array: The parameter.
         deferral: The steps that its rows have missed.
-        pace: Chooses whether its rows are left behind.
+        chooser: Chooses whether its rows are left behind.
         report: What ``explain`` says of it.
         reader: Describes what could read the table without a catch-up, such as a view, and so
             forced the last step to update every row. ``None`` if there was nothing.
@@ -40,30 +40,30 @@ class DeferredTable:
 
     why_dense: ClassVar[str]  # For explain: the usual reasons why a gradient does not list rows.
     # Makes the context in which `before_step` is called.
-    unwatched: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
+    bypassing_watch: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
 
     def __init__(self, array: Array, deferral: Deferral, access: Access, *, always: bool) -> None:
         self.array, self.deferral, self.access = array, deferral, access
-        self.pace, self.report = Pace(always=always), TableReport(deferral.label)
+        self.chooser, self.report = Chooser(always=always), TableReport(deferral.label)
         self.reader: str | None = None
         self._steps_with_reader = 0
         self.measure()
 
-    def restart_pace(self) -> None:
-        """Forget how the table has been used, and choose its mode as for a new one."""
-        self.pace.restart(self.measure())
-        self.follow_pace()
+    def restart_chooser(self) -> None:
+        """Forget how the table has been used, and choose its strategy as for a new one."""
+        self.chooser.restart(self.measure())
+        self.follow_strategy()
 
     def measure(self) -> Size:
         """Return the table's present size and place, which the user may have changed."""
-        with type(self).unwatched():
+        with type(self).bypassing_watch():
             shape, device = self.array.shape, self.deferral.framework.device(self.array)
         self._size = Size(shape[0], math.prod(shape[1:]), on_gpu=device.name != "cpu")
         return self._size
 
-    def follow_pace(self) -> None:
-        """Start or stop watching the table's reads, as the mode requires."""
-        if self.pace.mode is _PLAIN:
+    def follow_strategy(self) -> None:
+        """Start or stop watching the table's reads, as the strategy requires."""
+        if self.chooser.strategy is _PLAIN:
             self.catch_up(cause="the change to dense steps")
 
     def catch_up(self, ids: Array | None = None, *, cause: str = "a read of all rows") -> None:
@@ -76,7 +76,7 @@ class DeferredTable:
                 self.deferral.catch_up_rows(ids)
             elif self.deferral.behind:
                 self.deferral.catch_up()
-                self.pace.catch_ups += self.pace.mode is _LAG
+                self.chooser.catch_ups += self.chooser.strategy is _LAG
                 self.report.note_catch_up(cause)
                 self.access.overwrites.resample(self.deferral.framework, self.array)
 
@@ -100,39 +100,43 @@ class DeferredTable:
         """
         raise NotImplementedError
 
-    def is_routine(self, part: TableStep, entries: int | None) -> bool:
+    def is_routine(self, inputs: TableStep, entries: int | None) -> bool:
         """Tell whether a step neither starts nor ends the lagging of rows, nor restarts it."""
-        if entries == DENSE or self.pace.mode is not _LAG or self.reader:
+        if entries == DENSE or self.chooser.strategy is not _LAG or self.reader:
             return not self.deferral.behind
-        return self.deferral.is_routine(part) or not (self.deferral.behind or self._may_lag(part))
+        return self.deferral.is_routine(inputs) or not (
+            self.deferral.behind or self._may_lag(inputs)
+        )
 
-    def _may_lag(self, part: TableStep) -> bool:
+    def _may_lag(self, inputs: TableStep) -> bool:
         """Tell whether the rule changes idle rows, and can catch them up quickly enough."""
-        plan, pace = self.deferral.plan(part).plan, self.pace
-        pace.replays = plan is not None and not plan.takes_constant_time
-        return plan is not None and (not pace.replays or pace.always or self._size.replays_quickly)
+        plan, chooser = self.deferral.plan(inputs).plan, self.chooser
+        chooser.replays = plan is not None and not plan.takes_constant_time
+        return plan is not None and (
+            not chooser.replays or chooser.always or self._size.replays_quickly
+        )
 
-    def prepare(self, step: Step, index: int, part: TableStep, entries: int | None) -> None:
+    def prepare(self, step: Step, index: int, inputs: TableStep, entries: int | None) -> None:
         """Put the arrays and the setting that the engine is to use in ``step``, and count it."""
-        pace, deferral = self.pace, self.deferral
+        chooser, deferral = self.chooser, self.deferral
         why_dense: str | None
         if entries == DENSE:
-            pace.dense_gradients += 1
+            chooser.dense_gradients += 1
             lags, why_dense = False, self.why_dense
         else:
-            pace.entries += entries or 0
-            may_lag = part is deferral.last or self._may_lag(part)
-            lags = may_lag and pace.mode is _LAG and not self.reader
+            chooser.entries += entries or 0
+            lags = not self.reader and (inputs is deferral.last or self._may_lag(inputs))
+            lags &= chooser.strategy is _LAG
             lags &= entries is not None or deferral.behind
             why_dense = None if lags else self._why_swept()
-        step.params[index] = part.param
+        step.params[index] = inputs.param
         if lags:
             step.states[index], step.settings[index] = deferral.prepare(
-                part, has_gradient=entries is not None
+                inputs, has_gradient=entries is not None
             )
         else:
             deferral.catch_up()
-            step.states[index] = part.state
+            step.states[index] = inputs.state
         if entries is not None:
             self.report.note_step(self.reader or why_dense)
 
@@ -141,7 +145,7 @@ class DeferredTable:
         kernels = self.deferral.kernels
         if kernels is None or kernels.plan is None:
             return None
-        return self.pace.reason or SLOW_REPLAY
+        return self.chooser.reason or SLOW_REPLAY
 
     def before_replacement(self, new: Array) -> None:
         """Prepare for ``replace`` to put the array ``new`` in this deferred table's place.
@@ -187,7 +191,7 @@ class DeferredTables:
     """The deferred tables of one optimizer. They are all caught up when the optimizer is freed.
 
     Attributes:
-        due: The tables whose mode is to be chosen anew, when the step in progress has ended.
+        due: The tables whose strategy is to be chosen anew, when the step in progress has ended.
     """
 
     def __init__(self) -> None:
@@ -205,7 +209,7 @@ class DeferredTables:
         if not isinstance(self._by_id, _ReleasedWhenFreed):
             self._by_id = _ReleasedWhenFreed()
         self._by_id[id(table.array)] = table
-        table.restart_pace()
+        table.restart_chooser()
 
     def move(self, old: Array, new: Array) -> None:
         """Defer a replacement, if the array that it replaces was deferred."""
@@ -217,24 +221,24 @@ class DeferredTables:
         for table in self._by_id.values():
             table.catch_up(cause=cause)
 
-    def restart_paces(self) -> None:
+    def restart_choosers(self) -> None:
         """Forget how the tables have been used, as a run that resumes here will have done."""
         self.due = []
         for table in self._by_id.values():
-            table.restart_pace()
+            table.restart_chooser()
 
-    def choose_modes(self) -> None:
-        """Choose the modes of the tables that are due. Call this between steps."""
+    def choose_strategies(self) -> None:
+        """Choose the strategies of the tables that are due. Call this between steps."""
         while self.due:
             table = self.due.pop()
-            mode = table.pace.mode
-            table.pace.choose(table.measure())
-            if table.pace.mode is not mode:
+            strategy = table.chooser.strategy
+            table.chooser.choose(table.measure())
+            if table.chooser.strategy is not strategy:
                 with uninterrupted():
-                    table.follow_pace()
+                    table.follow_strategy()
 
     def describe(self) -> list[str]:
-        return [t.report.describe(t.deferral.kernels, t.pace) for t in self._by_id.values()]
+        return [t.report.describe(t.deferral.kernels, t.chooser) for t in self._by_id.values()]
 
     def step(self, step: Step, states: States, run: Callable[[Step], None]) -> None:
         """Run a step in which the tables may update only the rows that their gradients list.
@@ -247,12 +251,12 @@ class DeferredTables:
         step.deferred = found = {index: table for index, table in enumerate(tables) if table}
         watched = []
         for index, table in found.items():
-            pace = table.pace
-            pace.steps_left -= 1
-            if pace.steps_left <= 0 and table not in self.due:
+            chooser = table.chooser
+            chooser.steps_left -= 1
+            if chooser.steps_left <= 0 and table not in self.due:
                 self.due.append(table)
-            if pace.mode is _PLAIN:
-                table.report.note_step(pace.reason)
+            if chooser.strategy is _PLAIN:
+                table.report.note_step(chooser.reason)
             else:
                 watched.append((index, table))
         if not watched:
@@ -260,13 +264,15 @@ class DeferredTables:
             return
         step.params, step.grads = step.params.copy(), step.grads.copy()
         step.states, step.settings = step.states.copy(), step.settings.copy()
-        with type(watched[0][1]).unwatched():
-            parts = [(index, table, *table.before_step(step, index)) for index, table in watched]
-        is_routine = all(table.is_routine(part, entries) for _, table, part, entries in parts)
+        with type(watched[0][1]).bypassing_watch():
+            prepared = [(index, table, *table.before_step(step, index)) for index, table in watched]
+        is_routine = all(
+            table.is_routine(inputs, entries) for _, table, inputs, entries in prepared
+        )
         with nullcontext() if is_routine else uninterrupted():
             try:
-                for index, table, part, entries in parts:
-                    table.prepare(step, index, part, entries)
+                for index, table, inputs, entries in prepared:
+                    table.prepare(step, index, inputs, entries)
                 run(step)
             finally:
                 for _, table in watched:

@@ -1,5 +1,7 @@
 """Every way of reading or writing some rows of a deferred table leaves the other rows behind."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -143,16 +145,20 @@ def normalize(w, ids):
     w.data[ids] = F.normalize(w.data[ids])
 
 
+def call_methods(w, ids):
+    w.data.index_copy_(0, ids.unique(), ONES[: len(ids.unique())])
+    w.data.index_add_(0, ids, ONES, alpha=2)
+    w.data.index_fill_(dim=0, index=ids[:1], value=2)
+    w.data.index_put_((ids,), ONES, accumulate=True)
+    w.data.scatter_add_(0, spread(ids, w), ONES)
+
+
 ONES = torch.ones(4, WIDTH).double()
 USES = {
     **{use.__name__: use for use in (scale_rows, fill_one, fill_slice, assign_masked, normalize)},
+    "methods": call_methods,
     "row": lambda w, ids: w.data[-7].zero_(),
     "device": lambda w, ids: (w.data.device, w.data.shape, w.data.size(0)),
-    "index_copy_": lambda w, ids: w.data.index_copy_(0, ids.unique(), ONES[: len(ids.unique())]),
-    "index_add_": lambda w, ids: w.data.index_add_(0, ids, ONES, alpha=2),
-    "index_fill_": lambda w, ids: w.data.index_fill_(dim=0, index=ids, value=2),
-    "index_put_": lambda w, ids: w.data.index_put_((ids,), ONES, accumulate=True),
-    "scatter_add_": lambda w, ids: w.data.scatter_add_(0, spread(ids, w), ONES),
     "no_grad": lambda w, ids: torch.no_grad()(torch.Tensor.index_add_)(w, 0, ids, ONES),
 }
 
@@ -171,6 +177,9 @@ ESCAPES = {
     "either": lambda w: from_dlpack(to_dlpack([w.data if w.ndim else None][0])),
     "getattr": lambda w: from_dlpack(to_dlpack(getattr(w, "data"))),  # noqa: B009
     "method": lambda w: from_dlpack(to_dlpack(w.data.contiguous())),
+    "in-place method": lambda w: from_dlpack(to_dlpack(w.data.index_fill_(0, ids_of(0), 1))),
+    "requires_grad_": lambda w: w.data.requires_grad_(False),
+    "axis": lambda w: w.data.index_select(axis=0, index=ids_of(0)),
     "Parameter": lambda w: nn.Parameter(w.data),
     "columns": lambda w: w.data[:, 1],
     "most rows": lambda w: w.data[1:],
@@ -194,6 +203,41 @@ def test_what_is_kept_of_data_stays_current(keep):
     ours, theirs = keep(twins.weight), keep(twins.other)
     twins.train()
     near(ours.clone(), theirs)
+
+
+def test_a_kept_method_of_data_does_not_follow_the_table_to_new_memory():
+    twins = Twins().train()
+    ours, theirs = twins.weight.data.index_select, twins.other.data.index_select
+    for weight in (twins.weight, twins.other):
+        weight.data = torch.ones(HEIGHT, WIDTH).double()
+    twins.train()
+    near(ours(0, ids_of(0)), theirs(0, ids_of(0)))
+
+
+ODD_BAGS = {
+    "no ids": ([], [0, 0], {}),
+    "only padding": ([2, 2], [0, 1], {"padding_idx": 2}),
+    "all left out": ([1, 2], [0, 0], {"include_last_offset": True, "mode": "sum"}),
+    "some left out": ([1, 2, 3, 4], [0, 2, 3], {"include_last_offset": True, "mode": "sum"}),
+    "left out of a mean": ([1, 2, 3, 4], [0, 2, 3], {"include_last_offset": True}),
+}
+
+
+@pytest.mark.parametrize(("ids", "offsets", "options"), ODD_BAGS.values(), ids=ODD_BAGS)
+def test_odd_bags_are_pooled_as_torch_does(ids, offsets, options):
+    twins, given = Twins().train(), [torch.tensor(x, dtype=torch.int64) for x in (ids, offsets)]
+    near(*(F.embedding_bag(given[0], w, given[1], **options) for w in (twins.weight, twins.other)))
+
+
+def test_a_resumed_run_pools_with_the_same_bits():
+    layers, ids = [nn.EmbeddingBag(HEIGHT, 40)], ids_of(0, 9, 7)
+    optimizers = [optim.AdamW(layers[0].parameters())]
+    optimizers[0].defer(layers[0], always=True)
+    optimizers[0].step_in_backward(layers[0](ids).sum())
+    layers.append(copy.deepcopy(layers[0]))
+    optimizers.append(optim.AdamW(layers[1].parameters()))
+    optimizers[1].defer(layers[1], always=True)
+    assert torch.equal(layers[0](ids), layers[1](ids))
 
 
 BAD = {

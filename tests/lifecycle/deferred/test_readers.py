@@ -139,6 +139,13 @@ def test_steps_are_dense_for_as_long_as_a_reader_cannot_be_watched(name):
     twins.train().assert_behind().check()
 
 
+def test_a_state_that_was_fetched_before_the_first_step_stays_current():
+    twins = Twins()
+    held = twins.ours.state[twins.weight]
+    twins.train()
+    near(held["exp_avg"], twins.theirs.state[twins.other]["exp_avg"])
+
+
 def test_a_reader_that_stays_is_worth_one_warning():
     twins = Twins()
     view = twins.weight.detach()

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import stepwell as sw
-from stepwell.lifecycle.pace import Mode, Pace
+from stepwell.lifecycle.strategy import Chooser, Strategy
 from tests.lifecycle.front_ends import Torch, pickled
 from tests.lifecycle.histories.model import RULES, Gradient, Model, Parameter
 
@@ -119,7 +119,7 @@ class History:
         moves = ["defer"] if self.chance(0.6) else []
         for move in self.rng.choice(names, MOVES, p=shares / shares.sum()):
             moves += [move, *["step"] * self.pick([0, 0, 0, 1, 1, 3])]
-        with warnings.catch_warnings(), self.modes_at_random():
+        with warnings.catch_warnings(), self.strategies_at_random():
             warnings.filterwarnings("error", "stepwell")
             warnings.filterwarnings("ignore", "stepwell: a step was skipped")
             try:
@@ -132,14 +132,14 @@ class History:
                 error.add_note("\n".join(f"  {line}" for line in self.log))
                 raise
 
-    def modes_at_random(self):
+    def strategies_at_random(self):
         """Have a table without ``always`` change how it is stepped, at random and very often."""
 
-        def choose(pace, size):
-            mode = Mode.LAG if pace.always else self.pick([*Mode, Mode.LAG])
-            pace._start(mode, self.pick([1, 2, 3]), "of chance")
+        def choose(chooser, size):
+            mode = Strategy.LAG if chooser.always else self.pick([*Strategy, Strategy.LAG])
+            chooser._start(mode, self.pick([1, 2, 3]), "of chance")
 
-        return mock.patch.multiple(Pace, choose=choose, restart=choose)
+        return mock.patch.multiple(Chooser, choose=choose, restart=choose)
 
     def note(self, *details):
         self.log[-1] += "".join(f" {detail}" for detail in details)

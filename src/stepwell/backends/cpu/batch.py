@@ -45,7 +45,7 @@ _SOURCES, _WEIGHTS = int(JobWord.SOURCES), int(JobWord.WEIGHTS)
 _ADDRESSES, _NUMBERS, _NEW = int(JobWord.ADDRESSES), int(JobWord.NUMBERS), int(JobWord.NEW)
 _STEP, _SPAN_COUNT = int(JobWord.STEP), int(Launch.SPAN_COUNT)
 _UNITS, _CHUNK = int(JobWord.UNITS), int(JobWord.CHUNK)
-_ENTRIES, _STRAYED = int(JobWord.ENTRIES), int(JobWord.STRAYED)
+_ENTRIES, _BAD_ROW = int(JobWord.ENTRIES), int(JobWord.BAD_ROW)
 _PREPARE, _UPDATE = int(Mode.PREPARE), int(Mode.UPDATE)
 
 
@@ -415,11 +415,13 @@ class _CpuLookup(CpuBatch):
     def read(self, rows: Sparse) -> bool:
         ids, result, _, sources, weights = rows
         record, address, count = self._first_record, self._address, ids.shape[0]
+        if not count:  # The kernel would take the empty `sources` for none.
+            return False
         record[_IDS], record[_ADDRESSES + GRAD] = address(ids), address(result)
         record[_SOURCES] = 0 if sources is None else address(sources)
         record[_WEIGHTS] = 0 if weights is None else address(weights)
         record[_UNITS] = units = count if sources is None else result.shape[0]
-        record[_ENTRIES], record[_STRAYED] = count, 0
+        record[_ENTRIES], record[_BAD_ROW] = count, 0
         record[_CHUNK] = _LOOKUP_CHUNK * units // (count + 1) + 1
         self._call(_UPDATE, count * self._row_cost)
-        return not record[_STRAYED]
+        return not record[_BAD_ROW]

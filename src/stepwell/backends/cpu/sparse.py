@@ -221,7 +221,7 @@ class Lookups(Entries):
         with function.loop(span[0].value, span[1].value) as entry:
             row = self._row(entry)
             with function.when(~row.below(self._height)):
-                arrays.job[JobWord.STRAYED] = 1
+                arrays.job[JobWord.BAD_ROW] = 1
                 function.finish()
             self._prefetch_entry(entry, touched)
             bases = arrays.row(row)

@@ -47,7 +47,7 @@ class JobWord(Words):
     WEIGHTS = auto()  # Address of each entry's float64 factor, or 0 if there are none.
     KEYS = auto()  # Address of two words per entry. The first half receives the sorted keys.
     SHIFT = auto()  # A key is row << SHIFT | entry.
-    STRAYED = auto()  # Set by a lookup's kernel if a row number is out of range.
+    BAD_ROW = auto()  # Set by a lookup's kernel if a row number is out of range.
     TASKS_END = auto()  # Set by the driver: this phase's tasks, up to and including this job's.
     ADDRESSES = auto()  # The first of the arrays' addresses.
 

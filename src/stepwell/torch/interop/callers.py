@@ -194,3 +194,18 @@ def _is_only_indexed(code: CodeType, offset: int, name: str) -> bool:
     return user is not None and (
         user.opname.endswith(("_SUBSCR", "_SLICE")) or user.argrepr == "[]"
     )
+
+
+def discards_result() -> bool:
+    """Tell whether the call that has reached the calling ``__torch_function__`` is a statement."""
+    frame = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+    return frame is not None and _is_discarded(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_discarded(code: CodeType, offset: int) -> bool:
+    instructions = list(dis.get_instructions(code))
+    position = sum(x.offset <= offset for x in instructions)
+    # Python 3.11 may make a call in the PRECALL before its CALL.
+    position += instructions[position - 1].opname == "PRECALL"
+    return [x.opname for x in instructions[position : position + 1]] == ["POP_TOP"]

@@ -10,6 +10,7 @@ from stepwell.engine.phases import Step
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, TableStep, check_deferrable
 from stepwell.lifecycle.params import Param, Params, raw_state
+from stepwell.lifecycle.references import other_references
 from stepwell.lifecycle.tables import DENSE, DeferredTables, States
 from stepwell.plan.settings import Setting
 from stepwell.torch import compat
@@ -41,7 +42,10 @@ def _why_not_deferrable(weight: Tensor, times_listed: int) -> str | None:
     if type(weight) not in (nn.Parameter, DeferredParameter):
         return f"it is a {type(weight).__name__}, not a plain Parameter"
     if is_shared_memory(weight):
-        return "it is in shared memory, where other processes would read rows that are behind"
+        return (
+            "it is in shared memory, where other processes would read rows that are behind. "
+            "A table from torch.from_file needs shared=True"
+        )
     if times_listed > 1:
         return "it is listed twice"
     return "it is not of a real float type" if not weight.is_floating_point() else None
@@ -62,7 +66,7 @@ def _new_table(
     if params.backend == "foreach":
         raise ValueError(f"{label} cannot be deferred: foreach ops cannot catch rows up")
     check_deferrable(setting, label, weight)
-    deferral = Deferral(params.framework, params.backend, label, positions[0])
+    deferral = Deferral(params.framework, params.backend, label, positions[0], setting)
     return SteppedTable(weight, deferral, access, always=always)
 
 
@@ -109,19 +113,19 @@ def inherit_tables(params: Params, tables: DeferredTables, access: Access, *, in
     A weight whose earlier optimizer is still alive is taken from it only if ``in_use`` is true.
     """
     marks = {
-        id(p): vars(p).get(WAS_DEFERRED)
+        id(p): mark
         for p in params.arrays()
-        if WAS_DEFERRED in vars(p) and not tables.of(p)
+        if isinstance(mark := vars(p).get(WAS_DEFERRED), tuple) and not tables.of(p)
     }
     if not marks:
         return
     members = params.all()
     for key, positions in _positions(members).items():
-        mark, weight = marks.get(key), members[positions[0]].array
-        if isinstance(mark, tuple) and mark[0] == key and (in_use or not table_of(weight)):
+        marked, name, always = marks.get(key, (None, "", False))
+        if marked == key and (in_use or not table_of(members[positions[0]].array)):
             with suppress(ValueError), uninterrupted():  # It is then stepped densely.
-                table = _new_table(params, members, positions, access, always=mark[2])
-                table.report.name = mark[1]
+                table = _new_table(params, members, positions, access, always=always)
+                table.report.name, table.is_inherited = name, True
                 table.take_over()
                 tables.add(table)
 
@@ -139,6 +143,17 @@ class SteppedTable(Table):
         "has mode='max' or scale_grad_by_freq"
     )
 
+    is_inherited = False  # True if `defer` was called only on an earlier optimizer.
+
+    def _gives_up(self, setting: Setting) -> bool:
+        """Stop deferring an inherited table under a setting for which ``defer`` would raise."""
+        try:
+            if self.is_inherited:
+                check_deferrable(setting, "it", self.array)
+        except ValueError as error:
+            self.chooser.refusal, self.chooser.steps_left = str(error), 0
+        return bool(self.chooser.refusal)
+
     def before_step(self, step: Step, index: int) -> tuple[TableStep, int | None]:
         weight, watcher, deferral = self.array, table_of(self.array), self.deferral
         grad, state, setting = step.grads[index], step.states[index], step.settings[index]
@@ -146,28 +161,30 @@ class SteppedTable(Table):
             watcher.catch_up(cause="a step of another optimizer")
         if not weight.is_cpu:
             deferral.refuse_capture(weight)
-        part = deferral.last
-        is_same = part and part.setting is setting and state and part.has_state(state)
-        if not is_same and setting.for_ndim(weight.ndim).plan.program.ignores_zeros:
+        inputs = deferral.last
+        is_same = inputs and inputs.setting is setting and state and inputs.has_state(state)
+        if not is_same and self._gives_up(setting):
+            self.note_reader(self.chooser.refusal)
+        elif not is_same and setting.for_ndim(weight.ndim).plan.program.ignores_zeros:
             self.note_reader(None)  # Idle rows do not change, so none is ever stale.
         elif watcher is not self:
             self.note_reader("another optimizer has deferred it since; call defer again")
         else:
             self.note_reader(unwatched_reader(weight, state, behind=deferral.behind))
-        if not (part and is_same and part.weight.data_ptr() == weight.data_ptr()):
-            part = self._new_part(raw_state(state), setting)
+        if not (inputs and is_same and inputs.weight.data_ptr() == weight.data_ptr()):
+            inputs = self._new_inputs(raw_state(state), setting)
         if grad is None:
-            return part, self.entries_without_gradient(setting)
+            return inputs, self.entries_without_gradient(setting)
         if type(grad) is TableGradient:
             if rows := not self.reader and grad.rows():
                 step.grads[index] = rows
-                return part, rows.ids.shape[0]
+                return inputs, rows.ids.shape[0]
             step.grads[index] = grad.dense()
         elif grad.is_sparse and grad.sparse_dim() == 1:
-            return part, compat.coo_parts(grad)[1].shape[0]
-        return part, DENSE
+            return inputs, compat.coo_parts(grad)[1].shape[0]
+        return inputs, DENSE
 
-    def _new_part(self, state: State, setting: Setting) -> TableStep:
+    def _new_inputs(self, state: State, setting: Setting) -> TableStep:
         with compat.without_dispatch():
             # A step must increment the weight's autograd version counter. A catch-up must not,
             # since it changes no value that autograd has seen, so it uses `.data`, which has a
@@ -182,12 +199,19 @@ class SteppedTable(Table):
         has_changed = self.deferral.stepped(state or {})
         if state is not None and getattr(state, "table", None) is not self:
             states[self.array] = watched = DeferredState(raw_state(state))
-            watched.table = self
+            watched.table, replaced = self, {"state": state}
+            del state
+            if other_references(replaced, "state"):  # Its tensors will make later steps dense.
+                self.catch_up(cause="an earlier reference to its optimizer state")
         if has_changed or not self.deferral.behind:
             self.update_dispatch()
 
     def before_replacement(self, new: Tensor) -> None:
-        if new is not self.array and (cause := _why_not_deferrable(new, 1)):
+        if (
+            new is not self.array
+            and (cause := _why_not_deferrable(new, 1))
+            and not self.is_inherited
+        ):
             raise ValueError(
                 f"{self.deferral.label} is deferred, but its replacement cannot be: {cause}"
             )
@@ -195,5 +219,5 @@ class SteppedTable(Table):
 
     def move_to(self, new: Tensor) -> None:
         self.detach()
-        self.array = new
+        self.array, self.chooser.refusal = new, _why_not_deferrable(new, 1) or ""
         self.take_over()

@@ -88,13 +88,17 @@ def _is_along_rows(weight: Tensor, dim: object, index: object) -> bool:
     return type(dim) is int and dim in (0, -weight.ndim) and are_ids(index, weight)
 
 
-def _index_select(table: RowSource, input: Tensor, dim: int, index: Tensor, **others: Any) -> Any:
+def _index_select(
+    table: RowSource, input: Tensor, dim: object = None, index: Any = None, **others: Any
+) -> Any:
     if others or not _is_along_rows(input, dim, index) or index.ndim != 1:
         return NotImplemented
     return look_up(table, input, flat_ids(index), index.shape)
 
 
-def _gather(table: RowSource, input: Tensor, dim: int, index: Tensor, **others: Any) -> Any:
+def _gather(
+    table: RowSource, input: Tensor, dim: object = None, index: Any = None, **others: Any
+) -> Any:
     if any(x is not None and x is not False for x in others.values()):
         return NotImplemented
     if not _is_along_rows(input, dim, index) or index.ndim != input.ndim or not index.numel():
@@ -109,7 +113,7 @@ def _gather(table: RowSource, input: Tensor, dim: int, index: Tensor, **others: 
 
 
 def _take_along_dim(
-    table: RowSource, input: Tensor, indices: Tensor, dim: int | None = None, **others: Any
+    table: RowSource, input: Tensor, indices: Any = None, dim: object = None, **others: Any
 ) -> Any:
     if others or not _is_along_rows(input, dim, indices) or indices.dtype is not torch.int64:
         return NotImplemented

@@ -34,39 +34,47 @@ class RowSource(Protocol):
         """Catch up some rows in place, or return False if one is out of range."""
 
 
-class _Listed(torch.autograd.Function):
+class _RowGradient(torch.autograd.Function):
     """Connects the result of a lookup to the table, to give that a row-wise gradient.
 
-    ``rows`` is the gradient without its values, which are the result's gradient. The result comes
-    in a list, since autograd would return a view of an input, which forbids in-place ops.
+    ``rows`` is the gradient without its values. Those are the rows ``kept`` of the result's
+    gradient, or all of them for ``None``. The result comes in a list, since autograd would return a
+    view of an input, which forbids in-place ops.
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, result: list[Tensor], rows: Sparse) -> Tensor:
-        ctx.rows, ctx.row_shape = rows, weight.shape[1:]
+    def forward(
+        ctx: Any, weight: Tensor, result: list[Tensor], rows: Sparse, kept: Tensor | None
+    ) -> Tensor:
+        ctx.rows, ctx.kept, ctx.row_shape = rows, kept, weight.shape[1:]
         return result.pop()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        ids, kept, leading, sources, weights = ctx.rows
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (ids, _, leading, sources, weights), kept = ctx.rows, ctx.kept
         if grad.shape[1:] != ctx.row_shape or not grad.ndim:
             grad = grad.reshape(-1, *ctx.row_shape)
         if torch.is_grad_enabled():  # With create_graph=True, the gradient must be differentiable.
             rows = each_row(
                 Sparse(ids, grad if kept is None else grad[kept], leading, sources, weights)
             )
-            return grad.new_zeros((*leading, *ctx.row_shape)).index_add(0, ids, rows), None, None
+            return (
+                grad.new_zeros((*leading, *ctx.row_shape)).index_add(0, ids, rows),
+                None,
+                None,
+                None,
+            )
         # Copy the gradient, since its memory may be the user's, or another parameter's gradient.
         values = (
             grad.clone(memory_format=torch.contiguous_format)
             if kept is None
             else grad[kept].contiguous()
         )
-        return TableGradient.of(Sparse(ids, values, leading, sources, weights)), None, None
+        return TableGradient.of(Sparse(ids, values, leading, sources, weights)), None, None, None
 
 
 # `Function.apply` first looks for transforms, which takes as long as a small lookup.
-_connect: Callable[..., Tensor] = super(torch.autograd.Function, _Listed).apply
+_connect: Callable[..., Tensor] = super(torch.autograd.Function, _RowGradient).apply
 
 
 def flat_ids(ids: Tensor) -> Tensor:
@@ -106,7 +114,9 @@ def look_up(
     if not _needs_gradient(weight):
         return result
     kept = _unpadded(ids, height, padding_idx)
-    return _connect(weight, [result], Sparse(ids if kept is None else ids[kept], kept, (height,)))
+    return _connect(
+        weight, [result], Sparse(ids if kept is None else ids[kept], None, (height,)), kept
+    )
 
 
 def _unpadded(ids: Tensor, height: int, padding_idx: int | None) -> Tensor | None:
@@ -121,16 +131,18 @@ def _keeps_torchs_gradient(weight: Tensor, options: _Options) -> bool:
     return bool(options["scale_grad_by_freq"] or is_promised)
 
 
-def _is_usual(input: Tensor, weight: Tensor, options: _Options) -> bool:
+def _has_valid_arguments(input: Tensor, weight: Tensor, options: _Options) -> bool:
     """Tell whether a lookup's arguments are ones that torch accepts, as far as is quick to see."""
     padding_idx = options["padding_idx"]
-    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+    if padding_idx is not None and not (
+        hasattr(padding_idx, "__index__") and -len(weight) <= padding_idx < len(weight)
+    ):
         return False
     return weight.ndim == 2 and are_ids(input, weight)
 
 
 def embedding(table: RowSource, input: Tensor, weight: Tensor, **options: Any) -> Any:
-    if not _is_usual(input, weight, options):
+    if not _has_valid_arguments(input, weight, options):
         return NotImplemented
     ids = flat_ids(input)
     if _keeps_torchs_gradient(weight, options):
@@ -162,6 +174,10 @@ def _bag_of_each_id(input: Tensor, options: _Options) -> tuple[Tensor, int] | No
     lengths = torch.diff(offsets, append=end).long()
     if not len(lengths) or offsets[0] != 0 or offsets[-1] > count or lengths.min() < 0:
         return None
+    if end is None and offsets[-1] < count:
+        return (
+            None  # Whether torch pools the ids after the last offset depends on the mode and type.
+        )
     return torch.repeat_interleave(lengths), len(lengths)
 
 
@@ -183,9 +199,7 @@ def _pooled(ids: Tensor, input: Tensor, weight: Tensor, options: _Options) -> Te
 
 def _bags(ids: Tensor, sources: Tensor, bags: int, weight: Tensor, options: _Options) -> Sparse:
     """Describe which ids each bag pools, and with what factors. The result has no values."""
-    factors, kept = options["per_sample_weights"], slice(len(sources))
-    if len(sources) < len(ids):  # The last offset has left some out.
-        ids = ids[kept]
+    factors, kept = options["per_sample_weights"], slice(None)
     if (unpadded := _unpadded(ids, len(weight), options["padding_idx"])) is not None:
         ids, sources, kept = ids[unpadded], sources[unpadded], unpadded  # type: ignore[assignment]
     if factors is not None:
@@ -198,7 +212,7 @@ def _bags(ids: Tensor, sources: Tensor, bags: int, weight: Tensor, options: _Opt
 
 def embedding_bag(table: RowSource, input: Tensor, weight: Tensor, **options: Any) -> Any:
     """Pool rows. The gradient stores one row for each bag, which the bag's ids share."""
-    if not _is_usual(input, weight, options):
+    if not _has_valid_arguments(input, weight, options):
         return NotImplemented
     ids, mode, factors = flat_ids(input), options["mode"], options["per_sample_weights"]
     is_linear = mode in ("sum", "mean")
@@ -213,13 +227,14 @@ def embedding_bag(table: RowSource, input: Tensor, weight: Tensor, **options: An
     rows = _bags(ids, *found, weight, options)
     result = weight.new_empty((found[1], weight.shape[1]))
     needs_torch = options["max_norm"] is not None or (factors is not None and factors.requires_grad)
-    of_factors = None
     if needs_torch or not table.read(rows._replace(values=result)):
         if not table.refresh(ids):
             return NotImplemented
         result = _pooled(ids, input, weight.detach(), options)
-        if result.requires_grad and _needs_gradient(weight):
-            result, of_factors = torch.zeros_like(result), result
-    if _needs_gradient(weight):
-        result = _connect(weight, [result], rows)
-    return result if of_factors is None else result + of_factors
+    if not _needs_gradient(weight):
+        return result
+    if (
+        result.requires_grad
+    ):  # It leads to `per_sample_weights`, so add zeros that lead to the table.
+        return result + _connect(weight, [torch.zeros_like(result)], rows, None)
+    return _connect(weight, [result], rows, None)

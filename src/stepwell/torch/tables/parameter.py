@@ -14,8 +14,8 @@ from torch.nn import Module, Parameter
 
 from stepwell.jobs.arrays import Sparse
 from stepwell.lifecycle.access import Access
-from stepwell.lifecycle.deferral import Deferral
-from stepwell.lifecycle.pace import Mode
+from stepwell.lifecycle.deferral import Deferral, TableStep
+from stepwell.lifecycle.strategy import Strategy
 from stepwell.lifecycle.tables import DeferredTable
 from stepwell.torch import compat
 from stepwell.torch.interop import callers
@@ -60,7 +60,7 @@ class Table(DeferredTable):
         check_read: An optional callback that runs before each read of the weight, and may raise.
     """
 
-    unwatched = compat.without_subclasses
+    bypassing_watch = compat.without_subclasses
 
     def __init__(self, weight: Tensor, deferral: Deferral, access: Access, *, always: bool) -> None:
         super().__init__(weight, deferral, access, always=always)
@@ -69,9 +69,9 @@ class Table(DeferredTable):
         self._uses = 0  # The number of reads in progress. The weight is not released during one.
         self._orphaned = self._was_looked_up = False
 
-    def follow_pace(self) -> None:
-        super().follow_pace()
-        if self.pace.mode is Mode.PLAIN:
+    def follow_strategy(self) -> None:
+        super().follow_strategy()
+        if self.chooser.strategy is Strategy.PLAIN:
             self.detach()
         elif not table_of(self.array):
             self.attach()
@@ -81,7 +81,7 @@ class Table(DeferredTable):
         if earlier := table_of(self.array):
             earlier.catch_up(cause="a new optimizer")
             self.array.table = self
-        setattr(self.array, WAS_DEFERRED, (id(self.array), self.report.name, self.pace.always))
+        setattr(self.array, WAS_DEFERRED, (id(self.array), self.report.name, self.chooser.always))
 
     def attach(self) -> None:
         """Start intercepting the weight's reads, by making it a ``DeferredParameter``."""
@@ -92,7 +92,8 @@ class Table(DeferredTable):
             and not grad.grad_fn
         ):
             # A loop that zeroes its gradients in place would otherwise keep this one dense.
-            weight.grad = TableGradient.holding(grad.detach())
+            is_unused = not (compat.count_aliases(grad) or grad.any())
+            weight.grad = TableGradient.holding(None if is_unused else grad.detach(), like=grad)
         compat.watch_data_assignments(_catch_up_weight)
         weight.table, weight.__class__ = self, DeferredParameter
 
@@ -135,7 +136,7 @@ class Table(DeferredTable):
             self.deferral.refuse_capture(self.array)
         if self.check_read:
             self.check_read(self.array)
-        self.pace.lookups += of_rows and torch.is_grad_enabled()
+        self.chooser.lookups += of_rows and torch.is_grad_enabled()
         if of_rows and not self._was_looked_up:
             self._was_looked_up = True
             if not self.layers and (layer := callers.calling_layer(self.array)) is not None:
@@ -198,7 +199,9 @@ class Table(DeferredTable):
 
 def table_of(value: object) -> Table | None:
     """Return the ``Table`` intercepting reads of ``value``, or ``None`` if it is not deferred."""
-    return vars(value).get("table") if type(value) in _WATCHED else None
+    if type(value) is _Data:
+        return value.table if value.table.deferral.last is value.last_step else None
+    return vars(value).get("table") if type(value) is DeferredParameter else None
 
 
 def _catch_up_weight(
@@ -326,12 +329,31 @@ class _Watched(Tensor):
 
 
 class _Data(_Watched):
-    """``weight.data`` within an expression such as ``weight.data[ids] = 0``, with rows behind."""
+    """``weight.data`` within an expression such as ``weight.data[ids] = 0``, with rows behind.
+
+    Attributes:
+        last_step: The table's last step. After another, or a catch-up, this is a mere alias.
+    """
+
+    last_step: TableStep | None
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if type(result) is cls and not callers.discards_result():  # As an in-place method's may be.
+            _catch_up_weight(result, f"the result of {_name_of(func)} on .data")
+        return result
 
     @classmethod
     def of(cls, weight: Tensor, table: Table) -> Tensor:
         data: Any = unwatched(weight)
-        data.table, data.__class__ = table, cls
+        data.table, data.last_step, data.__class__ = table, table.deferral.last, cls
         compat.set_python_dispatch(data, True)
         return data  # type: ignore[no-any-return]
 
@@ -339,7 +361,7 @@ class _Data(_Watched):
         """Stop watching this tensor. Like any alias, it then makes steps dense while it lives."""
         compat.set_python_dispatch(self, False)
         self.__class__ = Tensor  # type: ignore[assignment]
-        del self.table
+        del self.table, self.last_step
 
 
 class DeferredParameter(_Watched, Parameter):

@@ -8,21 +8,25 @@ import math
 from enum import Enum, auto
 from typing import NamedTuple
 
-_OVERHEAD = 300_000  # It is high, since the tables for which it matters are fast from the cache.
+# A table's extra work in Python, for one lookup or one step. That takes about 25 µs, but the tables
+# for which it matters fit in the cache, where a dense step is three times as fast.
+_OVERHEAD = 300_000
 _GPU_FACTOR = 30  # How much faster a GPU takes a dense step, estimated from its memory's bandwidth.
 _DENSE_GRADIENT = 0.6  # For each element, making and zeroing a dense gradient.
 _LISTED = 3  # For each element of a listed row, reading it out of order and catching it up twice.
 _REPLAY = 0.8  # For each element, replaying one step.
-_MOST_LOSS = 1.05  # A table stays watched even if that costs this much, since its use may change.
+_MAX_SLOWDOWN = (
+    1.05  # A table stays watched even if that costs this much, since its use may change.
+)
 # How many steps a choice lasts. Leaving `PLAIN` plans the whole step anew, so that is done rarely.
-_TRIAL, _LAGS, _SWEEPS, _REST = 4, 16, 256, 512
+_TRIAL_STEPS, _LAG_STEPS, _SWEEP_STEPS, _PLAIN_STEPS = 4, 16, 256, 512
 # A replay does a dense step's arithmetic without its memory traffic. But each of its steps waits
 # for the last, so it is faster only if a row has at least this many elements to work on meanwhile.
 _REPLAYED_WIDTH = 64
 SLOW_REPLAY = "under this rule a row must replay every step that it misses, which is no faster"
 
 
-class Mode(Enum):
+class Strategy(Enum):
     """How a deferred table is stepped. All three give the dense optimizer's result.
 
     Attributes:
@@ -57,15 +61,16 @@ class Size(NamedTuple):
         return _OVERHEAD * (_GPU_FACTOR if self.on_gpu else 1)
 
 
-class Pace:
-    """Counts the uses of one deferred table, and chooses its ``Mode`` every few steps.
+class Chooser:
+    """Counts the uses of one deferred table, and chooses its ``Strategy`` every few steps.
 
     Args:
         always: True if the user has asked for ``LAG``, whatever it costs.
 
     Attributes:
-        reason: Why the mode is not ``LAG``.
+        reason: Why the strategy is not ``LAG``.
         replays: True if a row has to replay each step that it misses.
+        refusal: Why the table can no longer be deferred at all, if that is so.
         steps_left: The steps until :meth:`choose` is due.
         lookups: Since the last choice, the reads of some rows.
         entries: Since then, the rows that gradients have listed, with repeats.
@@ -75,23 +80,26 @@ class Pace:
 
     def __init__(self, *, always: bool) -> None:
         self.always, self.replays = always, False
-        self._start(Mode.LAG, _TRIAL)
+        self.refusal = ""
+        self._start(Strategy.LAG, _TRIAL_STEPS)
 
-    def _start(self, mode: Mode, steps: int, reason: str = "") -> None:
-        self.mode, self.reason, self._steps = mode, reason, steps
+    def _start(self, strategy: Strategy, steps: int, reason: str = "") -> None:
+        self.strategy, self.reason, self._steps = strategy, reason, steps
         self.steps_left = steps
         self.lookups = self.entries = self.dense_gradients = self.catch_ups = 0
 
     def restart(self, size: Size) -> None:
-        """Forget all counts, and choose the mode of a table of which only the size is known."""
-        if not self.always and (1 + _DENSE_GRADIENT) * size.elements < 2 * size.overhead:
-            self._start(Mode.PLAIN, _REST, "it is so small that a dense step is faster")
+        """Forget all counts, and choose the strategy of a table of which only the size is known."""
+        if self.refusal:
+            self._start(Strategy.PLAIN, _PLAIN_STEPS, self.refusal)
+        elif not self.always and (1 + _DENSE_GRADIENT) * size.elements < 2 * size.overhead:
+            self._start(Strategy.PLAIN, _PLAIN_STEPS, "it is so small that a dense step is faster")
         else:
-            self._start(Mode.LAG, _TRIAL)
+            self._start(Strategy.LAG, _TRIAL_STEPS)
 
     def choose(self, size: Size) -> None:
-        """Choose the mode of the next steps, from the counts since the last choice."""
-        if self.always or self.mode is Mode.PLAIN:
+        """Choose the strategy of the next steps, from the counts since the last choice."""
+        if self.always or self.refusal or self.strategy is Strategy.PLAIN:
             self.restart(size)
             return
         dense_step = (1 + _DENSE_GRADIENT) * size.elements
@@ -112,9 +120,9 @@ class Pace:
             (self._steps + self.lookups) * size.overhead + dense + min(sweeping, listed + caught_up)
         )
         # A CUDA graph that was captured while a table was not watched would later read stale rows.
-        if watched > _MOST_LOSS * self._steps * dense_step and not size.on_gpu:
-            self._start(Mode.PLAIN, _REST, reason)
+        if watched > _MAX_SLOWDOWN * self._steps * dense_step and not size.on_gpu:
+            self._start(Strategy.PLAIN, _PLAIN_STEPS, reason)
         elif sweeping < listed + caught_up:
-            self._start(Mode.SWEEP, _SWEEPS, reason)
+            self._start(Strategy.SWEEP, _SWEEP_STEPS, reason)
         else:
-            self._start(Mode.LAG, _LAGS if self.mode is Mode.LAG else _TRIAL)
+            self._start(Strategy.LAG, _LAG_STEPS if self.strategy is Strategy.LAG else _TRIAL_STEPS)

@@ -11,8 +11,8 @@ from torch import nn
 
 import stepwell as sw
 import stepwell.torch as optim
-from stepwell.lifecycle import pace
-from stepwell.lifecycle.pace import Mode, Pace, Size
+from stepwell.lifecycle import strategy
+from stepwell.lifecycle.strategy import Chooser, Size, Strategy
 from stepwell.torch.tables.parameter import DeferredParameter
 from tests.helpers import planned_steps
 from tests.lifecycle.deferred.test_tables import HEIGHT, WIDTH, Twins, ids_of, near, plain_loss
@@ -22,30 +22,30 @@ LARGE, MEDIUM = (Size(height, 16, on_gpu=False) for height in (2_000_000, 30_000
 
 
 @pytest.mark.parametrize(
-    ("size", "counts", "mode"),
+    ("size", "counts", "strategy"),
     [
-        (LARGE, {"entries": 16_000}, Mode.LAG),
-        (MEDIUM, {"entries": 400}, Mode.LAG),
-        (MEDIUM, {"entries": 400, "lookups": 16}, Mode.PLAIN),
-        (LARGE, {"entries": 16_000, "catch_ups": 1}, Mode.LAG),
-        (LARGE, {"entries": 16_000, "catch_ups": 4}, Mode.SWEEP),
-        (MEDIUM, {"entries": 400, "catch_ups": 4}, Mode.PLAIN),
-        (LARGE, {"entries": 8_000_000}, Mode.SWEEP),
-        (MEDIUM, {"dense_gradients": 4}, Mode.PLAIN),
-        (LARGE, {"dense_gradients": 4}, Mode.LAG),
-        (LARGE._replace(on_gpu=True), {"dense_gradients": 4}, Mode.LAG),
-        (LARGE, {"replays": True}, Mode.SWEEP),
-        (LARGE._replace(width=64), {"replays": True}, Mode.LAG),
+        (LARGE, {"entries": 16_000}, Strategy.LAG),
+        (MEDIUM, {"entries": 400}, Strategy.LAG),
+        (MEDIUM, {"entries": 400, "lookups": 16}, Strategy.PLAIN),
+        (LARGE, {"entries": 16_000, "catch_ups": 1}, Strategy.LAG),
+        (LARGE, {"entries": 16_000, "catch_ups": 4}, Strategy.SWEEP),
+        (MEDIUM, {"entries": 400, "catch_ups": 4}, Strategy.PLAIN),
+        (LARGE, {"entries": 8_000_000}, Strategy.SWEEP),
+        (MEDIUM, {"dense_gradients": 4}, Strategy.PLAIN),
+        (LARGE, {"dense_gradients": 4}, Strategy.LAG),
+        (LARGE._replace(on_gpu=True), {"dense_gradients": 4}, Strategy.LAG),
+        (LARGE, {"replays": True}, Strategy.SWEEP),
+        (LARGE._replace(width=64), {"replays": True}, Strategy.LAG),
     ],
     ids=str,
 )
-def test_the_choice_after_four_steps(size, counts, mode):
-    chosen = Pace(always=False)
+def test_the_choice_after_four_steps(size, counts, strategy):
+    chosen = Chooser(always=False)
     chosen.restart(size)
-    assert (chosen.mode, chosen.steps_left) == (Mode.LAG, 4)
+    assert (chosen.strategy, chosen.steps_left) == (Strategy.LAG, 4)
     vars(chosen).update({"lookups": 4, **counts})
     chosen.choose(size)
-    assert chosen.mode is mode
+    assert chosen.strategy is strategy
 
 
 def test_a_small_table_is_left_as_a_plain_parameter():
@@ -71,8 +71,13 @@ def test_a_small_table_with_a_sparse_gradient_is_swept_without_a_warning():
 @pytest.fixture
 def tiny_overhead(monkeypatch):
     """Make the tests' tables of medium size, and the choices short."""
-    for name, value in {"_OVERHEAD": 130, "_LAGS": 4, "_SWEEPS": 6, "_REST": 6}.items():
-        monkeypatch.setattr(pace, name, value)
+    for name, value in {
+        "_OVERHEAD": 130,
+        "_LAG_STEPS": 4,
+        "_SWEEP_STEPS": 6,
+        "_PLAIN_STEPS": 6,
+    }.items():
+        monkeypatch.setattr(strategy, name, value)
 
 
 def penalized(model, step):
@@ -114,8 +119,9 @@ def test_a_rule_that_must_replay_narrow_rows_steps_all_of_them():
 
 
 @pytest.mark.usefixtures("tiny_overhead")
-@pytest.mark.parametrize("saved_at", [3, 6, 11])
-def test_a_resumed_run_makes_the_choices_of_an_unbroken_one(saved_at):
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("saved_at", [3, 6, 10, 11])
+def test_a_resumed_run_makes_the_choices_of_an_unbroken_one(saved_at, set_to_none):
     def start(model):
         optimizer = optim.AdamW(model.parameters(), lr=0.05)
         optimizer.defer(model)
@@ -123,7 +129,9 @@ def test_a_resumed_run_makes_the_choices_of_an_unbroken_one(saved_at):
 
     def train(model, optimizer, steps):
         for step in steps:
-            optimizer.step_in_backward(penalized(model, step))
+            penalized(model, step).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
 
     unbroken = start(nn.Sequential(nn.Embedding(HEIGHT, WIDTH)))
     train(*unbroken, range(saved_at))
@@ -164,6 +172,18 @@ def test_a_new_optimizer_that_cannot_defer_steps_densely():
     twins.train(3)
     assert "deferred" not in str(sw.explain(twins.ours))
     torch.testing.assert_close(twins.weight, twins.other)
+
+
+def test_an_inherited_table_goes_dense_where_defer_would_raise():
+    twins = Twins().train()
+    del twins.ours
+    twins.ours = optim.AdamW(twins.model.parameters())
+    twins.theirs = torch.optim.AdamW(twins.dense.parameters())
+    twins.train(3).assert_behind().ours.param_groups[0]["lazy"] = True
+    assert type(twins.train(3).weight) is nn.Parameter
+    assert "it is lazy" in str(sw.explain(twins.ours))
+    twins.check(by_rows=False)
+    twins.ours.replace(twins.weight, nn.Parameter(twins.weight.detach().clone().share_memory_()))
 
 
 @pytest.mark.parametrize("make", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

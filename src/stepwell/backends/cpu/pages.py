@@ -20,9 +20,12 @@ from stepwell.jobs.job import Job
 
 _LARGE_BYTES = 1 << 25  # A smaller slot is left as it was allocated.
 _SHARE_IN_USE = 1 / 4
+_WIDE_BYTES = 1024  # With rows this long, a step has few pages to find for the work that it does.
+_PART_BYTES = 1 << 24
 _SAMPLED_PAGES = 256
 _COLLAPSE = 25  # MADV_COLLAPSE, which Linux has had since version 6.1.
-_small: set[int] = set()  # The addresses of the slots that are being kept in small pages.
+# For each slot that has small pages, by its address, the bytes that have moved to huge ones.
+_moved: dict[int, int] = {}
 
 
 def _advise(address: int, size: int, advice: int) -> None:
@@ -62,24 +65,36 @@ class LargeSlot:
     def __init__(self, record: np.ndarray, position: int, buffer: Buffer, *, listed: bool) -> None:
         self._record, self._word = record.data, JobWord.ADDRESSES + position
         self._size, self._listed = buffer.extent[1], listed
+        self._is_wide = self._size // buffer.shape[0] >= _WIDE_BYTES
         self._rows_written = self._next_look = 0
+        if self._record[self._word] in _moved:  # The address may since have become another slot's.
+            _moved[self._record[self._word]] = 0
 
     def before_step(self) -> bool:
-        """Change the size of the pages if that is due. Returns False once they will stay huge."""
+        """Change the size of the pages if that is due. Returns False once nothing is left to do."""
         address, size = self._record[self._word], self._size
-        if self._listed:
+        if self._listed and not _moved.get(address):
             self._rows_written += self._record[JobWord.ENTRIES]
             if self._rows_written < self._next_look:
                 return True
             # This comes first, since sampling would otherwise map untouched huge pages.
             _advise(address, size, mmap.MADV_NOHUGEPAGE)
-            _small.add(address)
-            if _share_in_use(address, size) < _SHARE_IN_USE:
+            _moved[address] = 0
+            if self._is_wide or _share_in_use(address, size) < _SHARE_IN_USE:
                 enough = _SHARE_IN_USE * size / mmap.PAGESIZE
                 self._next_look = int(max(enough, 1.25 * self._rows_written))
-                return True
-        if address in _small:
-            _small.discard(address)
+                return not self._is_wide
+        if (start := _moved.pop(address, None)) is None:
+            return False
+        if not start:
             _advise(address, size, mmap.MADV_HUGEPAGE)
-            _advise(address, size, _COLLAPSE)
-        return False
+        # Moving copies the memory, so a sparse step moves only a part. Parts end on huge pages.
+        end = (
+            min(((address + start) | (_PART_BYTES - 1)) + 1 - address, size)
+            if self._listed
+            else size
+        )
+        _advise(address + start, end - start, _COLLAPSE)
+        if end < size:
+            _moved[address] = end
+        return end < size

@@ -1,7 +1,7 @@
 """Allocating large CPU state on Linux: zeroed lazily on first use, and in huge pages.
 
-A sparse step touches each row's page once, so on a large table most of its time goes to page table
-walks. Huge pages reduce those. NumPy asks for them by itself, but torch does not.
+Huge pages reduce page faults and page table walks. NumPy asks for them by itself, but torch does
+not. A table of which few rows are used goes back to small pages, in ``backends/cpu/pages.py``.
 """
 
 import ctypes

@@ -121,7 +121,7 @@ def train_table(make, device, look_ups):
         ids = torch.tensor([[step, 11 - step], [step, 5]]).to(device)
         results = [look_up(ids, table) for look_up in look_ups]
         with torch.no_grad():  # Autograd's engine does not run on the simulated device.
-            grads = [x.grad_fn.apply(random(*x.shape, seed=step).to(device))[1] for x in results]
+            grads = [x.grad_fn.apply(random(*x.shape, seed=step).to(device))[0] for x in results]
             table.grad = functools.reduce(torch.Tensor.add_, grads)
         optimizer.step()
     return table.detach().cpu(), optimizer

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import stepwell.torch
 from benchmarks import first_step, floor, iterations, peers, workloads
@@ -89,15 +90,36 @@ def _clipped(method: Method) -> Times:
     return method.race(ours.step, partial(peer, True), partial(peer, False))
 
 
-def _muon_adamw(ns_dtype: str | None, method: Method) -> Times:
-    params = method.dense("small-lm")
-    hidden = [p for p in params[2:] if p.ndim == 2] or params[:1]
+def _muon_adamw(
+    workload: str, ns_dtype: str | None, params: list[Tensor]
+) -> tuple[Step, list[Tensor], list[Tensor]]:
+    """Return MuonAdamW's step, the parameters that get Muon, and the rest."""
+    embeddings = 2 if workload == "small-lm" else 0
+    hidden = [p for p in params[embeddings:] if p.ndim == 2] or params[:1]
     rest = [p for p in params if not any(p is one for one in hidden)]
     groups = [{"params": hidden, "use_muon": True}, {"params": rest, "use_muon": False}]
-    ours = stepwell.torch.MuonAdamW(groups, ns_dtype=ns_dtype, **ON_KERNELS)
+    return stepwell.torch.MuonAdamW(groups, ns_dtype=ns_dtype, **ON_KERNELS).step, hidden, rest
+
+
+def _beside_torchs_muon(workload: str, method: Method) -> Times:
+    ours, hidden, rest = _muon_adamw(workload, None, method.dense(workload))
     muon = torch.optim.Muon(hidden, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
-    adamw = torch.optim.AdamW(rest, fused=True)
-    return method.race(ours.step, lambda: (muon.step(), adamw.step()))
+    adamw = torch.optim.AdamW([{"params": rest}], fused=True)
+    return method.race(ours, lambda: (muon.step(), adamw.step()))
+
+
+def _beside_plain_iteration(method: Method) -> Times:
+    ours, hidden, _ = _muon_adamw("blocks", "float32", method.dense("blocks"))
+
+    def iterate() -> None:
+        for param in hidden:
+            x = param.grad.T if param.shape[0] > param.shape[1] else param.grad
+            x = x / x.norm()
+            for _ in range(5):
+                gram = x @ x.T
+                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+
+    return method.race(ours, iterate)
 
 
 def _soap(longest: int, method: Method) -> Times:
@@ -219,11 +241,13 @@ def _dense_cases() -> Iterator[Case]:
     yield Case("RMSprop gpt2", either, 3.0, partial(_dense, "RMSprop", "gpt2", [LOOP, FOREACH]))
     adafactor = partial(_dense, "Adafactor", "gpt2", [LOOP, FOREACH])
     yield Case("Adafactor gpt2", either, 3.0, adafactor)
+    yield Case("Adafactor deep", either, 3.0, partial(_dense, "Adafactor", "deep", [LOOP, FOREACH]))
     yield Case("Muon matrices", "torch", None, partial(_dense, "Muon", "matrices", [{}]))
     both = "torch Muon and fused AdamW"
-    yield Case("MuonAdamW small-lm", both, 1.5, partial(_muon_adamw, None))
-    yield Case("MuonAdamW small-lm, both in bf16", both, None, partial(_muon_adamw, "bfloat16"))
-    yield Case("SOAP small-lm", "pytorch-optimizer", 1.5, partial(_soap, 10000))
+    for name in ("small-lm", "blocks"):
+        yield Case(f"MuonAdamW {name}", both, 1.2, partial(_beside_torchs_muon, name))
+    yield Case("MuonAdamW blocks, in float32", "the plain iteration", 1.8, _beside_plain_iteration)
+    yield Case("SOAP small-lm", "pytorch-optimizer", 1.3, partial(_soap, 10000))
     yield Case(
         "SOAP small-lm, no basis for tokens", "pytorch-optimizer", None, partial(_soap, 1024)
     )

@@ -5,8 +5,10 @@ It includes weights, gradients, state and any temporaries, but not the compiler,
 small model has loaded by then.
 """
 
+import itertools
 import math
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,23 @@ def measure(dtype: torch.dtype, options: dict[str, Any], in_backward: bool) -> f
     return (resident("VmHWM") - before) / sum(map(math.prod, DENSE["gpt2"]))
 
 
+def measure_muon(make: Callable[..., torch.optim.Optimizer]) -> float:
+    """Return the most bytes that a first step allocates for each bf16 weight of GPT-2's blocks."""
+    params = [torch.randn(shape, dtype=torch.bfloat16) for shape in DENSE["blocks"] * 6]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        make(params).step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(sizes)) / sum(param.numel() for param in params)
+
+
+def int8_muon(params: list[torch.Tensor]) -> torch.optim.Optimizer:
+    groups = [{"params": params, "use_muon": True}]
+    return stepwell.torch.MuonAdamW(groups, ns_dtype="bfloat16", state_dtype="int8")
+
+
 def main() -> None:
     print("| Weights | Options | Bytes a parameter | With `step_in_backward` |\n|---|---|---|---|")
     context = multiprocessing.get_context("spawn")
@@ -64,6 +83,10 @@ def main() -> None:
             shown = ", ".join(f'`{name}="{value}"`' for name, value in options.items())
             cells = (str(dtype).removeprefix("torch."), shown, *(f"{size:.2f}" for size in sizes))
             print("|", " | ".join(cells), "|", flush=True)
+        ours, torchs = (
+            pool.submit(measure_muon, f).result() for f in (int8_muon, torch.optim.Muon)
+        )
+    print(f"\nMuon adds {ours:.2f} bytes to a bf16 weight with int8 state; torch's, {torchs:.2f}.")
 
 
 if __name__ == "__main__":

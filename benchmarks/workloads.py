@@ -35,6 +35,7 @@ DENSE: dict[str, Shapes] = {
     "resnet18": _resnet18(),
     "gpt2": _transformer(768, 12, 50257, 1024),
     "small-lm": _transformer(128, 12, 4096, 256),
+    "blocks": [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 2,
     "matrices": [(64, 192), (64, 64), (64, 256), (256, 64)] * 4,
 }
 

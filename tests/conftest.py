@@ -85,3 +85,9 @@ def _hide_earlier_objects_from_the_collector():
 
 def pytest_unconfigure():
     gc.unfreeze()  # Or Triton would report its objects as leaked.
+
+
+@pytest.fixture
+def float32_products(monkeypatch):
+    """Make Muon's default iteration that of a CPU without bfloat16 products."""
+    monkeypatch.setattr("stepwell.torch.tensors.framework.cpu_multiplies_bfloat16", lambda: False)

@@ -174,7 +174,7 @@ def test_a_step_that_is_not_taken_changes_nothing(spoil, words, steps, monkeypat
         optimizer.step()
         feed(params, seed)
     if spoil is None:
-        monkeypatch.setattr(matrices, "_add_product", exhausted)
+        monkeypatch.setattr(matrices, "add_product", exhausted)
     else:
         spoil(params, optimizer)
     before = copy.deepcopy((params, optimizer.state_dict()["state"]))

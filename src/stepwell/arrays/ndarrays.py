@@ -159,6 +159,9 @@ class NumPy:
     def threads(self) -> None:
         return None
 
+    def narrow_calls(self, param: Array, route: object) -> frozenset[str]:
+        return frozenset()  # These libraries have no bfloat16 matrix product.
+
     def allocate(self, param: Array, spec: ArraySpec, dtype: str, value: float) -> Array:
         if dtype == "bfloat16" and not sys.modules.get("ml_dtypes"):
             raise ModuleNotFoundError("bfloat16 state for NumPy arrays needs the ml_dtypes package")

@@ -11,6 +11,7 @@ from stepwell.engine.phases import Step
 from stepwell.engine.residuals import with_residual
 from stepwell.engine.salts import has_values, hash_weights, new_salt, read_salt
 from stepwell.engine.state import Changes, StateBuilder, can_advance, check_complete, read_count
+from stepwell.formats.dtypes import compute_type
 from stepwell.formats.noise import SALT
 from stepwell.formats.registry import holds, keys_of
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
@@ -23,6 +24,7 @@ from stepwell.jobs.job import (
     describe,
     describe_arrays,
     may_skip,
+    narrow_scratch,
     needs_noise,
     operand_specs,
     setting_for,
@@ -210,10 +212,18 @@ class Binding:
                 live.count = made["step"] = better
             count_buffer = describe(self._framework, live.count, count_name(label))
         made |= changes  # After the count, since torch lists "step" first in a state.
+        narrow_calls = frozenset[str]()
+        if (
+            setting.plan.calls
+            and compute_type(described.dtype) == "float32"
+            and not setting.differentiable
+        ):
+            narrow_calls = self._framework.narrow_calls(param, placement.route)
+        narrow = narrow_scratch(setting.plan, narrow_calls) if narrow_calls else ()
         job = Job(
             setting,
             live,
-            describe_arrays(self._framework, program, live.arrays, required, names),
+            describe_arrays(self._framework, program, live.arrays, required, names, narrow),
             required,
             names,
             tuple(range(len(formats))),
@@ -227,6 +237,7 @@ class Binding:
             self._ranks.sum_entries[index] if self._ranks else NO_SUMS,
             self._takes_found_inf,
             in_norm=setting.plan.guards.clip_norm or not self._clips,
+            narrow_calls=narrow_calls,
         )
         check(job)
         if noisy and has_values(described):

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from stepwell.backends.library.batch import LibraryBatch
 from stepwell.engine import overlap
 from stepwell.engine.phases import BoundSchedule
 from stepwell.engine.state import can_advance
@@ -59,7 +60,10 @@ class Replay:
         checked = compiled.union(*(batch.watched for batch in bound.batches))
         self._interpreted = [job for job in jobs if job.index not in checked]
         self._spans = overlap.written_spans(overlap.regions(jobs if self._interpreted else ()))
-        self._in_library = [j for j in jobs if j.index not in compiled or j.program.cuts]
+        helped = {
+            i for batch in bound.batches if isinstance(batch, LibraryBatch) for i in batch.indices
+        }
+        self._in_library = [j for j in jobs if j.index not in compiled or j.index in helped]
         self._watcher, self.usable = None, bool(jobs) and all(b.repeatable for b in batches)
         if batches and self.usable:
             from stepwell.engine.watch import Watcher  # noqa: PLC0415  (it needs the compiler)

@@ -106,7 +106,9 @@ class StateBuilder:
     def spec(self, setting: Setting, key: str) -> ArraySpec:
         """Return the shape and types that the array under a key of the state must have."""
         spec = storage.specs_of(setting.plan, len(self.described.shape))[key]
-        return spec.of_whole(self.placement.shape if self.placement else None)
+        if (placement := self.placement) is None:
+            return spec
+        return spec.of_whole(placement.shape, is_elsewhere=placement.is_owned_elsewhere)
 
     def why_no_blocks(self, setting: Setting, sparse_axes: int = 0) -> str | None:
         """Return why this parameter's slots cannot be quantized in blocks, as ``state_dtype`` asks.

@@ -9,6 +9,8 @@ from stepwell.graph.nodes import LibraryCall, Node
 from stepwell.graph.ops import Term, where
 from stepwell.graph.values import Value, as_float
 
+BFLOAT16, FASTEST = "bfloat16", "fastest"  # The values of a call's `precision`.
+
 
 def call(
     function: Callable[..., Term],
@@ -18,6 +20,8 @@ def call(
     when: Term = None,
     otherwise: Term = None,
     copy: bool = True,
+    precision: str | None = None,
+    batch_axes: int = 0,
 ) -> Term:
     """Run a function of whole arrays, such as a matrix product, in the parameters' own library.
 
@@ -34,7 +38,17 @@ def call(
         otherwise: The result on the steps when the function does not run.
         copy: ``False`` promises that the function neither changes its arguments nor returns views
             of them, which saves a copy of each.
+        precision: With ``"bfloat16"``, a torch optimizer passes float32 values as bfloat16, and
+            keeps the results so, in half the memory. With ``"fastest"``, it does that only where
+            bfloat16 matrix products are faster than float32 ones.
+        batch_axes: Promises that the function treats this many of the parameter's leading axes as
+            a batch, such as a mixture's experts. A rank that holds a shard along them then works
+            on that alone.
     """
+    if precision not in (None, BFLOAT16, FASTEST):
+        raise ValueError(f"precision must be None, {BFLOAT16!r} or {FASTEST!r}, got {precision!r}")
+    if type(batch_axes) is not int or batch_axes < 0:
+        raise ValueError(f"batch_axes must be a whole number from 0, got {batch_axes!r}")
     if not callable(function):
         raise TypeError("sw.call takes a function, and then a value from the parameter, or like=")
     due = _due(every, when, otherwise)
@@ -55,7 +69,11 @@ def call(
     args = tuple(as_float(graph, x) for x in traced)
     for position, (model, other) in enumerate(zip(likes, others, strict=True)):
         count = len(likes) if several else None
-        graph.calls.append(LibraryCall(function, arguments, position, count, due is not None, copy))
+        graph.calls.append(
+            LibraryCall(
+                function, arguments, position, count, due is not None, copy, precision, batch_axes
+            )
+        )
         level = model.node.level if model.node.level.axes else Level.TENSOR
         result = Value(graph, graph.add(Node("call", args, level, len(graph.calls) - 1)))
         results.append(result if due is None else where(due, result, other))

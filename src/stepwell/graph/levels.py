@@ -89,7 +89,7 @@ class Shaped(Level):
     """The level of an array with its own shape, such as one of SOAP's square matrices.
 
     ``sizes`` computes that shape from the parameter's. The array shares no axis with the parameter,
-    so no fused kernel reads it, and every shard of the parameter holds all of it.
+    so no fused kernel reads it. It is never sharded: the rank that runs the calls holds all of it.
     """
 
     sizes: Callable[[tuple[int, ...]], tuple[int, ...]]

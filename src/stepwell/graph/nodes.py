@@ -79,6 +79,8 @@ class LibraryCall(NamedTuple):
         conditional: True if the node has one more argument, which is 0 on the steps when the
             function must not run.
         copies: True if the function gets copies of its arguments, because it may change them.
+        precision: When bfloat16 is enough for its arguments and results. See ``sw.call``.
+        batch_axes: How many of the parameter's leading axes it treats as a batch.
     """
 
     function: Callable[..., Array]
@@ -87,6 +89,8 @@ class LibraryCall(NamedTuple):
     results: int | None = None
     conditional: bool = False
     copies: bool = True
+    precision: str | None = None
+    batch_axes: int = 0
 
 
 class TotalKey(NamedTuple):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from stepwell.formats.dtypes import ITEM_BYTES
+from stepwell.jobs.placement import Route
 from stepwell.plan.storage import ArraySpec
 from stepwell.types import Array
 
@@ -240,6 +241,12 @@ class Framework(Hashable, Protocol[A]):
 
     def threads(self) -> int | None:
         """Return the library's thread limit, if it has one."""
+
+    def narrow_calls(self, param: A, route: Route | None) -> frozenset[str]:
+        """Return the values of an ``sw.call``'s ``precision`` that mean bfloat16 for a parameter.
+
+        ``route`` is the parameter's, if ranks divide its calls among them.
+        """
 
     def allocate(self, param: A, spec: ArraySpec, dtype: str, value: float) -> A:
         """Allocate a slot filled with ``value``. An elementwise one has the parameter's layout."""

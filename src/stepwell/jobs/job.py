@@ -1,7 +1,7 @@
 """A job is one parameter's update. This module describes its arrays and validates them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar, TypeVarTuple
 
@@ -9,7 +9,7 @@ from stepwell.formats.dtypes import EPSILON, FLOAT_TYPES, ITEM_BYTES, compute_ty
 from stepwell.formats.format import Format
 from stepwell.formats.noise import tensor_key
 from stepwell.graph.levels import Level
-from stepwell.graph.nodes import GRAD, PARAM
+from stepwell.graph.nodes import GRAD, PARAM, Node
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Buffer, Framework, Sparse
 from stepwell.jobs.placement import Placement
@@ -18,6 +18,7 @@ from stepwell.jobs.words import ABSENT
 from stepwell.plan.program import Program
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import ELEMENTS, ArraySpec, spec_of
+from stepwell.plan.trace import Plan, per_plan
 from stepwell.types import Array
 
 # To sort a sparse gradient, a row number and its position in the list are packed into one int64.
@@ -76,6 +77,7 @@ class Job:
         sum_entry: Where the job's sums are kept, and their weight in sums over ranks.
         takes_found_inf: True if a ``GradScaler`` may cancel the step.
         in_norm: True if the gradient counts in the global norm that clipping uses.
+        narrow_calls: The values of an ``sw.call``'s ``precision`` that mean bfloat16 here.
         backend: The name of the back end that runs the job. Empty until one is chosen.
         fallback_reason: Why the preferred back end refused the job, if it did.
         remark: A note from the back end for ``explain``.
@@ -98,6 +100,7 @@ class Job:
     sum_entry: SumEntry = NO_SUMS
     takes_found_inf: bool = False
     in_norm: bool = True
+    narrow_calls: frozenset[str] = frozenset()
     backend: str = ""
     fallback_reason: str | None = None
     remark: str | None = None
@@ -255,14 +258,36 @@ def _scratch_of(program: Program) -> range:
     return range(program.first_scratch, len(program.levels))
 
 
+@per_plan
+def narrow_scratch(plan: Plan, precisions: frozenset[str]) -> set[int]:
+    """Return the scratch arrays that serve only calls whose ``precision`` is one of these."""
+    graph, users = plan.program.graph, dict[int, list[Node]]()
+    calls = [node for node in graph if node.op == "call"]
+    for cut in plan.program.cuts:
+        for k, i in cut.inputs:
+            users.setdefault(k, []).extend(node for node in calls if i in node.args)
+        for k, i in cut.results:
+            users.setdefault(k, []).append(graph[i])
+
+    def is_narrow(node: Node) -> bool:
+        is_call = node.op == "call" and node.level is Level.ELEMENT
+        return is_call and plan.calls[node.index].precision in precisions
+
+    return {k for k, nodes in users.items() if all(map(is_narrow, nodes))}
+
+
 def describe_arrays(
     framework: Framework,
     program: Program,
     arrays: Sequence[Array],
     specs: Sequence[ArraySpec],
     names: Sequence[str],
+    narrow: Container[int] = (),
 ) -> list[Buffer]:
-    """Describe a job's arrays. Scratch is not allocated yet, so it gets C order and no address."""
+    """Describe a job's arrays. Scratch is not allocated yet, so it gets C order and no address.
+
+    ``narrow`` has the positions of the scratch arrays that are to be bfloat16.
+    """
     buffers, scratch = list[Buffer](), _scratch_of(program)
     for k, (array, name, spec) in enumerate(zip(arrays, names, specs, strict=True)):
         if k not in scratch:
@@ -270,7 +295,7 @@ def describe_arrays(
             continue
         param, wide = buffers[PARAM], program.scratch[k - scratch.start].wide
         dtype = namespace.widest(arrays[PARAM]) if wide else compute_type(param.dtype)
-        shape = spec.shape(param.shape)
+        dtype, shape = "bfloat16" if k in narrow else dtype, spec.shape(param.shape)
         strides = tuple(ITEM_BYTES[dtype] * math.prod(shape[a + 1 :]) for a in range(len(shape)))
         buffers.append(Buffer(dtype, shape, strides, None, device=param.device))
     return buffers

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Hashable, Set
 from typing import NamedTuple, Protocol
 
+from stepwell.graph.levels import Shaped
+
 
 class RankGroup(Hashable, Protocol):
     """Some processes that communicate with each other, such as a torch ``ProcessGroup``."""
@@ -18,6 +20,43 @@ class Cut(NamedTuple):
 
     axis: int
     group: RankGroup
+
+
+class Hop(NamedTuple):
+    """One exchange within a group of ranks, on the way from a parameter's shards to its owner.
+
+    Attributes:
+        axis: The axis along which the members hold slices, or ``None`` if they hold copies.
+        sizes: Each member's length along that axis.
+        member: This rank's position in the group.
+        owner: The position of the member that gets the slices, and sends the results back.
+    """
+
+    group: RankGroup
+    axis: int | None
+    sizes: tuple[int, ...]
+    member: int
+    owner: int
+
+
+class Route(NamedTuple):
+    """How the arguments of a parameter's ``sw.call`` functions reach the one rank that runs them.
+
+    Attributes:
+        hops: The exchanges in order. A rank takes part in one only if it owned all the earlier
+            ones. Results go back in the opposite order.
+        shape: The shape that the functions get. It is the whole tensor's, except along sharded axes
+            that they treat as a batch.
+        prefers_bfloat16: True if bfloat16 products are the faster kind on every rank of the hops.
+    """
+
+    hops: tuple[Hop, ...]
+    shape: tuple[int, ...]
+    prefers_bfloat16: bool = False
+
+    @property
+    def ends_here(self) -> bool:
+        return all(hop.member == hop.owner for hop in self.hops)
 
 
 class Placement(NamedTuple):
@@ -36,6 +75,7 @@ class Placement(NamedTuple):
             of the step does. A holder that no cut separates from this rank has a copy of its shard.
         pieces: How many different arrays the step's ranks hold at this position: shards of this
             parameter, or other parameters, as under ZeRO or in other pipeline stages.
+        route: Set if ranks divide the parameter's calls among them.
     """
 
     position: int
@@ -45,6 +85,12 @@ class Placement(NamedTuple):
     cuts: tuple[Cut, ...] = ()
     holders: frozenset[int] | None = None
     pieces: float = 1
+    route: Route | None = None
+
+    @property
+    def is_owned_elsewhere(self) -> bool:
+        """True if another rank runs the calls, and holds the slots with a shape of their own."""
+        return self.route is not None and not self.route.ends_here
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -57,7 +103,12 @@ class Placement(NamedTuple):
         return sum(map(operator.mul, self.offsets, self.strides))
 
     def cut_by(self, axes: Set[int]) -> list[RankGroup]:
-        """List the groups that shard the parameter along any of these axes."""
+        """List the groups over which a value with these axes is sharded.
+
+        A value with a shape of its own counts as sharded, with all of it on the parameter's owner.
+        """
+        if self.route and axes == Shaped.axes:
+            return [hop.group for hop in self.route.hops]
         return [cut.group for cut in self.cuts if cut.axis in axes]
 
     def is_held_by(self, ranks: Set[int]) -> bool:

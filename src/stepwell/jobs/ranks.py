@@ -7,9 +7,10 @@ Processes that communicate must have gradients for the same parameters.
 
 from collections.abc import Mapping, Sequence, Set
 from enum import auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from stepwell.graph.levels import Level
+from stepwell.jobs.placement import Route
 from stepwell.jobs.sums import SumEntry, Sums
 from stepwell.jobs.words import Words
 from stepwell.types import Array
@@ -39,6 +40,19 @@ class FailedElsewhere(RuntimeError):
 
     def __init__(self, note: str = "") -> None:
         super().__init__(note or "the step failed on another rank, so it was taken on none")
+
+
+class Parcel(NamedTuple):
+    """One parameter's arrays on their way between its shards and its owner.
+
+    Attributes:
+        arrays: This rank's part of each. ``None`` if the rank has yet to receive its part.
+        like: An array with the device and the dtype that they have.
+    """
+
+    route: Route
+    arrays: list[Array] | None
+    like: Array
 
 
 class Ranks(Protocol):
@@ -90,8 +104,18 @@ class Ranks(Protocol):
         ``op`` names the reduction, a sum or a maximum. Returns the full results in the same order.
         """
 
+    def to_owners(self, parcels: Sequence[Parcel], levels: Sequence[Level]) -> list[Parcel]:
+        """Send the shards of some arrays to each parameter's owner, which gets them whole.
+
+        ``levels`` says which of a parameter's axes each array has. All the routes must pass through
+        the same groups. The parcels that this rank does not own come back without arrays.
+        """
+
+    def from_owners(self, parcels: Sequence[Parcel], levels: Sequence[Level]) -> list[Parcel]:
+        """Send each rank its shard of the owners' whole arrays. This undoes :meth:`to_owners`."""
+
     def gather(self, index: int, part: Array, level: Level) -> Array:
-        """Assemble, from all shards, an unsharded array that belongs to the parameter at ``index``.
+        """Assemble on every rank a whole array of the parameter at ``index``, which has no route.
 
         ``part`` is this rank's piece of it, such as its shard of the gradient. ``level`` says which
         of the parameter's axes the array has.

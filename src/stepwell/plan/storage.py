@@ -33,6 +33,7 @@ class ArraySpec(NamedTuple):
         keepdims: True if it keeps the axes that it does not vary along, with length 1.
         block: For the scales of quantized state, how many elements of a row share one scale.
         whole: The unsharded parameter's shape, if the array's shape is a function of that.
+        is_elsewhere: True if such an array is kept by another rank, and so is empty on this one.
     """
 
     level: Level
@@ -40,24 +41,30 @@ class ArraySpec(NamedTuple):
     keepdims: bool = False
     block: int = 0
     whole: tuple[int, ...] | None = None
+    is_elsewhere: bool = False
 
     @property
     def follows_shards(self) -> bool:
         """True if the array has some of its parameter's axes, and so can be sharded with it."""
         return bool(self.level.axes) and not isinstance(self.level, Shaped)
 
-    def of_whole(self, shape: tuple[int, ...] | None) -> "ArraySpec":
+    def of_whole(self, shape: tuple[int, ...] | None, *, is_elsewhere: bool = False) -> "ArraySpec":
         """Return this spec with ``shape``, the parameter's shape before sharding, recorded in it.
 
         Only a slot with a shape of its own, such as SOAP's bases, needs that to compute its shape.
         Any other spec is returned unchanged.
         """
-        return self._replace(whole=shape) if isinstance(self.level, Shaped) else self
+        return (
+            self._replace(whole=shape, is_elsewhere=is_elsewhere)
+            if isinstance(self.level, Shaped)
+            else self
+        )
 
     def shape(self, param: Sequence[int]) -> tuple[int, ...]:
         """Return the array's shape, given the shape of its parameter or shard."""
         if isinstance(self.level, Shaped):
-            return self.level.shape(param if self.whole is None else self.whole)
+            shape = self.level.shape(param if self.whole is None else self.whole)
+            return (0,) if self.is_elsewhere else shape
         if self.block:
             return scales_shape(param, self.block)
         return self.level.shape(param) if self.keepdims else tuple(param[: len(self.level.axes)])

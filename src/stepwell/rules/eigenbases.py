@@ -9,6 +9,7 @@ from typing import NamedTuple
 from array_api_compat import array_namespace, device, is_torch_array
 
 from stepwell.graph.ops import Term
+from stepwell.rules.products import is_plain_cpu_tensor, symmetric_product
 
 _SHIFT = 1e-30  # Added to every eigenvalue for stability. It changes no eigenvector.
 
@@ -116,12 +117,7 @@ def with_products(g: Term, axes: Axes, beta: float, *grams: Term) -> tuple[Term,
     xp, y, moved = array_namespace(g), axes.view(g), _copied_numbers(grams)
     for axis, gram in _used(grams):
         rows = xp.moveaxis(y, axis, 1).reshape((y.shape[0], y.shape[axis], -1))
-        if hasattr(xp, "baddbmm"):
-            moved[axis - 1] = xp.baddbmm(
-                gram, rows, xp.matrix_transpose(rows), beta=beta, alpha=1 - beta
-            )
-        else:
-            moved[axis - 1] = beta * gram + ((1 - beta) * rows) @ xp.matrix_transpose(rows)
+        moved[axis - 1] = symmetric_product(rows, xp.matrix_transpose(rows), 1 - beta, beta, gram)
     return tuple(moved)
 
 
@@ -143,7 +139,11 @@ def _eigenbasis(gram: Term) -> Term:
 
 
 def _orthonormal(x: Term) -> Term:
-    return array_namespace(x).linalg.qr(x)[0]
+    """Return Q of the QR decomposition. On a CPU, torch can do that without making R."""
+    xp = array_namespace(x)
+    if is_plain_cpu_tensor(x):
+        return xp.linalg.householder_product(*x.geqrf())
+    return xp.linalg.qr(x)[0]
 
 
 def _wherever_possible(function: Callable[[Term], Term], x: Term) -> Term:
@@ -182,4 +182,6 @@ def _flushed(x: Term) -> Term:
     They appear when the Gram entries of a rare token decay over many steps.
     """
     xp = array_namespace(x)
+    if is_plain_cpu_tensor(x):  # One pass, and no temporaries.
+        return x.hardshrink(xp.finfo(x.dtype).smallest_normal)
     return xp.where(xp.abs(x) < xp.finfo(x.dtype).smallest_normal, xp.zeros_like(x), x)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from array_api_compat import array_namespace
 
 from stepwell.graph import reductions
-from stepwell.graph.calls import call
+from stepwell.graph.calls import BFLOAT16, FASTEST, call
 from stepwell.graph.ops import Term, maximum, sqrt
 from stepwell.graph.reductions import mean, row_mean
 from stepwell.rules.hyperparams import BELOW_ONE, FINITE, NON_NEGATIVE
@@ -122,9 +122,7 @@ def _matched(x: Term, method: Method, a: float, b: float, c: float, *numbers: fl
     for start, end in pairwise(cuts(matrices.shape[axis], *shares)):
         part = matrices[:, :, start:end] if transposed else matrices[:, start:end]
         gain = ADAMW_RMS * math.sqrt(max(part.shape[1:]))
-        parts.append(
-            gain * xp.astype(orthogonalized(part, rounds, eps, method.dtype), x.dtype, copy=False)
-        )
+        parts.append(orthogonalized(part, rounds, eps, method.dtype, gain))
     return (xp.concat(parts, axis=axis) if len(parts) > 1 else parts[0]).reshape(x.shape)
 
 
@@ -194,7 +192,13 @@ def matched_muon_rule(
     method = Method(*read_layout(layout, p.ndim), polar_express, ns_dtype)
     s.momentum_buffer = m = average(s.momentum_buffer, momentum, g, incremental=True)
     d = average(m, momentum, g, incremental=True) if nesterov else m
-    u = call(_matched, d, method, *ns_coefficients, ns_steps, ns_eps, *_shares(split), copy=False)
+    u = call(
+        _matched,
+        *(d, method, *ns_coefficients, ns_steps, ns_eps, *_shares(split)),
+        copy=False,
+        precision={None: FASTEST, "bfloat16": BFLOAT16}.get(ns_dtype),
+        batch_axes=0 if method.flatten else p.ndim - 2,
+    )
     if not normuon:
         return lr * u
     # A matrix whose momentum has decayed below ns_eps must slow down, as it does under plain Muon.
@@ -241,7 +245,9 @@ def matched_muon(
         ns_eps: Each matrix is divided by its norm before the iterations, or by this if that is
             larger. Steps shrink once the norm is below it.
         ns_dtype: The iterations' dtype: ``"bfloat16"``, ``"float32"`` or ``"float64"``. The default
-            is bfloat16 for torch's CUDA tensors, and elsewhere the dtype that the step computes in.
+            is bfloat16 in a torch optimizer on a CUDA GPU, or on a CPU with bfloat16 products
+            unless several processes repeat the work. Otherwise it is the dtype that the step
+            computes in.
         polar_express: Use Polar Express's coefficients, which differ for each iteration.
         normuon: Also normalize each output neuron's step by its second moment, as NorMuon does.
         normuon_beta: The decay of those second moments.

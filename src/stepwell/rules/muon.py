@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stepwell.graph.calls import call
+from stepwell.graph.calls import BFLOAT16, call
 from stepwell.graph.ops import Term, maximum, sqrt
 from stepwell.rules.hyperparams import FINITE, NON_NEGATIVE
 from stepwell.rules.matrices import newton_schulz
@@ -47,7 +47,7 @@ def muon_rule(
         gain = 0.2 * sqrt(maximum(rows, columns))
     else:
         gain = sqrt(maximum(rows / columns, 0 if adjust_lr_fn == "spectral_unclamped" else 1))
-    step = (lr * gain) * call(newton_schulz, u, *ns_coefficients, ns_steps, eps)
+    step = (lr * gain) * call(newton_schulz, u, *ns_coefficients, ns_steps, eps, precision=BFLOAT16)
     return step if weight_decay is None else step + lr * (weight_decay * p)
 
 

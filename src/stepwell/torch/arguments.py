@@ -21,9 +21,13 @@ class DropInOptions(Options, total=False):
             parts of the same model, such as pipeline stages. Gradient norms, the decision to skip a
             step, and a rule's sums over all parameters then cover all of these ranks. ``False``
             says that there are no other parts. This option is not saved in checkpoints.
+        data_parallel: A process group or a one-dimensional ``DeviceMesh`` whose ranks hold the same
+            plain tensors and gradients, as under DDP. They then divide a rule's calls among them,
+            such as Muon's matrix products. This option is not saved either.
     """
 
     model_parallel: object
+    data_parallel: object
 
 
 class TorchOptions(DropInOptions, total=False):

@@ -79,7 +79,11 @@ class _OwnLifecycle:
 
 def _check_keys(group: Group, backend: BackendName | None) -> None:
     """Raise ``ValueError`` if a group sets a key that applies only to the whole optimizer."""
-    for name in RESERVED.intersection(group) - {"params", "recipe", *OPTIONS}:
+    for name in {*RESERVED, model_parallel.DATA_KEY}.intersection(group) - {
+        "params",
+        "recipe",
+        *OPTIONS,
+    }:
         # Wrappers such as ZeroRedundancyOptimizer copy their keywords into the groups.
         if (name, group[name]) != ("backend", backend):
             raise ValueError(f"a parameter group cannot set {name!r}")
@@ -143,6 +147,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise RuntimeError("`fused` and `foreach` cannot both be True")
         rest = {name: value for name, value in options.items() if name not in chosen}
         params.model_parallel.set_default(rest.pop(model_parallel.KEY, None))
+        params.model_parallel.set_data_parallel(rest.pop(model_parallel.DATA_KEY, None))
         given, params.backend = split_options(type(self).__name__, rest, ())
         given |= chosen
         self.defaults.update(given)
@@ -150,6 +155,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         params.partition = callers.zero_partition()
         if params.partition:
             callers.forget_keyword(params.partition, model_parallel.KEY)
+            if params.model_parallel.data_parallel:
+                raise ValueError(
+                    "ZeroRedundancyOptimizer already divides the work; leave out data_parallel"
+                )
         for group in self.param_groups:
             _check_keys(group, params.backend)
             for name, value in given.items():
@@ -342,6 +351,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE):
             # The user may have just set a group's model_parallel, which must not be saved.
             lifecycle.params.model_parallel.read(self.param_groups)
+            lifecycle.make_slots_whole(may_communicate=is_distributed)
             template = lifecycle.add_template(self._run) if is_distributed else None
 
             def finish(_: object, state_dict: dict[str, Any]) -> None:

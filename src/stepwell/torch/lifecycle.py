@@ -14,12 +14,15 @@ from torch import Tensor
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.lifecycle.lifecycle import Lifecycle
 from stepwell.lifecycle.operations import Op
+from stepwell.lifecycle.params import Param
 from stepwell.torch import compat, encoded, sharing
 from stepwell.torch.checkpoint import manifests
 from stepwell.torch.checkpoint.state_dicts import GivenOut
 from stepwell.torch.checkpoint.templates import Template, starting_state
-from stepwell.torch.distributed.model_parallel import ModelParallel
+from stepwell.torch.distributed import owned_slots, shards
+from stepwell.torch.distributed.model_parallel import ModelParallel, has_other_ranks
 from stepwell.torch.distributed.ranks import Partition
+from stepwell.torch.distributed.sharded_steps import make_slots_whole
 from stepwell.torch.interop import callers
 from stepwell.torch.interop.grad_scaler import is_scaled, unscaled
 from stepwell.torch.params import TorchParams
@@ -30,6 +33,11 @@ from stepwell.torch.tables.deferring import defer_weights, inherit_tables
 from stepwell.types import State
 
 Run = Callable[[Update], None]  # An optimizer's `_run`, which a subclass may override.
+_DIVIDED = (
+    "with data_parallel, each rank holds only its share of this optimizer's matrices, so "
+    "state_dict() would be incomplete. Call torch.distributed.checkpoint.state_dict."
+    "get_optimizer_state_dict(model, optimizer) on every rank, which gives each the whole state"
+)
 
 
 class TorchLifecycle(Lifecycle[TorchParams]):
@@ -122,6 +130,8 @@ class TorchLifecycle(Lifecycle[TorchParams]):
     def update_in_backward(self, loss: Tensor, run: Run) -> None:
         """Update each parameter as the backward pass reaches it. Pass this to :meth:`step`."""
         update = self._next_update()
+        if not self.stepped_singly:  # Every rank will run each parameter's calls.
+            self.make_slots_whole(may_communicate=True)
         kept = self._single_steppers[: min(len(self.single_engines), len(update.params))]
         self._single_steppers = kept + [self._new_stepper() for _ in update.params[len(kept) :]]
         self.single_engines = [stepper.engine for stepper in self._single_steppers]
@@ -136,6 +146,43 @@ class TorchLifecycle(Lifecycle[TorchParams]):
     def inherit_tables(self, *, in_use: bool = False) -> None:
         """Go on deferring the weights of earlier optimizers: of live ones only with ``in_use``."""
         inherit_tables(self.params, self.tables, self.access, in_use=in_use)
+
+    def make_slots_whole(self, *, may_communicate: bool) -> None:
+        """Fetch the slots that only other ranks keep, such as SOAP's bases.
+
+        With DTensors every rank is taken to be calling. With ``data_parallel``, one rank often
+        saves alone, so without ``may_communicate`` this raises an error in place of waiting for the
+        rest.
+        """
+        optimizer, parts = self.params.reference(), self.params.model_parallel
+        if not (
+            has_other_ranks()
+            and optimizer.state
+            and (parts.data_parallel or shards.any_dtensor(optimizer.state))
+        ):
+            return
+        held = [
+            (p.array, p.state, p.setting.for_ndim(p.array.ndim).plan)
+            for p in self._with_owned_slots()
+        ]
+        plain = [one for one in held if not shards.is_dtensor(one[0])]
+        if not may_communicate and owned_slots.is_divided(plain):
+            raise RuntimeError(_DIVIDED)
+        if held and (may_communicate or len(plain) < len(held)):
+            make_slots_whole(held, parts)
+
+    def _with_owned_slots(self) -> list[Param]:
+        """List all the parameters if any recipe has slots with a shape of their own, or else none.
+
+        Other optimizers can thus be saved even after a bad hyperparameter has stopped them.
+        """
+        optimizer = self.params.reference()
+        rules = (optimizer._recipe_of(group).rule for group in optimizer.param_groups)  # noqa: SLF001
+        return (
+            self.params.all()
+            if any(slot.shape for rule in rules for slot in rule.state.values())
+            else []
+        )
 
     def _starting_state(self, run: Run) -> dict[Tensor, State]:
         """Return each parameter's state as the next step would start from it, without stepping.

@@ -21,6 +21,7 @@ from stepwell.torch.distributed import shards
 from stepwell.torch.distributed.flattened import OriginalShapes
 from stepwell.torch.distributed.model_parallel import ModelParallel
 from stepwell.torch.distributed.ranks import Partition
+from stepwell.torch.distributed.routes import has_shaped_slots
 from stepwell.torch.groups import GroupReader, GroupSettings, get_params, listed
 from stepwell.torch.interop import callers
 from stepwell.torch.stepping.stepper import Stepper
@@ -101,9 +102,16 @@ class TorchParams:
         apply(self.reference().state[self.arrays()[position]], changes)
 
     def check_whole(self, position: int, action: str) -> None:
-        label, param, _, _ = self.all()[position]
+        label, param, _, setting = self.all()[position]
         if shards.is_dtensor(param):
             raise ValueError(f"{action} needs all the rows of {label}, but it is a DTensor")
+        if self.model_parallel.data_parallel and has_shaped_slots(
+            setting.for_ndim(param.ndim).plan
+        ):
+            raise ValueError(
+                f"{action} needs the matrices in the state of {label}, but with data_parallel only "
+                "one rank has them"
+            )
         if wrapper := self.original_shapes.flattener(self.arrays()):
             raise ValueError(
                 f"{action} needs all the rows of {label}, but {wrapper} has flattened it"

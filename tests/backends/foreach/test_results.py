@@ -20,6 +20,7 @@ CLASSES = [
 ]
 # Fewer layouts, for fewer kernels to compile.
 FEW = [(5, 7), (4, 9)]
+pytestmark = pytest.mark.usefixtures("float32_products")  # As on the other device.
 
 
 def shapes_for(name, usual):

@@ -21,7 +21,11 @@ from tests.released.test_resume_0_2 import FOLDER, REGROUPED, assert_ends_as_rel
 
 AXES = pickle.loads((FOLDER / "muon_axes.pickle").read_bytes())
 CLOSE = {"rtol": 0, "atol": 1e-4}  # Matrix products differ from CPU to CPU.
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("float32_products"),  # As the releases iterated.
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+]
 
 
 def roles(optimizer):

@@ -171,12 +171,14 @@ class Both:
             optimizer.step()
 
 
-def test_muon_adamw_is_torchs_muon_beside_torchs_adamw():
+def test_muon_adamw_is_torchs_muon_beside_torchs_adamw(monkeypatch):
+    # Both iterate in float64 here. test_iteration.py compares their errors in bfloat16.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     arguments = {"lr": 0.02, "weight_decay": 0.1}
 
     def ours(p):
         groups = [{"params": p[:3], "use_muon": True}, {"params": p[3:], "use_muon": False}]
-        return optim.MuonAdamW(groups, ns_dtype=torch.bfloat16, **arguments)
+        return optim.MuonAdamW(groups, ns_dtype=torch.float64, **arguments)
 
     def theirs(p):
         muon = torch.optim.Muon(p[:3], adjust_lr_fn="match_rms_adamw", **arguments)

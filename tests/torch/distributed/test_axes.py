@@ -36,8 +36,10 @@ def step_and_compare(twins, **feeding):
     assert sw.explain(twins.ours).backends == {twins.backend}
     for param, other in zip(twins.params, twins.wholes, strict=True):
         assert_close(whole(param.detach()), other.detach())
-        for key, value in twins.theirs.state[other].items():
-            assert_close(whole(twins.ours.state[param][key]), value)
+    ours = twins.ours.state_dict()["state"]  # This fetches the slots that only owners keep.
+    for index, expected in twins.theirs.state_dict()["state"].items():
+        for key, value in expected.items():
+            assert_close(whole(ours[index][key]), value)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "interpret", "cuda"])

@@ -1,14 +1,15 @@
 """The CPU back end. A batch is a table with a record for each job, which one native call runs."""
 
 import ctypes
+import math
 from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
-from stepwell.backends.cpu import pages, threads
+from stepwell.backends.cpu import cuts, pages, threads
 from stepwell.backends.cpu.driver import MEASURE_CHUNK, write_driver
-from stepwell.backends.cpu.kernel import write_kernel
+from stepwell.backends.cpu.kernel import OwnCuts, write_kernel
 from stepwell.backends.cpu.merge import write_merge
 from stepwell.backends.cpu.partials import LEAST_ROWS, Copies
 from stepwell.backends.cpu.pool import POOL_WORDS, write_pool
@@ -61,6 +62,9 @@ class Cpu(Backend):
             return "this CPU has no float16 instructions"
         return why_no_loops(job)
 
+    def needs_library(self, job: Job) -> bool:
+        return bool(job.program.cuts) and not cuts.runs_own_cuts(job)
+
     def bind(self, framework: Framework, jobs: Sequence[Job], spans: Spans | None) -> Batch:
         return CpuBatch(framework, jobs, spans)
 
@@ -69,10 +73,12 @@ class Cpu(Backend):
         return _CpuLookup(framework, job) if job.buffers[PARAM].dtype == job.compute else None
 
 
-def _kernel(program: Program, layout: Layout) -> jit.Address:
+def _kernel(program: Program, layout: Layout, own: OwnCuts | None = None) -> jit.Address:
     """Return the address of a kernel, compiling it if it is not cached."""
     width = jit.host().vector_bytes
-    return cache.address("kernel", (program, layout), lambda: write_kernel(program, layout, width))
+    return cache.address(
+        "kernel", (program, layout, own), lambda: write_kernel(program, layout, width, own)
+    )
 
 
 def _chunk(size: int) -> int:
@@ -138,6 +144,8 @@ class CpuBatch(Compiled):
         self._sums = np.zeros(len(jobs) * most_sums + 1)
         self._referred_to: list[object] = []  # Keeps alive what the records point to.
         arrangements = list(filter(None, map(arrange, jobs)))  # refuses() kept out the rest.
+        self._own_cuts = {job.index for job in jobs if cuts.runs_own_cuts(job)}
+        self.cuts = max((len(j.program.cuts) for j in jobs if j.index in self._own_cuts), default=0)
         records = [self._record(job, a) for job, a in zip(jobs, arrangements, strict=True)]
         longest = max(map(len, records))
         self._jobs = np.array([r + [0] * (longest - len(r)) for r in records], np.int64)
@@ -170,7 +178,7 @@ class CpuBatch(Compiled):
         for job, a, record in zip(jobs, arrangements, self._jobs, strict=True):
             if a.layout.walk != "listed":
                 self._work += a.height * a.width
-            if job.scratch:
+            if job.scratch and job.index not in self._own_cuts:
                 self._with_scratch.append((job, a.layout, record))
             if job.live.sparse is not None:
                 self.tables[job.index] = _SparseJob(record, a, ITEM_BYTES[job.buffers[GRAD].dtype])
@@ -191,7 +199,12 @@ class CpuBatch(Compiled):
         """Return a job's record: the ``JobWord`` fields, then addresses, sizes and strides."""
         layout, words, height, width = arrangement
         record = [0] * JobWord.ADDRESSES
-        record[JobWord.KERNEL] = kernel = _kernel(job.program, layout)
+        own = (
+            OwnCuts(len(job.buffers[PARAM].shape), cuts.slot_levels(job))
+            if job.index in self._own_cuts
+            else None
+        )
+        record[JobWord.KERNEL] = kernel = _kernel(job.program, layout, own)
         record[JobWord.PASSES], record[JobWord.SUM_COUNT] = (
             len(job.program.passes),
             len(job.program.sums),
@@ -229,7 +242,15 @@ class CpuBatch(Compiled):
         record[JobWord.LOW], record[JobWord.HIGH] = job.buffers[GRAD].extent
         record[JobWord.NORM_WEIGHT] = bits(job.norm_weight)
         record[JobWord.HEIGHT], record[JobWord.WIDTH] = height, width
-        return [*record, *(buffer.address or 0 for buffer in job.buffers), *words]
+        addresses = [buffer.address or 0 for buffer in job.buffers]
+        if own:
+            record[JobWord.CHUNK], record[JobWord.COMMITS] = record[JobWord.UNITS], 1
+            sizes = [math.prod(job.buffers[k].shape) for k in job.scratch]
+            *scratch, workspace = (np.empty(n) for n in (*sizes, cuts.workspace_words(job)))
+            addresses[job.scratch.start : job.scratch.stop] = map(_address, scratch)
+            record[JobWord.WORKSPACE] = _address(workspace)
+            self._referred_to += [scratch, workspace]
+        return [*record, *addresses, *words]
 
     def read_gradients_from(self, address: int) -> None:
         self._jobs[:, JobWord.SOURCE] = address + 8 * np.array(self.indices)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from stepwell.backends.cpu import storage
 from stepwell.backends.cpu.catch_up import Gap, extend_series
+from stepwell.backends.cpu.cuts import Cuts
 from stepwell.backends.cpu.elements import Elements, VectorStorage
 from stepwell.backends.cpu.generator import fold_lanes
 from stepwell.backends.cpu.loops import Arrays
@@ -27,7 +28,16 @@ from stepwell.graph.nodes import GRAD, Node
 from stepwell.plan.program import Pass, Program, Sweep
 
 
-def write_kernel(program: Program, layout: Layout, vector_bytes: int) -> Module:
+class OwnCuts(NamedTuple):
+    """What a kernel must know to do the work between its passes: see ``cuts.Cuts``."""
+
+    ndim: int
+    slot_levels: tuple[tuple[int, Level], ...]
+
+
+def write_kernel(
+    program: Program, layout: Layout, vector_bytes: int, own: OwnCuts | None = None
+) -> Module:
     """Return an LLVM module with one function, ``kernel``, that runs any pass of a program.
 
     That function's ``phase`` argument is a pass's number, or ``MEASURE``, ``COMMIT`` or ``IDLE``.
@@ -35,16 +45,28 @@ def write_kernel(program: Program, layout: Layout, vector_bytes: int) -> Module:
     """
     module = Module()
     function = module.function("kernel", 6)
+
+    def cuts_of(writer: _PassWriter) -> Cuts | None:
+        return own and Cuts(writer.arrays, program, own.ndim, dict(own.slot_levels))
+
     phases = dict(enumerate(program.passes))
     if program.measure:
         phases[MEASURE] = program.measure
     for phase, one in phases.items():
         with function.when(function.args[1].eq(phase)):
-            _PassWriter(function, program, one, layout, vector_bytes).write(phase == MEASURE)
+            writer = _PassWriter(function, program, one, layout, vector_bytes)
+            if cuts := cuts_of(writer) if 0 <= phase < len(program.cuts) else None:
+                cuts.clear_partials(phase)
+            writer.write(phase == MEASURE)
+            if cuts:
+                cuts.write(phase)
     for phase, one in ((COMMIT, program.commit), (IDLE, program.idle)):
-        if one.stores:
+        if one.stores or (own and phase == COMMIT):
             with function.when(function.args[1].eq(phase)):
-                _PassWriter(function, program, one, layout, vector_bytes).write_commit()
+                writer = _PassWriter(function, program, one, layout, vector_bytes)
+                writer.write_commit()
+                if phase == COMMIT and (cuts := cuts_of(writer)):
+                    cuts.store_slots()
     return module
 
 

@@ -39,6 +39,7 @@ class JobWord(Words):
     SUM_COUNT = auto()
     EARLY = auto()  # How many of the first passes run under Mode.REDUCE, and not under UPDATE.
     NORM_WEIGHT = auto()  # The job's factor in the sum of all gradients' squares, as float64.
+    WORKSPACE = auto()  # Address of the values that a kernel keeps between its own cuts.
     HEIGHT = auto()  # The number of rows.
     WIDTH = auto()  # The number of elements in a row.
     IDS = auto()  # Address of a sparse gradient's row numbers, as int64.

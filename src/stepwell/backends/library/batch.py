@@ -73,7 +73,17 @@ class _Member:
             return None
         evaluation = view.evaluation(job.program.graph, scale, view.get)
         home = (job.setting, job.buffers[PARAM].device)
-        return Operands(job.index, job.setting.plan, evaluation, shape, home, self.context)
+        route = None if rows else job.placement.route
+        return Operands(
+            job.index,
+            job.setting.plan,
+            evaluation,
+            shape,
+            home,
+            self.context,
+            route,
+            job.narrow_calls,
+        )
 
     def receive(self, one: Operands, number: int) -> None:
         """Give ``one``, this job's inputs to a cut, the scratch and totals left by pass ``number``.
@@ -140,6 +150,7 @@ class LibraryBatch(Batch):
     def __init__(self, framework: Framework, jobs: Sequence[Job], ranks: Ranks | None) -> None:
         self._framework, self._ranks, self._scale = framework, ranks, 1.0
         self._members = [_Member(framework, job) for job in jobs]
+        self.indices = [job.index for job in jobs]
         self._open: dict[_Member, Operands] = {}
         self.cuts = max(len(job.program.cuts) for job in jobs)
 

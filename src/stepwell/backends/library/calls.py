@@ -4,7 +4,7 @@ Parameters of one shape are stacked, so that one call serves many.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,12 +16,17 @@ from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import Node
 from stepwell.graph.values import Value
 from stepwell.jobs import namespace
-from stepwell.jobs.ranks import Ranks
+from stepwell.jobs.placement import Route
+from stepwell.jobs.ranks import Parcel, Ranks
 from stepwell.plan.trace import Plan
 from stepwell.types import Array
 
-# The most elements in one call, whose temporaries are several times its input.
-_MOST_STACKED = 1 << 24
+# A call's temporaries are several times its input. So a stack of parameters has at most this many
+# elements, or this share of all that make the call, whichever is more.
+_MOST_STACKED, _STACKED_SHARE = 1 << 21, 1 / 32
+# The most elements that an owner gets in one exchange, and that any rank gets back in one. A larger
+# tensor has an exchange to itself.
+_MOST_EXCHANGED, _MOST_RETURNED = 1 << 26, 1 << 28
 # For a slot with more elements than this, stacking costs more than a separate call.
 _LARGE = 1 << 16
 # For JAX: runs a function if any of some traced flags is set, and otherwise returns zeros shaped
@@ -40,6 +45,8 @@ class Operands:
         home: Identifies the device and hyperparameters. Only parameters with equal ones are
             stacked.
         context: Returns the context in which to run the library's ops on that device.
+        route: How its calls' arguments reach the rank that runs them, if ranks divide the calls.
+        narrow_calls: The values of a call's ``precision`` that mean bfloat16.
         totals: The result of each reduction that a pass has accumulated, by node.
         places: For a call's node, a function that writes its result to scratch.
     """
@@ -50,8 +57,18 @@ class Operands:
     shape: tuple[int, ...]
     home: Hashable = None
     context: Callable[[], AbstractContextManager[object]] = nullcontext
+    route: Route | None = None
+    narrow_calls: frozenset[str] = frozenset()
     totals: dict[int, Array] = field(default_factory=dict)
     places: dict[int, Callable[[Array], None]] = field(default_factory=dict)
+
+    @property
+    def call_shape(self) -> tuple[int, ...]:
+        """The parameter's shape as its calls see it."""
+        return self.route.shape if self.route else self.shape
+
+
+_Argument = Callable[[Operands, int], Array]  # Returns a parameter's argument, given its node.
 
 
 def run_cut(
@@ -101,6 +118,19 @@ def _complete(alike: Sequence[Operands], i: int, node: Node, ranks: Ranks | None
             one.evaluation.known[i] = one.evaluation.finish(node, total, one.shape)
 
 
+def _returns(bucket: Sequence[Operands]) -> list[list[Operands]]:
+    """Divide a bucket's results into exchanges. A rank that holds copies gets all of each back."""
+    groups, load = list[list[Operands]](), math.inf
+    for one in bucket:
+        hops = one.route.hops if one.route else ()
+        size = math.prod(one.shape) / math.prod(len(hop.sizes) or 1 for hop in hops)
+        if (load := load + size) > _MOST_RETURNED:
+            groups.append([])
+            load = size
+        groups[-1].append(one)
+    return groups
+
+
 class _Call:
     """One ``sw.call`` of a plan. ``nodes`` are the results that the rule goes on to use."""
 
@@ -120,9 +150,26 @@ class _Call:
         known to be false for it in this step.
         """
         due = [one for one in alike if self._is_due(one)]
-        for stack in self._stacks(due):
+        here = [one for one in due if not (one.route and one.route.hops)]
+        for one, results in self._results(here, self._argument):
+            for (i, node), result in zip(self._nodes.items(), results, strict=True):
+                if self._ranks and one.route is None:
+                    self._deliver(
+                        one, i, node.level, self._ranks.cut_out(one.index, result, node.level)
+                    )
+                else:
+                    self._deliver(one, i, node.level, result)
+        for bucket in self._buckets([one for one in due if one.route and one.route.hops]):
+            with bucket[0].context():
+                self._run_on_owners(bucket)
+
+    def _results(
+        self, alike: Sequence[Operands], argument: _Argument
+    ) -> Iterator[tuple[Operands, list[Array]]]:
+        """Call the function on a stack at a time, and yield each parameter's results."""
+        for stack in self._stacks(alike):
             with stack[0].context():
-                find = partial(self._find, stack)
+                find = partial(self._find, stack, argument)
                 if self._call.conditional and self._branch:
                     flags = []
                     # Evaluate the arguments outside the branch: they are cached, and a value traced
@@ -132,9 +179,74 @@ class _Call:
                         one.evaluation.known |= zip(self._args, values, strict=True)
                         flags.append(values[-1])
                     find = partial(self._branch, flags, find)
-                for (i, node), results in zip(self._nodes.items(), find(), strict=True):
-                    for position, one in enumerate(stack):
-                        self._deliver(one, i, node.level, results[position, ...])
+                stacked = find()
+                for position, one in enumerate(stack):
+                    yield one, [results[position, ...] for results in stacked]
+                del stacked  # Free it before the next call.
+
+    def _buckets(self, divided: Sequence[Operands]) -> list[list[Operands]]:
+        """Group parameters into exchanges, in each of which every owner has about as much to do.
+
+        All ranks of a group find the same buckets, in the same order.
+        """
+        buckets: dict[Hashable, list[Operands]] = {}
+        filling: dict[Hashable, tuple[int, int]] = {}  # For an owner: its bucket, and its elements.
+        for one in sorted(divided, key=lambda one: -math.prod(one.shape)):
+            assert one.route is not None
+            path = tuple((hop.group, hop.axis is None) for hop in one.route.hops), self._dtype(one)
+            owner, size = (path, *(hop.owner for hop in one.route.hops)), math.prod(one.shape)
+            number, load = filling.get(owner, (0, 0))
+            if load and load + size > _MOST_EXCHANGED:
+                number, load = number + 1, 0
+            filling[owner] = number, load + size
+            buckets.setdefault((path, number), []).append(one)
+        return list(buckets.values())
+
+    def _run_on_owners(self, bucket: Sequence[Operands]) -> None:
+        """Send the arguments to the parameters' owners, call the function there, and send back."""
+        ranks, graph = self._ranks, self._plan.program.graph
+        assert ranks is not None
+        # Scalars are the same on every rank, and only the owner has values with their own shape.
+        sent = [
+            i
+            for i in dict.fromkeys(self._args)
+            if graph[i].level.axes and not isinstance(graph[i].level, Shaped)
+        ]
+        returned = [i for i, node in self._nodes.items() if not isinstance(node.level, Shaped)]
+        parcels = {}
+        for one in bucket:
+            assert one.route is not None
+            like = namespace.empty((0,), self._dtype(one), one.evaluation.like)
+            parcels[one] = Parcel(one.route, [self._argument(one, i) for i in sent], like)
+        arrived = ranks.to_owners([*parcels.values()], [graph[i].level for i in sent])
+        parcels = dict(zip(bucket, arrived, strict=True))
+        wholes = {
+            one: dict(zip(sent, x.arrays, strict=True))
+            for one, x in parcels.items()
+            if x.arrays is not None
+        }
+
+        def argument(one: Operands, i: int) -> Array:
+            return wholes[one][i] if i in sent else self._argument(one, i)
+
+        kept: dict[Operands, dict[int, Array]] = {}
+        for one, results in self._results([*wholes], argument):
+            kept[one] = dict(zip(self._nodes, results, strict=True))
+            parcels[one] = parcels[one]._replace(arrays=[kept[one].pop(i) for i in returned])
+        del arrived
+        wholes.clear()
+        for group in _returns(bucket):
+            levels = [graph[i].level for i in returned]
+            arrived = ranks.from_owners([parcels.pop(one) for one in group], levels)
+            for one, parcel in zip(group, arrived, strict=True):
+                found = kept.get(one, {}) | dict(zip(returned, parcel.arrays or (), strict=True))
+                for i, node in self._nodes.items():
+                    self._deliver(one, i, node.level, found.get(i, parcel.like))
+
+    def _dtype(self, one: Operands) -> str:
+        """Return the type in which the function gets a parameter's values."""
+        is_narrow = self._call.precision in one.narrow_calls
+        return "bfloat16" if is_narrow else one.evaluation.compute
 
     def _is_due(self, one: Operands) -> bool:
         """Return True if the call is to run for this parameter. If not, set its results to zero."""
@@ -154,41 +266,50 @@ class _Call:
         """Group parameters of the same shape, type and device into stacks of bounded size."""
         by_shape: dict[Hashable, list[Operands]] = {}
         for one in alike:
-            by_shape.setdefault((one.shape, one.evaluation.compute, one.home), []).append(one)
-        stacks = []
+            by_shape.setdefault((one.call_shape, self._dtype(one), one.home), []).append(one)
+        stacks, total = [], sum(math.prod(one.call_shape) for one in alike)
+        room = max(_MOST_STACKED, int(_STACKED_SHARE * total))
         for members in by_shape.values():
-            shape = members[0].shape
+            shape = members[0].call_shape
             largest = max((math.prod(level.shape(shape)) for level in self._shaped), default=0)
-            most = 1 if largest > _LARGE else max(_MOST_STACKED // max(math.prod(shape), 1), 1)
+            most = 1 if largest > _LARGE else max(room // max(math.prod(shape), 1), 1)
             stacks += [members[i : i + most] for i in range(0, len(members), most)]
         return stacks
 
-    def _stacked(self, stack: Sequence[Operands], arg: int) -> Array:
+    def _argument(self, one: Operands, arg: int) -> Array:
+        """Return this rank's part of the argument at node ``arg``, or all of it without a route."""
+        evaluation = one.evaluation
+        level = evaluation.nodes[arg].level
+        part = evaluation.spread(evaluation.value(arg), level, self._dtype(one))
+        if self._ranks and one.route is None:
+            return self._ranks.gather(one.index, part, level)
+        return part
+
+    def _stacked(self, stack: Sequence[Operands], argument: _Argument, arg: int) -> Array:
         """Return the argument at node ``arg`` for all the parameters, stacked on a new first axis.
 
-        A sharded value is gathered first. A scalar that all parameters share is returned as it is.
+        A scalar that all parameters share is returned as it is.
         """
         first = stack[0].evaluation
-        if (level := first.nodes[arg].level) is Level.UNIFORM:
+        if first.nodes[arg].level is Level.UNIFORM:
             return first.value(arg)
-        arrays = []
-        for one in stack:
-            part = one.evaluation.spread(one.evaluation.value(arg), level, first.compute)
-            arrays.append(self._ranks.gather(one.index, part, level) if self._ranks else part)
+        arrays = [argument(one, arg) for one in stack]
         if len(arrays) == 1 and not self._call.copies:
             return arrays[0][None]
         return namespace.of(first.like).stack(arrays)
 
-    def _find(self, stack: Sequence[Operands]) -> list[Array]:
+    def _find(self, stack: Sequence[Operands], argument: _Argument) -> list[Array]:
         """Call the function, and return each node's stacked results.
 
         On several ranks an error is deferred and zeros are returned, so that the ranks stay in
         step.
         """
-        first, ranks = stack[0].evaluation, self._ranks
-        traced = (self._stacked(stack, arg) for arg in self._args)
+        first, ranks, whole = stack[0].evaluation, self._ranks, stack[0].call_shape
+        shapes = [(len(stack), *node.level.shape(whole)) for node in self._nodes.values()]
+        if 0 in whole:  # This rank's shard of a batch is empty.
+            return [namespace.full(shape, 0, first.compute, first.like) for shape in shapes]
+        traced = (self._stacked(stack, argument, arg) for arg in self._args)
         arguments = [next(traced) if x is Value else x for x in self._call.arguments]
-        shapes = [(len(stack), *node.level.shape(stack[0].shape)) for node in self._nodes.values()]
         try:
             found = self._call.function(*arguments)
             return list(map(partial(self._checked, found), self._nodes.values(), shapes))
@@ -222,11 +343,10 @@ class _Call:
     def _deliver(self, one: Operands, i: int, level: Level, result: Array) -> None:
         """Record ``result`` as the value of the call's node ``i`` for the parameter ``one``.
 
-        It goes to scratch, to the parameter's evaluation, or to both. A sharded parameter gets only
-        this rank's part.
+        It goes to scratch, to the parameter's evaluation, or to both. For a sharded parameter, it
+        is this rank's part.
         """
         evaluation = one.evaluation
-        result = self._ranks.cut_out(one.index, result, level) if self._ranks else result
         if i in one.places:
             one.places[i](result)
         if not level.axes:

@@ -27,6 +27,8 @@ class Evaluation:
         known: The values so far, by node. Computed elementwise values are dropped after their last
             use, to save memory.
         whole: The shape of the whole tensor, if ``like`` is a shard.
+        is_owner: False if another rank has the values with a shape of their own. Here they are
+            empty.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class Evaluation:
     ) -> None:
         self.nodes, self.like, self.compute, self._read = nodes, like, compute, read
         self.known: dict[int, Array] = {}
-        self.whole = tuple(like.shape)
+        self.whole, self.is_owner = tuple(like.shape), True
 
     def values(self, roots: Sequence[int]) -> list[Array]:
         """Return the values of some nodes, computing whatever is not yet known."""
@@ -60,7 +62,10 @@ class Evaluation:
     def spread(self, value: Array, level: Level, dtype: str) -> Array:
         """Broadcast a value to an array of this type, with the shape that its level has."""
         array = namespace.convert(value, dtype, self.like)
-        shape = level.shape(self.whole if isinstance(level, Shaped) else self.like.shape)
+        if isinstance(level, Shaped):
+            shape = level.shape(self.whole) if self.is_owner else (0,)
+        else:
+            shape = level.shape(self.like.shape)
         return array if array.shape == shape else namespace.broadcast(array, shape)
 
     def _compute(self, node: Node, args: list[Array]) -> Array:
@@ -108,7 +113,7 @@ class Evaluation:
         level, wide = self.nodes[node.args[0]].level, namespace.widest(self.like)
         x, axes = self.spread(x, level, wide), self.reduced_axes(node)
         if isinstance(level, Shaped):
-            x, axes = x.reshape((-1, *[1] * max(self.like.ndim - 1, 0))), (0,)
+            x, axes = x.reshape((math.prod(x.shape), *[1] * max(self.like.ndim - 1, 0))), (0,)
         x = x * x if node.op == "sum_squares" else x
         if node.op == "max" and 0 in x.shape:
             return self.spread(-math.inf, node.level, wide)

@@ -156,4 +156,5 @@ class View:
 
         evaluation = Evaluation(nodes, read, self.like, job.compute)
         evaluation.whole = job.placement.shape
+        evaluation.is_owner = not job.placement.is_owned_elsewhere
         return evaluation

@@ -1,5 +1,7 @@
 """The ``model_parallel`` option, which says which ranks hold other parts of the same model.
 
+``data_parallel``, which says which ranks hold the same part, is kept with it.
+
 A process group cannot be saved, and other tools save and compare every key of a parameter group. So
 the option is removed from the groups as soon as it is seen, and is kept here.
 """
@@ -10,12 +12,14 @@ import sys
 from collections.abc import Sequence
 from typing import Literal, Self
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from stepwell.types import Group
 
-KEY = "model_parallel"
+KEY, DATA_KEY = "model_parallel", "data_parallel"
 _LOST = "lost"  # What a pickle holds in place of process groups.
 
 
@@ -29,7 +33,13 @@ def ranks_of(group: dist.ProcessGroup) -> frozenset[int]:
     return frozenset(dist.get_process_group_ranks(group))
 
 
-def _process_group(value: object) -> dist.ProcessGroup | Literal[False] | None:
+def device_for(group: dist.ProcessGroup, params: Sequence[Tensor]) -> torch.device:
+    """Choose the device for a group's collectives: a parameter's, if the group supports it."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return next((p.device for p in params if p.device.type in kinds), torch.device(kinds[0]))
+
+
+def _process_group(value: object, key: str = KEY) -> dist.ProcessGroup | Literal[False] | None:
     """Validate a value of the option. Returns a process group, ``False`` or ``None``."""
     if value is None or value is False:
         return value
@@ -38,9 +48,10 @@ def _process_group(value: object) -> dist.ProcessGroup | Literal[False] | None:
             return value.get_group()
         if isinstance(value, dist.ProcessGroup):
             return value
+    otherwise = ", or False if no other rank holds a part of the model" * (key == KEY)
     raise TypeError(
-        f"{KEY} must be a process group or a one-dimensional DeviceMesh that includes this rank, "
-        f"or False if no other rank holds a part of the model; got {value!r}"
+        f"{key} must be a process group or a one-dimensional DeviceMesh that includes this rank"
+        f"{otherwise}; got {value!r}"
     )
 
 
@@ -55,6 +66,8 @@ class ModelParallel:
         of_parameters: For each parameter, the process group whose other ranks hold different
             parameters in its place. ``None`` means that the other ranks hold copies of it.
         any_calls: True if a rule makes a call in any part. ``None`` until the ranks have compared.
+        data_parallel: The option of that name: the other ranks that hold the same plain tensors.
+        fast_bfloat16: For groups that divide calls, whether all their CPUs multiply bfloat16.
     """
 
     def __init__(self, *, lost: bool = False) -> None:
@@ -64,6 +77,22 @@ class ModelParallel:
         self.groups: list[dist.ProcessGroup] = []
         self.of_parameters: list[dist.ProcessGroup | None] = []
         self.any_calls: bool | None = None
+        self.data_parallel: dist.ProcessGroup | None = None
+        self.fast_bfloat16: dict[tuple[dist.ProcessGroup, ...], bool] = {}
+
+    def set_data_parallel(self, value: object) -> None:
+        group = _process_group(value, DATA_KEY)
+        self.data_parallel = group if group and group.size() > 1 else None
+
+    def copies(self, count: int) -> list[dist.ProcessGroup | None]:
+        """Return, for each of ``count`` parameters, the ranks that are said to hold copies of it.
+
+        A parameter has none if its ``model_parallel`` says that some of them hold other parameters.
+        """
+        if (data := self.data_parallel) is None:
+            return [None] * count
+        apart = {group for group in self.groups if len(ranks_of(group) & ranks_of(data)) > 1}
+        return [None if group in apart else data for group in self.of_parameters or [None] * count]
 
     def set_default(self, value: object) -> None:
         self._default = _process_group(value)
@@ -136,6 +165,7 @@ class ModelParallel:
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = type(self)(lost=self._lost)
         twin._default, twin._by_group = self._default, dict(self._by_group)  # noqa: SLF001
+        twin.data_parallel = self.data_parallel
         return twin
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 
 def place(
-    position: int, param: Tensor, zero: dist.ProcessGroup | None, parts: dist.ProcessGroup | None
+    position: int,
+    param: Tensor,
+    zero: dist.ProcessGroup | None,
+    parts: dist.ProcessGroup | None,
+    copies: dist.ProcessGroup | None,
 ) -> Placement:
     """Return a parameter's ``Placement``: its whole shape, and which ranks hold the rest of it.
 
@@ -26,9 +30,11 @@ def place(
     Args:
         zero: The ranks among which ``ZeroRedundancyOptimizer`` divides the parameters, if any.
         parts: The parameter's ``model_parallel`` group, whose other ranks hold other parameters.
+        copies: The ranks that ``data_parallel`` says hold the same plain tensor.
     """
     placement = Placement(position, tuple(param.shape))
-    own = frozenset([dist.get_rank()])  # The ranks that are known to have this part of the model.
+    # The ranks that are known to have this part of the model.
+    own = ranks_of(copies) if copies else frozenset([dist.get_rank()])
     if shards.is_dtensor(param):
         shape, offsets = shards.locate(param)
         cuts = tuple(Cut(axis, group) for axis, group in shards.cutting_groups(param))

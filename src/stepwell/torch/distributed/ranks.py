@@ -21,7 +21,8 @@ from stepwell.jobs.sums import NORMS, SumEntry, Sums
 from stepwell.plan.storage import ArraySpec
 from stepwell.plan.trace import Plan
 from stepwell.torch import compat
-from stepwell.torch.distributed.model_parallel import ModelParallel, ranks_of
+from stepwell.torch.distributed import exchange
+from stepwell.torch.distributed.model_parallel import ModelParallel, device_for, ranks_of
 from stepwell.torch.distributed.placements import mesh_ranks
 from stepwell.torch.distributed.shards import is_dtensor, take_part, whole, wrap
 from stepwell.types import Array
@@ -154,6 +155,12 @@ class TorchRanks:
         sharded = [plan.program for plan, p in zip(plans, placements, strict=True) if p.cuts]
         joint = measures or any(plan.totals for plan in plans)  # Whether all ranks add to one sum.
         own = [partition.group] if partition else _spanning(meshes, related=joint)
+        routes = {i: p.route for i, p in enumerate(placements) if p.route and p.route.hops}
+        # The ranks that divide the calls of plain tensors, as ``data_parallel`` asks.
+        copying: list[Any] = [
+            r.hops[0].group for i, r in routes.items() if not is_dtensor(params[i])
+        ]
+        own = list(dict.fromkeys([*own, *copying]))
         # The model_parallel groups come last, since each part may shard its own ranks differently.
         self._groups = list(dict.fromkeys([*own, *(parts.groups if parts else ())]))
         if partition or meshes:
@@ -161,7 +168,9 @@ class TorchRanks:
         else:
             self._device = device_for(self._groups[0], params)
         self.monitor = any(p.norms for p in sharded)
-        self.agree = joint or self.monitor or any(len(p.passes) > 1 for p in sharded)
+        self.agree = (
+            joint or self.monitor or bool(routes) or any(len(p.passes) > 1 for p in sharded)
+        )
         self.call = self.agree and any(plan.calls for plan in plans)
         # The parts have different plans, so they have compared whether any of them makes a call.
         self._call_groups = self._groups if parts and parts.any_calls else own if self.call else []
@@ -210,6 +219,9 @@ class TorchRanks:
                     total.reshape(totals[i].shape).to(totals[i].device), "float64", totals[i]
                 )
         return list(totals.values())
+
+    to_owners = staticmethod(exchange.to_owners)
+    from_owners = staticmethod(exchange.from_owners)
 
     def gather(self, index: int, part: Tensor, level: Level) -> Tensor:
         return whole(wrap(self._params[index], part.contiguous(), ArraySpec(level)))
@@ -280,12 +292,6 @@ class TorchRanks:
 
     def end_step(self) -> None:
         self.has_agreed = False
-
-
-def device_for(group: dist.ProcessGroup, params: Sequence[Tensor]) -> torch.device:
-    """Choose the device for a group's collectives: a parameter's, if the group supports it."""
-    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return next((p.device for p in params if p.device.type in kinds), torch.device(kinds[0]))
 
 
 def any_part_calls(parts: ModelParallel, params: Sequence[Tensor], plans: Sequence[Plan]) -> bool:

@@ -14,16 +14,17 @@ from stepwell.engine.phases import Step, call_off
 from stepwell.formats.registry import every_key
 from stepwell.graph.levels import Level
 from stepwell.jobs.job import prefix_errors, setting_for
-from stepwell.jobs.placement import Placement
+from stepwell.jobs.placement import Placement, Route
 from stepwell.plan.options import guards_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, ArraySpec, specs_of
 from stepwell.plan.trace import Plan, per_plan
 from stepwell.torch import compat
-from stepwell.torch.distributed import shards
+from stepwell.torch.distributed import owned_slots, shards
 from stepwell.torch.distributed.model_parallel import ModelParallel
 from stepwell.torch.distributed.placements import place
 from stepwell.torch.distributed.ranks import Partition, TorchRanks, any_part_calls
+from stepwell.torch.distributed.routes import find_routes
 from stepwell.types import State, StateView
 
 if TYPE_CHECKING:
@@ -35,10 +36,15 @@ class Sharding:
     """Prepares the steps of parameters that are spread over ranks.
 
     It keeps their ``TorchRanks``, and rebuilds that when a placement or a setting changes.
+
+    Args:
+        parts: The optimizer's ``model_parallel``, if the steps are of all its parameters. Only then
+            do the ranks divide the calls.
     """
 
     def __init__(self, partition: Partition | None, parts: ModelParallel | None) -> None:
         self._partition, self._parts = partition, parts
+        self._routes: list[Route | None] = []
         self._known: tuple[object, ...] | None = None
         self._ranks: TorchRanks | None = None
 
@@ -53,6 +59,10 @@ class Sharding:
             self._known = specs, step.settings.copy(), declared
         if self._ranks:
             self._ranks.note_gradients(step.grads)
+        routes = enumerate(self._routes)
+        owned_slots.free_copies(
+            _held(step, i) for i, route in routes if route and not route.ends_here
+        )
         parts, grads, states = step.params.copy(), step.grads.copy(), step.states.copy()
         wrappers: list[Tensor] = []
         for index in (index for index, spec in enumerate(specs) if spec is not None):
@@ -86,20 +96,32 @@ class Sharding:
         if parts and parts.groups:
             for setting in set(settings):
                 _check_in_parts(setting)
+        count = len(step.params)
+        copies = parts.copies(count) if parts else [None] * count
+        groups = (parts and parts.of_parameters) or [None] * count
+        self._divide_calls(
+            step, find_routes(step.params, plans, parts) if parts else [None] * count
+        )
         if not (parts and parts.groups and sums_over_model(step, settings)):
             parts = None
         elif parts.any_calls is None:
             parts.any_calls = any_part_calls(parts, step.params, plans)
-        if not (self._partition or listed or parts):
+        if not (self._partition or listed or parts or any(self._routes)):
             return None
         measures = guards_of(step.leading_options).measures
         zero = self._partition.group if self._partition else None
-        groups = parts.of_parameters if parts else [None] * len(step.params)
+        groups = groups if parts or any(copies) else [None] * count
         placements = [
-            place(index, param, zero, group)
-            for index, (param, group) in enumerate(zip(step.params, groups, strict=True))
+            place(i, param, zero, groups[i], copies[i])._replace(route=self._routes[i])
+            for i, param in enumerate(step.params)
         ]
         return TorchRanks(step.params, placements, plans, self._partition, parts, measures=measures)
+
+    def _divide_calls(self, step: Step, routes: list[Route | None]) -> None:
+        """Adopt new routes. If owners change, as after ``add_param_group``, pass slots on."""
+        if self._parts and any(self._routes) and routes != self._routes:
+            make_slots_whole([_held(step, i) for i in range(len(routes))], self._parts)
+        self._routes = routes
 
     def owner_of_shards(self, owner: Owner, step: Step) -> Owner:
         """Wrap ``owner`` so that the state which the engine makes for shards is kept as DTensors.
@@ -148,6 +170,18 @@ class ShardOwner:
         self._owner.keep(
             index, made | {k: shards.wrap(param, x, specs[k]) for k, x in arrays.items()}
         )
+
+
+def _held(step: Step, index: int) -> owned_slots.Held:
+    param = step.params[index]
+    return param, step.states[index], step.settings[index].for_ndim(param.ndim).plan
+
+
+def make_slots_whole(held: Sequence[owned_slots.Held], parts: ModelParallel) -> None:
+    """Give every rank the slots that only their owners have. All ranks must call this."""
+    pairs = zip(held, parts.copies(len(held)), strict=True)
+    shared = (one for one, copies in pairs if copies or shards.is_dtensor(one[0]))
+    owned_slots.make_whole(shared, parts.data_parallel)
 
 
 def sums_over_model(step: Step, settings: Iterable[Setting]) -> bool:

@@ -60,7 +60,7 @@ class Stepper:
                 "which would be lost; step outside them, or use torch.compile"
             )
         if self._sharding is None:
-            in_parts = self._parts is not None and self._parts.groups
+            in_parts = self._parts is not None and (self._parts.groups or self._parts.data_parallel)
             if not (observed or in_parts) and self.engine.repeat(owner, step):
                 return
             if wrapper := self._shapes and self._shapes.flattener(step.params):

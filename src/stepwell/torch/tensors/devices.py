@@ -25,6 +25,18 @@ def why_no_kernels(device: torch.device) -> str | None:
     return None
 
 
+def cpu_multiplies_bfloat16() -> bool:
+    """Tell whether torch multiplies bfloat16 matrices with the CPU's own instructions.
+
+    Otherwise it emulates them, which is many times slower than float32.
+    """
+    features = torch.cpu.get_capabilities()
+    has_instructions = features.get("avx512_bf16") or features.get("amx_bf16")
+    return bool(
+        has_instructions and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    )
+
+
 class TorchDevice:
     captures_ops = True
 

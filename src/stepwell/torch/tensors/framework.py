@@ -12,20 +12,23 @@ import torch
 from torch import Tensor
 
 from stepwell.formats.dtypes import type_name
+from stepwell.graph.calls import BFLOAT16, FASTEST
 from stepwell.graph.levels import Level
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Buffer, Device, Samples, Sparse
 from stepwell.jobs.batch import Backend
 from stepwell.jobs.job import check_row
+from stepwell.jobs.placement import Route
 from stepwell.jobs.words import signed
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.storage import ArraySpec
 from stepwell.torch import compat
+from stepwell.torch.distributed.model_parallel import has_other_ranks
 from stepwell.torch.tables.gradient import TableGradient
 from stepwell.torch.tables.parameter import table_of
 from stepwell.torch.tensors.addresses import address_of
 from stepwell.torch.tensors.autocast import without_autocast
-from stepwell.torch.tensors.devices import device_of, why_no_kernels
+from stepwell.torch.tensors.devices import cpu_multiplies_bfloat16, device_of, why_no_kernels
 from stepwell.torch.tensors.large_state import filled
 from stepwell.torch.tensors.samples import sample
 from stepwell.types import Array
@@ -181,6 +184,15 @@ class Torch:
 
     def threads(self) -> int:
         return torch.get_num_threads()
+
+    def narrow_calls(self, param: Tensor, route: Route | None) -> frozenset[str]:
+        if not (param.is_cpu or param.is_cuda) or _fallback_reason(param):
+            return frozenset()
+        # Ranks that each repeat a call may have different CPUs, and must get the same bits.
+        is_faster = param.is_cuda or (
+            route.prefers_bfloat16 if route else not has_other_ranks() and cpu_multiplies_bfloat16()
+        )
+        return frozenset({BFLOAT16, FASTEST} if is_faster else {BFLOAT16})
 
     @torch.inference_mode(False)  # State is still updated after inference mode has ended.
     def allocate(self, param: Tensor, spec: ArraySpec, dtype: str, value: float) -> Tensor:

@@ -6,6 +6,8 @@ BENCH := .venv-bench
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # timm needs torchvision, which does not load beside a CPU build of torch. Its optimizers do not.
 TIMM := --quiet --no-deps --upgrade timm==1.0.32
+# TorchRec asks for FBGEMM's CUDA build, in place of the CPU one.
+TORCHREC := --quiet --no-deps torchrec==1.8.0
 # The kernels are also compiled by the Triton that comes with torch's CUDA build.
 TORCHS_TRITON := --quiet --no-deps --upgrade 'triton==3.7.1; sys_platform == "linux"'
 
@@ -62,6 +64,7 @@ $(BENCH)/ready: benchmarks/requirements.txt requirements-dev.txt pyproject.toml
 	$(BENCH)/bin/pip install --quiet -c $< -e .
 	touch $@.pending
 	$(BENCH)/bin/pip install $(TIMM) --target $(BENCH)/apart || rm $@.pending
+	$(BENCH)/bin/pip install $(TORCHREC) || rm -f $@.pending
 	grep '^[a-z]' $< | while read -r requirement; do \
 		$(BENCH)/bin/pip install --quiet -c $< "$$requirement" || rm -f $@.pending; \
 	done

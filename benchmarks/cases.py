@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import stepwell.torch
-from benchmarks import first_step, floor, iterations, peers, workloads
+from benchmarks import first_step, floor, iterations, peers, ranks, workloads
 from benchmarks.harness import Case, Method, Times, starting_peer
 from benchmarks.table import FLOOR
 from benchmarks.timing import Step
@@ -276,4 +276,12 @@ def cases() -> list[Case]:
     ]
     demo = Case("MovieLens, whole run", "torch.optim", 1.6, _demo)
     operator = Case("ops.rmsprop, 10,000 elements", "the NumPy expression", 1.0, _operator)
-    return [*_dense_cases(), *_sparse_cases(), *iterations.cases(), operator, demo, *floors]
+    return [
+        *_dense_cases(),
+        *_sparse_cases(),
+        *iterations.cases(),
+        *ranks.cases(),
+        operator,
+        demo,
+        *floors,
+    ]

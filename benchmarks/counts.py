@@ -1,7 +1,7 @@
 """Counts what one rank computes and sends in a step, without the other ranks or the memory.
 
-The process group is torch's fake one, and the tensors are on the meta device. The step is the real
-one, so these are the counts of a real run. They say nothing of its time.
+The process group is torch's fake one, and Muon's tensors are on the meta device. The step is the
+real one, so these are the counts of a real run. They say nothing of its time.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 import stepwell.torch
+from benchmarks.memory import most_allocated
 from benchmarks.workloads import DENSE, Shapes
 from stepwell.torch.distributed import exchange, ranks
 from stepwell.torch.tensors.framework import Torch
@@ -47,7 +48,10 @@ def fake_ranks(size: int, rank: int = 0) -> Iterator[Counter[str]]:
             x *= dist.get_world_size(group)
 
     def all_to_all_single(out: Tensor, x: Tensor, coming: Any, going: Any, group: Any) -> None:
-        counts.update(collectives=1, sent=x.nbytes - going[group.rank()] * x.itemsize)
+        own = x.split(going)[group.rank()]
+        counts.update(collectives=1, sent=x.nbytes - own.nbytes)
+        if len(own):  # Each rank asks of this one what it asks of itself.
+            out.copy_(own[torch.arange(len(out), device=x.device) % len(own)])
 
     def all_gather(out: list[Tensor], x: Tensor, group: Any) -> None:
         counts.update(collectives=1, sent=x.nbytes * (len(out) - 1))
@@ -112,6 +116,37 @@ def report_muon() -> None:
     )
 
 
+def report_table(height: int, size: int, batch: int, width: int = 64) -> None:
+    """Count the first rank's memory and traffic for a sharded table under deferred AdamW.
+
+    Its arrays are real, but only the pages of the rows that are used are ever touched.
+    """
+    with fake_ranks(size) as counts:
+        stepwell.torch.shard_tables(layer := torch.nn.Embedding(height, width, device="meta"))
+        optimizer = stepwell.torch.AdamW(layer.to_empty(device="cpu").parameters())
+        optimizer.defer(layer)
+
+        def iterate() -> None:
+            counts.clear()
+            layer(torch.randint(height, (batch,))).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        iterate()
+        temporary = most_allocated(iterate)
+        (table,) = optimizer._lifecycle.tables
+        last, history = table.deferral.last, table.deferral.kernels.arrays
+        held = sum(x.nbytes for x in (last.weight, *last.state.values(), *history.values()))
+    share = 3 * 4 * width * height / size  # The weights and Adam's two moments.
+    cells = f"{height:,}", size, f"{batch:,}", f"{held / 1e9:.2f} GB", f"{held / share:.3f}"
+    cells += f"{temporary / 1e6:.0f} MB", f"{counts['sent'] / 1e6:.1f} MB", counts["collectives"]
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m benchmarks.counts", description=__doc__).parse_args()
     report_muon()
+    print("\n| Rows | Ranks | Ids a rank | Held | Of its share | Temporary | Sent | Collectives |")
+    print("|---|---|---|---|---|---|---|---|")
+    for rows, ids in ((10**9, 65_536), (10**9, 4096), (10**8, 65_536)):
+        report_table(rows, 64, ids)

@@ -57,16 +57,21 @@ def measure(dtype: torch.dtype, options: dict[str, Any], in_backward: bool) -> f
     return (resident("VmHWM") - before) / sum(map(math.prod, DENSE["gpt2"]))
 
 
+def most_allocated(function: Callable[[], object]) -> int:
+    """Return the most bytes that torch holds at once for a call of ``function``."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(sizes))
+
+
 def measure_muon(make: Callable[..., torch.optim.Optimizer]) -> float:
     """Return the most bytes that a first step allocates for each bf16 weight of GPT-2's blocks."""
     params = [torch.randn(shape, dtype=torch.bfloat16) for shape in DENSE["blocks"] * 6]
     for param in params:
         param.grad = torch.randn_like(param)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        make(params).step()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(itertools.accumulate(sizes)) / sum(param.numel() for param in params)
+    return most_allocated(lambda: make(params).step()) / sum(param.numel() for param in params)
 
 
 def int8_muon(params: list[torch.Tensor]) -> torch.optim.Optimizer:

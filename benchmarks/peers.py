@@ -9,6 +9,7 @@ import importlib
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -96,3 +97,40 @@ def fbgemm_rowwise_adagrad(table: Table, batches: list[torch.Tensor], start: int
 
     step()
     return step
+
+
+@starting_peer()
+def torchrec_adagrad(table: Table, sharding: str) -> Callable[[torch.Tensor], object]:
+    """Return an iteration on a table that TorchRec shards, and updates inside its backward.
+
+    Its third way of sharding, by rows, is the slowest on a CPU.
+    """
+    import torchrec
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.types import ShardingPlan
+
+    config = torchrec.EmbeddingBagConfig(table.height, table.width, "table", feature_names=["ids"])
+    bags = torchrec.EmbeddingBagCollection([config], device=torch.device("meta"))
+    _apply_optimizer_in_backward(torch.optim.Adagrad, bags.parameters(), {"lr": 0.01})
+    size = torch.distributed.get_world_size()
+    ways = {
+        "table_wise": sharding_plan.table_wise(0),
+        "column_wise": sharding_plan.column_wise(list(range(size))),
+    }
+    plan = sharding_plan.construct_module_sharding_plan(
+        bags, {"table": ways[sharding]}, local_size=size, world_size=size, device_type="cpu"
+    )
+    model = DistributedModelParallel(
+        bags, device=torch.device("cpu"), plan=ShardingPlan({"": plan})
+    )
+    lengths = torch.ones(table.batch, dtype=torch.int64)
+    upstream = torch.randn(table.batch, table.width)
+
+    def iterate(ids: torch.Tensor) -> None:
+        model(torchrec.KeyedJaggedTensor(["ids"], ids, lengths=lengths)).wait().values().backward(
+            upstream
+        )
+
+    iterate(lengths)
+    return iterate

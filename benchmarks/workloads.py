@@ -89,6 +89,7 @@ TABLES = {
     "table-wide": Table(100_000, 1024, 4_096),
 }
 LOOKUPS = {
+    "table-ranks": Table(1_000_000, 64, 4096, zipf=False),
     "table-few": Table(2_000_000, 64, 4_096),
     "tables": Table(60_000, 16, 1_024, count=26),
     "tables-20": Table(60_000, 20, 1_024, count=26),

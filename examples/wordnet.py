@@ -1,5 +1,8 @@
 """Predict WordNet's links with a large embedding table: dense AdamW, SparseAdam and ``defer``.
 
+Under ``torchrun --standalone --nproc-per-node 2 examples/wordnet.py``, the ranks share each batch
+and the table's rows, and only the deferred run is made.
+
 Debian's package ``wordnet-base`` has the data. G. A. Miller, "WordNet: a lexical database for
 English", 1995.
 """
@@ -11,7 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import stepwell.torch
 
@@ -95,6 +100,10 @@ def train(
     model, start = DistMult(links, sparse=make is lazy), time.perf_counter()
     orders = [torch.randperm(len(links.train)) for _ in range(epochs)]
     batches = [batch for order in orders for batch in links.train[order].split(BATCH)]
+    if dist.is_initialized():
+        batches = [batch.tensor_split(dist.get_world_size())[dist.get_rank()] for batch in batches]
+        stepwell.torch.shard_tables(model)
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = make(model)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     for batch in batches:
@@ -102,6 +111,9 @@ def train(
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
+    if dist.is_initialized():  # Ranking needs every row.
+        weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        (model := DistMult(links, sparse=False)).load_state_dict(weights)
     ranks = torch.cat([model.reciprocal_ranks(part) for part in links.held_out.split(BATCH)])
     return float(ranks.mean()), time.perf_counter() - start
 
@@ -111,6 +123,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?", default=Path("/usr/share/wordnet"))
     torch.sparse.check_sparse_tensor_invariants.disable()  # torch's default, minus its warning.
     links = load(parser.parse_args().folder)
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo")
+        metric, seconds = train(deferred, links)
+        if dist.get_rank() == 0:
+            print(f"MRR {metric:.4f} in {seconds:.1f} s on {dist.get_world_size()} ranks")
+        dist.destroy_process_group()
+        return
     print(f"{links.senses:,} senses, {len(links.train):,} links\n\n{'':26}   MRR  seconds")
     runs = {
         "torch AdamW, fused": dense,

@@ -11,8 +11,8 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads starve the other worker.
 
-# These files share their ranks' processes, which are slow to start. The last one stops them.
-RANKS = ("tests/lifecycle/deferred/test_tables.py", "tests/torch/distributed/")
+# These files share their ranks' processes, which are slow to start.
+RANKS = ("tests/torch/distributed/",)
 # These take the longest. If one came last, the other worker would have nothing to do meanwhile.
 LONGEST = (
     "tests/cuda/test_compile.py",

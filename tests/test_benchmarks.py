@@ -13,9 +13,9 @@ import torch
 import stepwell as sw
 import stepwell.torch
 from benchmarks import __main__ as command
-from benchmarks import floor, harness, page, peers, table
+from benchmarks import counts, floor, harness, page, peers, table
 from benchmarks.cases import cases
-from benchmarks.harness import Case, Method, MissingPeer
+from benchmarks.harness import Case, Method, MissingPeer, in_fresh_process
 from tests.dialects.catalogue import BUILT_IN, make
 from tests.helpers import ROOT
 
@@ -186,3 +186,12 @@ def test_the_development_pins_can_serve_as_constraints():
     assert not re.findall(r"^[\w.-]+\[.*", pins, re.M), "pip refuses extras in constraints"
     wanted = (ROOT / "benchmarks" / "requirements.txt").read_text(encoding="utf-8")
     assert [n for n in re.findall(r"^[\w-]+$", wanted, re.M) if f"\n{n}==" not in pins] == []
+
+
+@pytest.mark.slow
+def test_the_counts_of_one_rank():
+    shapes = [(16, 64)] * 8
+    sharded = in_fresh_process(counts.muon_step, shapes, 4, 0, "FSDP2", "bfloat16")
+    assert sharded["flops"] == counts.plain_flops(shapes) / 4
+    # Three quarters of its shards go to their owners, and as much comes back from its own two.
+    assert 0 < sharded["sent"] - 2 * (6 * 4 * 64 * 2) < 100

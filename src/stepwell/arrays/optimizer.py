@@ -43,7 +43,7 @@ def _update(lifecycle: Lifecycle[ArrayParams], grads: list[Array]) -> None:
     assert engine is not None
     step = Step(params.arrays(), grads, params.states, params.settings())
     if lifecycle.tables:
-        lifecycle.tables.step(step, {}, partial(engine.step, params.owner))
+        lifecycle.tables.step({}, step, partial(engine.step, params.owner))
     else:
         engine.step(params.owner, step)
 

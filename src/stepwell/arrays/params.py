@@ -93,6 +93,9 @@ class ArrayParams:
     def keep(self, position: int, changes: Changes) -> None:
         apply(self.states[position], changes)
 
+    def own_rows(self, position: int, action: str) -> None:
+        return None
+
     def check_whole(self, position: int, action: str) -> None:
         pass
 

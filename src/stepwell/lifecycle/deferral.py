@@ -140,9 +140,8 @@ class Deferral:
             self.catch_up()
         elif last and (left := self._length - self._steps) <= self._parts:
             # Rows may have to replay their steps. Done for all at once, that could take minutes.
-            kernels.catch_up_part(last.weight, self._slots, left - 1, self._parts)
-        if not self._steps:
-            kernels.start_history(inputs.weight, inputs.state.get("step", 0))
+            kernels.catch_up_part(last.weight, last.state, left - 1, self._parts)
+        kernels.make_history(inputs.weight)
         return {**inputs.state, **kernels.arrays}, kernels.step
 
     def stepped(self, state: State) -> bool:
@@ -191,10 +190,9 @@ class Deferral:
         A signal's handler may start another catch-up in the middle of this one. That is safe,
         because this one then finds nothing left to do.
         """
-        last, slots = self.last, self._slots
-        if last and self.kernels:
+        if (last := self.last) and self.kernels:
             self.refuse_capture(last.weight)
-            self.kernels.catch_up(last.weight, slots, ids)
+            self.kernels.catch_up(last.weight, last.state, ids)
 
     def read(self, weight: Array, rows: Sparse) -> bool:
         """Read up-to-date rows of the table ``weight`` in one kernel, as ``Lookup.read`` describes.

@@ -66,6 +66,12 @@ class Params(Protocol):
     def keep(self, position: int, changes: Changes) -> None:
         """Store new arrays in a parameter's state. A value of ``None`` removes its key."""
 
+    def own_rows(self, position: int, action: str) -> range | None:
+        """Return the rows that this process holds of a parameter, or ``None`` if it holds all.
+
+        If it holds parts of rows, this raises an error as :meth:`check_whole` does.
+        """
+
     def check_whole(self, position: int, action: str) -> None:
         """Raise an error if this process holds only a shard of the parameter at ``position``.
 

@@ -44,12 +44,14 @@ def reset(
 
     ``rows`` holds the row numbers or the mask of the rows to reset, or is ``None`` for all. If the
     parameter is one of the deferred ``tables``, those rows are caught up first. Returns the
-    parameter, and the rows as an int64 vector or ``None``.
+    parameter, and the rows of this process's shard as an int64 vector or ``None``.
     """
     param, checked = params.all()[position], None
     if rows is not None:
-        params.check_whole(position, "reset with rows")
+        own = params.own_rows(position, "reset with rows")
         checked = read_rows(param.label, params.to_host(rows), height_of(param.label, param.array))
+        if own is not None:
+            checked = checked[(checked >= own.start) & (checked < own.stop)] - own.start
     if table := tables.of(param.array):
         table.catch_up(None if checked is None else beside(params, param, checked), cause="reset")
     if changes := restart_of(params, param).reset(checked):

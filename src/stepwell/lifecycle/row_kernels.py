@@ -62,7 +62,7 @@ class RowKernels:
             its work again. Rules that replay therefore have none, and catch those rows up in place.
         address: Returns the address of one of the table's arrays.
         arrays: The history, its length and the line that each row has reached, by state key. It is
-            empty until :meth:`start_history`.
+            empty until :meth:`make_history`.
     """
 
     def __init__(
@@ -89,8 +89,8 @@ class RowKernels:
             if self.plan and self.plan.takes_constant_time:
                 self.lookup = _between_steps(dense, plans.lookup)
 
-    def start_history(self, weight: Array, count: Array) -> None:
-        """Prepare the empty history for the step after the table's step number ``count``."""
+    def make_history(self, weight: Array) -> None:
+        """Allocate the empty history, unless that has been done."""
         assert self.step is not None
         framework, described = self._framework, self._described
         if not self.arrays:
@@ -100,17 +100,16 @@ class RowKernels:
             with computing(framework, weight, described):
                 self._no_row = framework.zeros(weight[:1])
             self.arrays = {k: framework.allocate(weight, specs[k], x, 0) for k, x in types.items()}
-        # With the real count, a resumed run draws the same rounding noise as an unbroken one.
-        with computing(framework, weight, described):
-            self._count[...] = count
 
     def catch_up(self, weight: Array, state: State, ids: Array | None) -> None:
         """Catch up the rows ``ids``, or for ``None`` all rows, which also empties the history."""
         # No gradient is read, so the weight stands in for a dense one.
         engine, setting, gradient = self._for_all, self._all_rows, weight
+        with computing(self._framework, weight, self._described):
+            # The rounding noise then depends on the table's step, and not on earlier catch-ups.
+            self._count[...] = state.get("step", 0)
+            sources = None if ids is None else self._framework.zeros(ids)
         if ids is not None:
-            with computing(self._framework, weight, self._described):
-                sources = self._framework.zeros(ids)
             gradient = Sparse(ids, self._no_row, tuple(weight.shape[:1]), sources)
             engine, setting = self._for_some, self._some_rows
         state = {**state, **self.arrays, "step": self._count}

@@ -71,6 +71,8 @@ class Chooser:
         reason: Why the strategy is not ``LAG``.
         replays: True if a row has to replay each step that it misses.
         refusal: Why the table can no longer be deferred at all, if that is so.
+        is_restarted: For a front end to set at a checkpoint, and to clear when it has acted on
+            that.
         steps_left: The steps until :meth:`choose` is due.
         lookups: Since the last choice, the reads of some rows.
         entries: Since then, the rows that gradients have listed, with repeats.
@@ -79,7 +81,7 @@ class Chooser:
     """
 
     def __init__(self, *, always: bool) -> None:
-        self.always, self.replays = always, False
+        self.always, self.replays, self.is_restarted = always, False, False
         self.refusal = ""
         self._start(Strategy.LAG, _TRIAL_STEPS)
 
@@ -88,11 +90,15 @@ class Chooser:
         self.steps_left = steps
         self.lookups = self.entries = self.dense_gradients = self.catch_ups = 0
 
+    def is_too_small(self, size: Size) -> bool:
+        """Tell whether a dense step is faster for a table of this size, however it is used."""
+        return not self.always and (1 + _DENSE_GRADIENT) * size.elements < 2 * size.overhead
+
     def restart(self, size: Size) -> None:
         """Forget all counts, and choose the strategy of a table of which only the size is known."""
         if self.refusal:
             self._start(Strategy.PLAIN, _PLAIN_STEPS, self.refusal)
-        elif not self.always and (1 + _DENSE_GRADIENT) * size.elements < 2 * size.overhead:
+        elif self.is_too_small(size):
             self._start(Strategy.PLAIN, _PLAIN_STEPS, "it is so small that a dense step is faster")
         else:
             self._start(Strategy.LAG, _TRIAL_STEPS)

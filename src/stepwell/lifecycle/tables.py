@@ -7,7 +7,7 @@ front end subclasses :class:`DeferredTable` to watch the reads of its kind of ar
 import math
 import sys
 import warnings
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
@@ -30,7 +30,8 @@ class DeferredTable:
     """One deferred parameter. It must not refer to its optimizer, which it may outlive.
 
     Attributes:
-        array: The parameter.
+        param: The parameter, as its optimizer has it.
+        array: The same, or this process's shard of it.
         deferral: The steps that its rows have missed.
         chooser: Chooses whether its rows are left behind.
         report: What ``explain`` says of it.
@@ -38,12 +39,13 @@ class DeferredTable:
             forced the last step to update every row. ``None`` if there was nothing.
     """
 
-    why_dense: ClassVar[str]  # For explain: the usual reasons why a gradient does not list rows.
+    why_dense: str  # For explain: the usual reasons why a gradient does not list rows.
     # Makes the context in which `before_step` is called.
     bypassing_watch: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
 
     def __init__(self, array: Array, deferral: Deferral, access: Access, *, always: bool) -> None:
-        self.array, self.deferral, self.access = array, deferral, access
+        self.array = self.param = array
+        self.deferral, self.access = deferral, access
         self.chooser, self.report = Chooser(always=always), TableReport(deferral.label)
         self.reader: str | None = None
         self._steps_with_reader = 0
@@ -157,7 +159,7 @@ class DeferredTable:
 
     def move_to(self, new: Array) -> None:
         """Make ``new`` the deferred array, after ``replace`` has put it in the old one's place."""
-        self.array = new
+        self.array = self.param = new
 
     def release(self) -> None:
         """Catch every row up for the last time, because the optimizer has been freed."""
@@ -201,8 +203,11 @@ class DeferredTables:
     def __bool__(self) -> bool:
         return bool(self._by_id)
 
-    def of(self, array: Array) -> DeferredTable | None:
-        return self._by_id.get(id(array))
+    def __iter__(self) -> Iterator[DeferredTable]:
+        return iter(self._by_id.values())
+
+    def of(self, param: Array) -> DeferredTable | None:
+        return self._by_id.get(id(param)) or next((t for t in self if t.param is param), None)
 
     def add(self, table: DeferredTable) -> None:
         # Python drops a Ctrl-C that lands in a finalizer, so only optimizers with tables have one.
@@ -240,7 +245,7 @@ class DeferredTables:
     def describe(self) -> list[str]:
         return [t.report.describe(t.deferral.kernels, t.chooser) for t in self._by_id.values()]
 
-    def step(self, step: Step, states: States, run: Callable[[Step], None]) -> None:
+    def step(self, states: States, step: Step, run: Callable[[Step], None]) -> None:
         """Run a step in which the tables may update only the rows that their gradients list.
 
         If a table falls behind or stops being behind in this step, an interrupt between the kernel

@@ -35,6 +35,7 @@ from stepwell.torch.dropins import (
 from stepwell.torch.muon_adamw import MuonAdamW
 from stepwell.torch.recipes import RecipeOptimizer
 from stepwell.torch.sparse_adam import SparseAdam
+from stepwell.torch.tables.sharding import shard_tables
 
 __all__ = [
     "ASGD",
@@ -64,6 +65,7 @@ __all__ = [
     "ScheduleFreeAdamW",
     "SparseAdam",
     "lr_scheduler",
+    "shard_tables",
     "swa_utils",
 ]
 

@@ -287,7 +287,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             always: Leave rows behind even where a dense step would be faster, as for a small table.
 
         Raises:
-            ValueError: In a run of several processes, or under a rule that needs all rows at once.
+            ValueError: Under a rule that needs all rows at once, or if FSDP gathers the table.
         """
         self._lifecycle.defer(tables, always=always)
 
@@ -300,7 +300,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         Args:
             param: One of this optimizer's parameters.
-            rows: Row numbers or a mask, to reset only those rows. The step count is then kept.
+            rows: Row numbers or a mask, to reset only those rows. The step count is then kept. For
+                a table that is sharded by rows, pass the same ones on every rank.
         """
         self._lifecycle.reset(param, rows)
 

@@ -147,21 +147,45 @@ def count_aliases(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 2
 
 
-def is_held_by_native_code(weight: Any) -> bool:
-    """Tell whether C++ code holds a leaf tensor, as a TorchScript module or a DLPack capsule does.
+def native_holders(weight: Any) -> int:
+    """Count C++ code's references to a leaf tensor, such as a TorchScript module's or DDP's.
 
     The node in which autograd accumulates the tensor's gradient does not count.
     """
     holders: int = weight._use_count() - 1  # One reference is the Python object's.
-    if holders != 1 or not weight.requires_grad:
-        return holders > 0
-    # The one holder may be that node. Any op on the tensor makes sure that the node exists.
+    if not (holders and weight.requires_grad):
+        return holders
+    # One holder may be that node. Any op on the tensor makes sure that the node exists.
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.enable_grad():
-            return is_held_by_native_code(weight)
+            return native_holders(weight)
     with without_dispatch():
         _node = weight.view_as(weight).grad_fn
-    return bool(weight._use_count() > 2)
+    return int(weight._use_count() - 2)
+
+
+def ddp_parameters(ddp: Any) -> Sequence[Tensor]:
+    """List the parameters that a ``DistributedDataParallel`` does not ignore."""
+    return getattr(ddp, "_module_parameters", ())
+
+
+def holders_in_ddp(ddp: Any) -> int:
+    """Return how many references the C++ reducer of a DDP has to each parameter, once it has run.
+
+    It has one in its list and one in a bucket, and a third if it rearranges its buckets.
+    """
+    return 2 if ddp.find_unused_parameters and not ddp.static_graph else 3
+
+
+def is_joinable(ddp: Any) -> bool:
+    """Tell whether ``Join`` lets some ranks of a ``DistributedDataParallel`` stop early."""
+    return bool(ddp._join_config.enable)
+
+
+def hide_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
+    """Make a ``DistributedDataParallel`` of ``module`` leave these parameters alone."""
+    known = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = list(dict.fromkeys([*known, *names]))
 
 
 def is_in_backward() -> bool:

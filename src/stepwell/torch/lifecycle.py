@@ -20,7 +20,7 @@ from stepwell.torch.checkpoint import manifests
 from stepwell.torch.checkpoint.state_dicts import GivenOut
 from stepwell.torch.checkpoint.templates import Template, starting_state
 from stepwell.torch.distributed import owned_slots, shards
-from stepwell.torch.distributed.model_parallel import ModelParallel, has_other_ranks
+from stepwell.torch.distributed.model_parallel import ModelParallel, has_other_ranks, is_distributed
 from stepwell.torch.distributed.ranks import Partition
 from stepwell.torch.distributed.sharded_steps import make_slots_whole
 from stepwell.torch.interop import callers
@@ -29,7 +29,9 @@ from stepwell.torch.params import TorchParams
 from stepwell.torch.stepping.backward import ALREADY_STEPPED, step_in_backward
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.stepping.update import Update
+from stepwell.torch.tables import replicas
 from stepwell.torch.tables.deferring import defer_weights, inherit_tables
+from stepwell.torch.tables.stepped import SteppedTable
 from stepwell.types import State
 
 Run = Callable[[Update], None]  # An optimizer's `_run`, which a subclass may override.
@@ -82,6 +84,8 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         fail too instead of waiting for this one.
         """
         params = self.params
+        if self.tables and is_distributed():
+            self._look_across_ranks()
         if self.sharing:
             self.sharing.check_covers(params.reference().param_groups, params.reference().state)
         if is_first := self._stepper is None:
@@ -97,6 +101,21 @@ class TorchLifecycle(Lifecycle[TorchParams]):
             raise
         update.tables = self.tables
         return update
+
+    def _look_across_ranks(self) -> None:
+        """Settle, ahead of a step, what other ranks mean for the deferred tables.
+
+        This comes before anything that could fail on one rank alone, since it communicates.
+        """
+        states, parts = self.params.reference().state, self.params.model_parallel
+        tables = [table for table in self.tables if isinstance(table, SteppedTable)]
+        arrays = self.params.arrays() if parts.data_parallel else []
+        declared = dict(zip(map(id, arrays), parts.copies(len(arrays)), strict=False))
+        with compat.without_subclasses():
+            for table in tables:
+                if table.param is not table.array:
+                    table.foresee(table.find_reader(states.get(table.param)))
+            replicas.agree((t for t in tables if t.param is t.array), states, declared)
 
     def update_from_gradients(self, run: Run) -> None:
         """Update the parameters from their ``grad`` attributes. Pass this to :meth:`step`."""

@@ -93,13 +93,20 @@ class TorchParams:
         raise ValueError("the tensor is not a parameter of this optimizer")
 
     def local(self, array: Array) -> Array:
-        return shards.local(unwatched(array))
+        return unwatched(shards.local(array))
 
     def to_host(self, rows: object) -> object:
         return rows.detach().cpu().numpy() if isinstance(rows, Tensor) else rows
 
     def keep(self, position: int, changes: Changes) -> None:
         apply(self.reference().state[self.arrays()[position]], changes)
+
+    def own_rows(self, position: int, action: str) -> range | None:
+        _, param, _, setting = self.all()[position]
+        rows = shards.own_rows(param) if shards.is_dtensor(param) else None
+        if rows is None or has_shaped_slots(setting.for_ndim(param.ndim).plan):
+            self.check_whole(position, action)
+        return rows
 
     def check_whole(self, position: int, action: str) -> None:
         label, param, _, setting = self.all()[position]

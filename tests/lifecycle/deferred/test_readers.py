@@ -178,6 +178,7 @@ def test_steps_are_dense_if_this_torch_hides_its_dispatch_keys(monkeypatch):
 
 
 @on_ranks(1)
+@pytest.mark.filterwarnings("ignore:.*is stepped densely")
 def test_ddp_in_one_process():
     assert dist.get_world_size() == 1
     for sparse in (False, True):

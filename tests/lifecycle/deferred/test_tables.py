@@ -8,9 +8,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 import stepwell as sw
 import stepwell.torch as optim
@@ -18,8 +16,7 @@ from stepwell.torch.tables.gradient import TableGradient
 from stepwell.torch.tables.parameter import unwatched
 from tests.cuda.rigs import interpreted
 from tests.helpers import assert_ran_on, planned_steps, skips_steps
-from tests.torch.distributed.common import counting, mesh_of
-from tests.torch.distributed.ranks import on_ranks
+from tests.torch.distributed.common import counting
 
 HEIGHT, WIDTH = 60, 6
 
@@ -318,15 +315,6 @@ def test_a_compiled_model(backend):
     twins = Twins().train()
     twins.model = torch.compile(twins.model, backend=backend)
     twins.train().check()
-
-
-@on_ranks(2)
-def test_several_processes_are_refused():
-    model = nn.Embedding(HEIGHT, WIDTH)
-    for _ in range(dist.get_world_size()):
-        with pytest.raises(ValueError, match="DDP and FSDP2 exchange whole tables"):
-            optim.AdamW(model.parameters()).defer(model, always=True)
-        model = fully_shard(nn.Embedding(HEIGHT, WIDTH), mesh=mesh_of())
 
 
 def test_a_refusal_defers_nothing():

@@ -67,13 +67,19 @@ def test_a_zero_rank_follows_a_clipped_group_that_it_has_no_part_of():
 
 
 @on_ranks(2)
-def test_shards_restart_as_a_whole_but_not_by_rows():
+def test_shards_restart_as_a_whole_and_by_rows_if_they_hold_whole_rows():
     twins = Twins(recipe_optimizer("ftrl", ema_decay=0.5))
     twins.step(2)
-    param = twins.params[0]
-    for call in (lambda: twins.ours.reset(param, [0]), lambda: twins.ours.replace(param, param)):
+    param, by_columns = twins.params[0], twins.params[3]
+    for call in (
+        lambda: twins.ours.reset(by_columns, [0]),
+        lambda: twins.ours.replace(param, param),
+    ):
         with pytest.raises(ValueError, match="it is a DTensor"):
             call()
+    twins.ours.reset(param, [0, 4])
+    twins.theirs.reset(twins.wholes[0], [0, 4])
+    twins.step(2)
     twins.ours.reset(param)
     twins.theirs.reset(twins.wholes[0])
     twins.step(2)

@@ -23,9 +23,13 @@ KEY, DATA_KEY = "model_parallel", "data_parallel"
 _LOST = "lost"  # What a pickle holds in place of process groups.
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def has_other_ranks() -> bool:
     """Return True if torch.distributed is running with more than one process."""
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return is_distributed() and dist.get_world_size() > 1
 
 
 def ranks_of(group: dist.ProcessGroup) -> frozenset[int]:

@@ -15,6 +15,7 @@ from stepwell.formats.registry import every_key
 from stepwell.graph.levels import Level
 from stepwell.jobs.job import prefix_errors, setting_for
 from stepwell.jobs.placement import Placement, Route
+from stepwell.lifecycle.params import raw_state
 from stepwell.plan.options import guards_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, ArraySpec, specs_of
@@ -25,7 +26,8 @@ from stepwell.torch.distributed.model_parallel import ModelParallel
 from stepwell.torch.distributed.placements import place
 from stepwell.torch.distributed.ranks import Partition, TorchRanks, any_part_calls
 from stepwell.torch.distributed.routes import find_routes
-from stepwell.types import State, StateView
+from stepwell.torch.tables.gradient import IS_SPARSE, TableGradient
+from stepwell.types import State
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -69,9 +71,11 @@ class Sharding:
             param, grad, state = step.params[index], grads[index], states[index]
             parts[index], setting = shards.local(param), step.settings[index].for_ndim(param.ndim)
             if state:
-                states[index] = _local_state(owner, index, param, state, setting)
+                states[index] = _local_state(
+                    owner, index, param, state := raw_state(state), setting
+                )
             if grad is not None:
-                grads[index] = _local_gradient(owner, index, param, grad)
+                grads[index] = _local_gradient(owner, index, param, grad, setting)
             if grad is not None or setting.recipe.rule.policy.missing == "zeros":
                 wrappers += [param, *filter(_is_sharded, (state or {}).values())]
         return replace(
@@ -233,7 +237,9 @@ def _is_placed(spec: Any, mesh: DeviceMesh, placements: object) -> bool:
     return bool(spec.placements == placements and (spec.mesh is mesh or spec.mesh == mesh))
 
 
-def _local_gradient(owner: Owner, index: int, param: DTensor, grad: DTensor) -> Any:
+def _local_gradient(
+    owner: Owner, index: int, param: DTensor, grad: DTensor, setting: Setting
+) -> Any:
     """Return the local shard of a gradient, first sharding it as its parameter is if need be."""
     spec, given = compat.spec_of(param), compat.spec_of(grad)
     if given is not spec and not (given and _is_placed(given, spec.mesh, spec.placements)):
@@ -244,6 +250,9 @@ def _local_gradient(owner: Owner, index: int, param: DTensor, grad: DTensor) -> 
     part = shards.local(grad)
     if part.is_sparse:
         raise ValueError(f"the gradient of {owner.label(index)} is sparse, but it is a DTensor")
+    # Only the gradient of a sparse layer may make a lazy rule leave the other rows alone.
+    if type(part) is TableGradient and (vars(param).get(IS_SPARSE) or not setting.lazy):
+        return part.rows() or part.dense()
     return part
 
 
@@ -258,11 +267,9 @@ def _specs_read(plan: Plan, ndim: int) -> dict[str, ArraySpec]:
     return {key: spec for key, spec in specs_of(plan, ndim).items() if key in keys}
 
 
-def _local_state(
-    owner: Owner, index: int, param: DTensor, state: StateView, setting: Setting
-) -> State:
+def _local_state(owner: Owner, index: int, param: DTensor, state: State, setting: Setting) -> State:
     """Return the local shards of a DTensor's state. Refuses a slot that is sharded differently."""
-    spec, parts = compat.spec_of(param), {key: shards.local(x) for key, x in state.items()}
+    spec, parts = compat.spec_of(param), shards.local_state(state)
     for name, wanted in _specs_read(setting.plan, param.ndim).items():
         if not isinstance(value := state.get(name), Tensor):
             continue

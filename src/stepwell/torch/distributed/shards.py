@@ -45,6 +45,20 @@ def local(tensor: Any) -> Any:
     return part.wait() if type(part).__name__ == "AsyncCollectiveTensor" else part
 
 
+def local_state(state: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the local shards of a parameter's state, without catching a deferred table up."""
+    return {key: local(value) for key, value in dict.items(state or {})}
+
+
+def own_rows(param: DTensor) -> range | None:
+    """Return the rows that this rank holds, or ``None`` unless they are whole and adjacent."""
+    sharding = [one for one in param.placements if not one.is_replicate()]
+    if sharding != [_api().Shard(0)] or param.device_mesh.get_coordinate() is None:
+        return None
+    start = locate(param)[1][0]
+    return range(start, start + len(local(param)))
+
+
 def discard_gathered(params: Sequence[Tensor]) -> None:
     """Make FSDP2 drop the unsharded copies of these parameters that a forward pass has left.
 

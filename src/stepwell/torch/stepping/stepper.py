@@ -1,5 +1,8 @@
 """Wraps the engine for torch: it handles DTensors, and refuses steps that a tracer would miss."""
 
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor
 
 from stepwell.engine.engine import Engine
@@ -49,8 +52,16 @@ class Stepper:
         self._sharding = Sharding(partition, parts) if partition else None
         self._parts, self._shapes, self._state_only = parts, shapes, state_only
 
-    def step(self, owner: Owner, step: Step) -> None:
-        """Take a step. On several ranks, an error here cancels the step on all of them."""
+    def step(
+        self,
+        owner: Owner,
+        step: Step,
+        tables: Callable[[Step, Callable[[Step], None]], None] | None = None,
+    ) -> None:
+        """Take a step. On several ranks, an error here cancels the step on all of them.
+
+        ``tables`` runs a step of local arrays as ``DeferredTables.step`` does, if there are any.
+        """
         observed = compat.is_observed()
         if observed and compat.is_tracing_real(step.params):
             # A traced graph would leave out the step's Python: allocating state, counting, reading
@@ -61,7 +72,10 @@ class Stepper:
             )
         if self._sharding is None:
             in_parts = self._parts is not None and (self._parts.groups or self._parts.data_parallel)
-            if not (observed or in_parts) and self.engine.repeat(owner, step):
+            if tables and not (in_parts or shards.any_dtensor(step.params)):
+                tables(step, partial(self.step, owner))
+                return
+            if not (observed or in_parts or tables) and self.engine.repeat(owner, step):
                 return
             if wrapper := self._shapes and self._shapes.flattener(step.params):
                 refuse_flattened(wrapper, owner, step.settings)
@@ -75,14 +89,21 @@ class Stepper:
             if not self._state_only:
                 self.shard_hashes.update(step)
             local = self._sharding.local_step(owner, step)
-            shard_owner = self._sharding.owner_of_shards(owner, step)
-            if observed or not self.engine.repeat(shard_owner, local):
-                self._start(shard_owner, local)
+            run = partial(self._run_local, self._sharding.owner_of_shards(owner, step), observed)
+            if tables:
+                step.states = []  # A table must not take these references for the user's.
+                tables(local, run)
+            else:
+                run(local)
         except Exception as error:
             self.fail(error)
             raise
         finally:
             self._sharding.end_step()
+
+    def _run_local(self, owner: Owner, observed: bool, step: Step) -> None:
+        if observed or not self.engine.repeat(owner, step):
+            self._start(owner, step)
 
     def fail(self, error: Exception) -> None:
         """Tell any ranks that wait for this step that it has failed here."""

@@ -66,10 +66,8 @@ class Update:
         if self.scaling:
             step.found_inf = self.scaling.found_inf
             step.grads = list(map(self.scaling.widen, grads)) if self.scaling.widened else grads
-        if self.tables:
-            self.tables.step(step, self.optimizer.state, partial(self.stepper.step, self))
-        else:
-            self.stepper.step(self, step)
+        tables = partial(self.tables.step, self.optimizer.state) if self.tables else None
+        self.stepper.step(self, step, tables)
 
     def _find(self, index: int) -> tuple[int, Group, int]:
         """Return a parameter's group number, its group and its position there."""

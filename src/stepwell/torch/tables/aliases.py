@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stepwell.lifecycle.references import other_references
 from stepwell.torch import compat
+from stepwell.torch.distributed import shards
 from stepwell.types import State
 
 
@@ -21,15 +22,15 @@ def is_shared_memory(weight: Tensor) -> bool:
     )
 
 
-def unwatched_reader(weight: Tensor, state: State | None, *, behind: bool) -> str | None:
+def unwatched_reader(weight: Tensor, behind: bool, known_holders: int) -> str | None:
     """Describe a reader that would bypass catch-up and how to remove it, or return ``None``.
 
     Call this with tensor subclasses switched off, and before making an alias of the weight.
 
     Args:
         weight: The table.
-        state: The table's live optimizer state. A copy would count as a reader of its tensors.
         behind: Whether rows have missed steps. If so, stepwell itself holds two aliases.
+        known_holders: How many of C++ code's references to the weight are known not to read it.
     """
     if is_shared_memory(weight):
         return "it is in shared memory, where other processes can read it"
@@ -39,27 +40,32 @@ def unwatched_reader(weight: Tensor, state: State | None, *, behind: bool) -> st
             "earlier `model.state_dict()` or the tensor given to `from_pretrained`. Delete that "
             "tensor, or keep a clone in its place"
         )
-    if compat.is_held_by_native_code(weight):
+    if compat.native_holders(weight) > known_holders:
         return (
-            "C++ code holds the weight, as a TorchScript module, a DLPack capsule or "
-            "DistributedDataParallel does. Delete that object, or make it from a copy of the model"
-        )
-    # Reading the state catches the table up, so nobody holds the state of one that is behind.
-    if state and not behind and (key := _held_slot(state)):
-        return (
-            f"other code holds its state {key!r}, as an earlier `optimizer.state_dict()` does. "
-            "Delete that, or keep a clone in its place"
+            "C++ code holds the weight, as a TorchScript module or a DLPack capsule does. "
+            "Delete that object, or make it from a copy of the model. If it is "
+            "DistributedDataParallel, pass the wrapped model to defer"
         )
     if not compat.can_set_python_dispatch():
         return "this version of torch does not let stepwell see every read of the weight"
     return None
 
 
-def _held_slot(state: State) -> str | None:
-    """Return the key of a state tensor that other code refers to or aliases, if there is one."""
+def held_state(state: State) -> str | None:
+    """Describe other code's reference to a state tensor or its memory, or return ``None``.
+
+    ``state`` must be the optimizer's own dict, since a copy would count as such a reference.
+    """
     for key in state:
-        held = other_references(state, key)
+        is_held = bool(other_references(state, key))
         value = dict.__getitem__(state, key)
-        if type(value) is Tensor and value.ndim and (held or compat.count_aliases(value)):
-            return key
+        if shards.is_dtensor(value):
+            own = {key: shards.local(value)}
+            is_held |= other_references(own, key) > 1  # The DTensor has one.
+            value = own.pop(key)
+        if type(value) is Tensor and value.ndim and (is_held or compat.count_aliases(value)):
+            return (
+                f"other code holds its state {key!r}, as an earlier `optimizer.state_dict()` does. "
+                "Delete that, or keep a clone in its place"
+            )
     return None

@@ -18,6 +18,8 @@ _Op: TypeAlias = Callable[..., Any]  # A torch function or an ATen operator.
 # Tensor methods that read memory directly, without going through the dispatcher.
 _RAW = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "share_memory_"}
 _RAW |= {f"__{name}__" for name in ("array", "dlpack", "repr", "format", "reduce_ex", "deepcopy")}
+# The attribute of a sharded table that is true if its last lookup had `sparse=True`.
+IS_SPARSE = "stepwell_is_sparse"
 _DETACH, _ALIAS = aten.detach.default, aten.alias.default
 _SCALINGS = (aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar)
 _NORMS = (aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim)

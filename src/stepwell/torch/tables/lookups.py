@@ -39,38 +39,41 @@ class _RowGradient(torch.autograd.Function):
 
     ``rows`` is the gradient without its values. Those are the rows ``kept`` of the result's
     gradient, or all of them for ``None``. The result comes in a list, since autograd would return a
-    view of an input, which forbids in-place ops.
+    view of an input, which forbids in-place ops. With ``as_coo``, the gradient is a sparse tensor.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, result: list[Tensor], rows: Sparse, kept: Tensor | None
+        ctx: Any,
+        weight: Tensor,
+        result: list[Tensor],
+        rows: Sparse,
+        kept: Tensor | None,
+        as_coo: bool,
     ) -> Tensor:
-        ctx.rows, ctx.kept, ctx.row_shape = rows, kept, weight.shape[1:]
+        ctx.rows, ctx.kept, ctx.row_shape, ctx.as_coo = rows, kept, weight.shape[1:], as_coo
         return result.pop()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (ids, _, leading, sources, weights), kept = ctx.rows, ctx.kept
-        if grad.shape[1:] != ctx.row_shape or not grad.ndim:
-            grad = grad.reshape(-1, *ctx.row_shape)
-        if torch.is_grad_enabled():  # With create_graph=True, the gradient must be differentiable.
-            rows = each_row(
-                Sparse(ids, grad if kept is None else grad[kept], leading, sources, weights)
-            )
-            return (
-                grad.new_zeros((*leading, *ctx.row_shape)).index_add(0, ids, rows),
-                None,
-                None,
-                None,
-            )
-        # Copy the gradient, since its memory may be the user's, or another parameter's gradient.
-        values = (
-            grad.clone(memory_format=torch.contiguous_format)
-            if kept is None
-            else grad[kept].contiguous()
-        )
-        return TableGradient.of(Sparse(ids, values, leading, sources, weights)), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _gradient_of_table(ctx, grad), None, None, None, None
+
+
+def _gradient_of_table(ctx: Any, grad: Tensor) -> Tensor:
+    (ids, _, leading, sources, weights), kept = ctx.rows, ctx.kept
+    if grad.shape[1:] != ctx.row_shape or not grad.ndim:
+        grad = grad.reshape(-1, *ctx.row_shape)
+    # Copy the gradient, since its memory may be the user's, or another parameter's gradient.
+    values = grad.clone(memory_format=torch.contiguous_format) if kept is None else grad[kept]
+    rows, shape = (
+        Sparse(ids, values.contiguous(), leading, sources, weights),
+        leading + ctx.row_shape,
+    )
+    if ctx.as_coo:
+        return torch.sparse_coo_tensor(ids[None], each_row(rows), shape, check_invariants=False)
+    if torch.is_grad_enabled():  # With create_graph=True, the gradient must be differentiable.
+        return grad.new_zeros(shape).index_add(0, ids, each_row(rows))
+    return TableGradient.of(rows)
 
 
 # `Function.apply` first looks for transforms, which takes as long as a small lookup.
@@ -100,6 +103,7 @@ def look_up(
     ids: Tensor,
     shape: tuple[int, ...],
     padding_idx: int | None = None,
+    as_coo: bool = False,
 ) -> Any:
     """Return the rows ``ids``, a flat copy of row numbers of this ``shape``, or ``NotImplemented``.
 
@@ -115,7 +119,7 @@ def look_up(
         return result
     kept = _unpadded(ids, height, padding_idx)
     return _connect(
-        weight, [result], Sparse(ids if kept is None else ids[kept], None, (height,)), kept
+        weight, [result], Sparse(ids if kept is None else ids[kept], None, (height,)), kept, as_coo
     )
 
 
@@ -124,11 +128,9 @@ def _unpadded(ids: Tensor, height: int, padding_idx: int | None) -> Tensor | Non
     return None if padding_idx is None else (ids != padding_idx % height).nonzero()[:, 0]
 
 
-def _keeps_torchs_gradient(weight: Tensor, options: _Options) -> bool:
-    """Tell whether a lookup must use torch's own backward."""
-    # DistributedDataParallel insists on the sparse tensor that a layer with sparse=True promises.
-    is_promised = options["sparse"] and compat.is_held_by_native_code(weight)
-    return bool(options["scale_grad_by_freq"] or is_promised)
+def _promises_sparse(weight: Tensor, options: _Options) -> bool:
+    """Tell whether DDP holds the weight. It insists on the sparse tensor that a layer promises."""
+    return bool(options["sparse"] and compat.native_holders(weight))
 
 
 def _has_valid_arguments(input: Tensor, weight: Tensor, options: _Options) -> bool:
@@ -145,13 +147,15 @@ def embedding(table: RowSource, input: Tensor, weight: Tensor, **options: Any) -
     if not _has_valid_arguments(input, weight, options):
         return NotImplemented
     ids = flat_ids(input)
-    if _keeps_torchs_gradient(weight, options):
+    if options["scale_grad_by_freq"]:
         return F.embedding(input, weight, **options) if table.refresh(ids) else NotImplemented
     if options["max_norm"] is not None:
         if not table.refresh(ids):
             return NotImplemented
         torch.embedding_renorm_(weight.detach(), ids, options["max_norm"], options["norm_type"])
-    return look_up(table, weight, ids, input.shape, options["padding_idx"])
+    return look_up(
+        table, weight, ids, input.shape, options["padding_idx"], _promises_sparse(weight, options)
+    )
 
 
 @functools.lru_cache(maxsize=16)
@@ -222,7 +226,7 @@ def embedding_bag(table: RowSource, input: Tensor, weight: Tensor, **options: An
     # Finding the bags waits for a GPU, so there it is done only for the gradient.
     is_needed = weight.is_cpu or _needs_gradient(weight)
     found = _bag_of_each_id(input, options) if is_linear and is_needed else None
-    if found is None or _keeps_torchs_gradient(weight, options):
+    if found is None or options["scale_grad_by_freq"]:
         return F.embedding_bag(input, weight, **options) if table.refresh(ids) else NotImplemented
     rows = _bags(ids, *found, weight, options)
     result = weight.new_empty((found[1], weight.shape[1]))
@@ -233,8 +237,8 @@ def embedding_bag(table: RowSource, input: Tensor, weight: Tensor, **options: An
         result = _pooled(ids, input, weight.detach(), options)
     if not _needs_gradient(weight):
         return result
-    if (
-        result.requires_grad
-    ):  # It leads to `per_sample_weights`, so add zeros that lead to the table.
-        return result + _connect(weight, [torch.zeros_like(result)], rows, None)
-    return _connect(weight, [result], rows, None)
+    as_coo = _promises_sparse(weight, options)
+    # Such a result leads to `per_sample_weights`, so add zeros that lead to the table.
+    if result.requires_grad:
+        return result + _connect(weight, [torch.zeros_like(result)], rows, None, as_coo)
+    return _connect(weight, [result], rows, None, as_coo)

@@ -81,7 +81,7 @@ class Table(DeferredTable):
         if earlier := table_of(self.array):
             earlier.catch_up(cause="a new optimizer")
             self.array.table = self
-        setattr(self.array, WAS_DEFERRED, (id(self.array), self.report.name, self.chooser.always))
+        setattr(self.param, WAS_DEFERRED, (id(self.param), self.report.name, self.chooser.always))
 
     def attach(self) -> None:
         """Start intercepting the weight's reads, by making it a ``DeferredParameter``."""
@@ -123,7 +123,8 @@ class Table(DeferredTable):
     def add_layer(self, layer: Module) -> None:
         """Have a module that holds the weight catch it up when it is evaluated or scripted."""
         self.layers.add(layer)
-        install_hooks(layer, _catch_up_layer)
+        if self.param is self.array:  # A DTensor cannot be scripted or exported through DLPack.
+            install_hooks(layer, _catch_up_layer)
 
     def before_read(self, *, of_rows: bool) -> None:
         """Check that the weight may be read now, and count a read of only some rows.

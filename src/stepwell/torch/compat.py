@@ -169,6 +169,11 @@ def ddp_parameters(ddp: Any) -> Sequence[Tensor]:
     return getattr(ddp, "_module_parameters", ())
 
 
+def running_ddp() -> Any:
+    """Return the ``DistributedDataParallel`` whose forward pass is running, if there is one."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
 def holders_in_ddp(ddp: Any) -> int:
     """Return how many references the C++ reducer of a DDP has to each parameter, once it has run.
 
@@ -185,6 +190,8 @@ def is_joinable(ddp: Any) -> bool:
 def hide_from_ddp(module: torch.nn.Module, names: Sequence[str]) -> None:
     """Make a ``DistributedDataParallel`` of ``module`` leave these parameters alone."""
     known = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    # DDP also writes a dot before a top-level name, and torch.compile adds a level.
+    names = [prefix + name for name in names for prefix in ("", ".", "_orig_mod.")]
     vars(module)["_ddp_params_and_buffers_to_ignore"] = list(dict.fromkeys([*known, *names]))
 
 

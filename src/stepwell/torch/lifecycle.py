@@ -14,7 +14,6 @@ from torch import Tensor
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.lifecycle.lifecycle import Lifecycle
 from stepwell.lifecycle.operations import Op
-from stepwell.lifecycle.params import Param
 from stepwell.torch import compat, encoded, sharing
 from stepwell.torch.checkpoint import manifests
 from stepwell.torch.checkpoint.state_dicts import GivenOut
@@ -37,8 +36,9 @@ from stepwell.types import State
 Run = Callable[[Update], None]  # An optimizer's `_run`, which a subclass may override.
 _DIVIDED = (
     "with data_parallel, each rank holds only its share of this optimizer's matrices, so "
-    "state_dict() would be incomplete. Call torch.distributed.checkpoint.state_dict."
-    "get_optimizer_state_dict(model, optimizer) on every rank, which gives each the whole state"
+    "a state_dict() or a copy would be incomplete. Call torch.distributed.checkpoint.state_dict."
+    "get_optimizer_state_dict(model, optimizer) on every rank, which gives each the whole state. "
+    "If you cannot, as under Trainer, leave out data_parallel"
 )
 
 
@@ -111,6 +111,12 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         tables = [table for table in self.tables if isinstance(table, SteppedTable)]
         arrays = self.params.arrays() if parts.data_parallel else []
         declared = dict(zip(map(id, arrays), parts.copies(len(arrays)), strict=False))
+        for table in tables:
+            # Even a model.to() that moves nothing gives a DTensor another local tensor.
+            if table.param is not table.array and shards.local(table.param) is not table.array:
+                with uninterrupted():
+                    table.catch_up(cause="model.to()")
+                    self.tables.move(table.array, table.param)
         with compat.without_subclasses():
             for table in tables:
                 if table.param is not table.array:
@@ -180,28 +186,29 @@ class TorchLifecycle(Lifecycle[TorchParams]):
             and (parts.data_parallel or shards.any_dtensor(optimizer.state))
         ):
             return
-        held = [
-            (p.array, p.state, p.setting.for_ndim(p.array.ndim).plan)
-            for p in self._with_owned_slots()
-        ]
-        plain = [one for one in held if not shards.is_dtensor(one[0])]
-        if not may_communicate and owned_slots.is_divided(plain):
-            raise RuntimeError(_DIVIDED)
-        if held and (may_communicate or len(plain) < len(held)):
+        held = self._owned_slots()
+        if not may_communicate:
+            self._refuse_divided(held)
+        if held and (may_communicate or shards.any_dtensor(one[0] for one in held)):
             make_slots_whole(held, parts)
 
-    def _with_owned_slots(self) -> list[Param]:
+    @staticmethod
+    def _refuse_divided(held: Sequence[owned_slots.Held]) -> None:
+        if owned_slots.is_divided(one for one in held if not shards.is_dtensor(one[0])):
+            raise RuntimeError(_DIVIDED)
+
+    def _owned_slots(self) -> list[owned_slots.Held]:
         """List all the parameters if any recipe has slots with a shape of their own, or else none.
 
         Other optimizers can thus be saved even after a bad hyperparameter has stopped them.
         """
         optimizer = self.params.reference()
         rules = (optimizer._recipe_of(group).rule for group in optimizer.param_groups)  # noqa: SLF001
-        return (
-            self.params.all()
-            if any(slot.shape for rule in rules for slot in rule.state.values())
-            else []
-        )
+        if not any(slot.shape for rule in rules for slot in rule.state.values()):
+            return []
+        return [
+            (p.array, p.state, p.setting.for_ndim(p.array.ndim).plan) for p in self.params.all()
+        ]
 
     def _starting_state(self, run: Run) -> dict[Tensor, State]:
         """Return each parameter's state as the next step would start from it, without stepping.
@@ -250,6 +257,8 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         parts = self.params.model_parallel
         # The user may have just set a group's model_parallel.
         parts.read(self.params.reference().param_groups)
+        if parts.data_parallel:
+            self._refuse_divided(self._owned_slots())
         return super().for_copy() | {"sharing": self.sharing, "model_parallel": parts}
 
     def restore(self, kept: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -325,7 +326,11 @@ def test_the_matrices_follow_a_change_of_owners_a_reset_and_a_copy(how):
         twins.ours.reset(twins.params[i])
         twins.theirs.reset(twins.wholes[i])
     train(twins)
-    twins.params, twins.ours = copy.deepcopy((twins.params, twins.ours))
+    if how == "ddp":
+        with pytest.raises(RuntimeError, match="a copy would be incomplete"):
+            pickle.dumps(twins.ours)
+    else:
+        twins.params, twins.ours = copy.deepcopy((twins.params, twins.ours))
     train(twins)
 
 

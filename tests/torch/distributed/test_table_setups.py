@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -202,7 +203,7 @@ def test_each_distinct_id_travels_once():
     optim.shard_tables(layer := table(), min_rows=0)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap:
         layer(torch.tensor([3, 30] * 500)).sum().backward()
-    assert [call.args[1].numel() for call in swap.call_args_list] == [4, 2, 2 * 6, 2 * 6]
+    assert [call.args[1].numel() for call in swap.call_args_list] == [2 * 3, 2, 2 * 6, (2 + 2) * 6]
 
 
 @on_ranks(2)
@@ -267,6 +268,39 @@ def test_ranks_that_look_up_different_tables_all_raise():
     optim.shard_tables(layers := nn.ModuleList([table(), table(1)]), min_rows=0)
     with pytest.raises(RuntimeError, match="the same lookups in the same order"):
         layers[dist.get_rank()](IDS)
+
+
+@on_ranks(2)
+def test_ranks_whose_losses_use_different_lookups_all_raise():
+    optim.shard_tables(layers := nn.ModuleList([table(), table(1)]), min_rows=0)
+    results = [layer(IDS) for layer in layers]
+    with pytest.raises(RuntimeError, match="reached different lookups"):
+        results[dist.get_rank()].sum().backward()
+
+
+@on_ranks(2)
+def test_a_mesh_must_cover_ddps_ranks():
+    model = nn.Sequential(table(), nn.Linear(6, 1).double())
+    optim.shard_tables(model, mesh_of(2, 1)["tp"], min_rows=0)
+    with pytest.raises(ValueError, match="only some of DistributedDataParallel's ranks"):
+        DistributedDataParallel(model)(IDS)
+
+
+@on_ranks(2)
+def test_ddp_leaves_alone_the_table_of_a_compiled_or_top_level_layer():
+    for wrap in (lambda x: x, partial(torch.compile, backend="eager")):
+        (layer := table()).extra = nn.Parameter(torch.ones(1))
+        optim.shard_tables(layer, min_rows=0)
+        (DistributedDataParallel(wrap(layer))(IDS).sum() + layer.extra).sum().backward()
+        assert whole(layer.weight.grad).sum() == IDS.numel() * 6
+
+
+@on_ranks(2)
+def test_a_sharded_table_stays_deferred_after_model_to():
+    one = Run("ddp").train(range(3))
+    one.model.to("cpu")
+    one.train(range(3, 6)).assert_deferred()
+    near(one.weights(), Run(None).train(range(6)).weights())
 
 
 @on_ranks(2)

@@ -7,6 +7,7 @@ sends each owner one summed gradient for each of those rows.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,9 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from stepwell.jobs.arrays import Sparse
+from stepwell.torch import compat
 from stepwell.torch.distributed import shards
+from stepwell.torch.distributed.model_parallel import ranks_of
 from stepwell.torch.tables.gradient import IS_SPARSE, TableGradient
 from stepwell.torch.tables.lookups import are_ids
 
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 
 _LOOKUPS: tuple[object, ...] = F.embedding, F.embedding_bag
 _BAD_IDS = -1  # Sent in place of a number of rows.
+_TICKETS = 251  # bfloat16 holds every whole number below this.
+_lookups = itertools.count()
 
 
 class _Order(NamedTuple):
@@ -37,6 +42,7 @@ class _Order(NamedTuple):
         owed: How many each rank wants from this one.
         rows: The numbers of those, in this rank's shard.
         padding: The row of the shard that gets no gradient, if there is one.
+        tickets: The number that each rank has given this lookup. Its gradients carry that number.
     """
 
     group: dist.ProcessGroup
@@ -44,6 +50,7 @@ class _Order(NamedTuple):
     owed: list[int]
     rows: Tensor
     padding: int | None
+    tickets: list[int]
 
 
 def _swapped(x: Tensor, going: list[int], coming: list[int], group: dist.ProcessGroup) -> Tensor:
@@ -51,6 +58,25 @@ def _swapped(x: Tensor, going: list[int], coming: list[int], group: dist.Process
     arrived = x.new_empty((sum(coming), *x.shape[1:]))
     dist.all_to_all_single(arrived, x.contiguous(), coming, going, group)
     return arrived
+
+
+def _returned(grad: Tensor, order: _Order) -> Tensor:
+    """Send the owners the gradient of the fetched rows, and return that of this rank's own rows.
+
+    Each rank's rows come after a row that holds its ticket, so that the gradient of another lookup
+    is noticed even if it has the same size.
+    """
+    group, asked, owed, _, _, tickets = order
+    ticket = grad.new_full((1, grad.shape[1]), tickets[group.rank()])
+    sent = torch.cat([x for part in grad.split(asked) for x in (ticket, part)])
+    arrived = _swapped(sent, [n + 1 for n in asked], [n + 1 for n in owed], group)
+    parts = arrived.split([size for n in owed for size in (1, n)])
+    if torch.cat(parts[::2])[:, 0].tolist() != tickets:
+        raise RuntimeError(
+            "the ranks' backward passes have reached different lookups of sharded tables. Every "
+            "rank's loss must depend on the same lookups; multiply an unused result by 0 and add it"
+        )
+    return torch.cat(parts[1::2])
 
 
 class _Fetch(torch.autograd.Function):
@@ -65,8 +91,8 @@ class _Fetch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (group, asked, owed, rows, padding), weight = ctx.order, ctx.weight
-        values = _swapped(grad, asked, owed, group).div_(group.size())
+        (group, _, _, rows, padding, _), weight = ctx.order, ctx.weight
+        values = _returned(grad, ctx.order).div_(group.size())
         if padding is not None:
             rows, values = rows[kept := rows != padding], values[kept]
         part = TableGradient.of(Sparse(rows, values, (len(shards.local(weight)),)))
@@ -95,6 +121,7 @@ class ShardedLookups(TorchFunctionMode):
         if func not in _LOOKUPS or not shards.is_dtensor(args[1]):
             return func(*args, **kwargs or {})
         (ids, weight), options = args, dict(kwargs or {})
+        self._check_covers_ddp(weight.device_mesh.get_group())
         if (padding := options["padding_idx"]) is not None:
             padding %= len(weight)
         order, distinct, places = self._order(ids, weight, padding)
@@ -129,17 +156,27 @@ class ShardedLookups(TorchFunctionMode):
                 bad = int(distinct[0 if distinct[0] < 0 else -1])
                 error = IndexError(f"{self._name} has {height:,} rows, so it has no row {bad}")
         kind = 2 * self._number + (weight.requires_grad and torch.is_grad_enabled())
-        sent = [(count, kind) for count in ([_BAD_IDS] * size if error else asked)]
+        ticket = next(_lookups) % _TICKETS
+        sent = [(count, kind, ticket) for count in ([_BAD_IDS] * size if error else asked)]
         header = torch.tensor(sent, device=weight.device)
-        owed, kinds = _swapped(header, [1] * size, [1] * size, group).T.tolist()
+        owed, kinds, tickets = _swapped(header, [1] * size, [1] * size, group).T.tolist()
         if error:
             raise error
         self._check_others(owed, kinds, group)
         start = most * group.rank()
         rows = _swapped(distinct, asked, owed, group).sub_(start)
         is_ours = padding is not None and start <= padding < start + most
-        order = _Order(group, asked, owed, rows, padding - start if is_ours else None)  # type: ignore[operator]
+        order = _Order(group, asked, owed, rows, padding - start if is_ours else None, tickets)  # type: ignore[operator]
         return order, distinct, places.to(ids.dtype)
+
+    def _check_covers_ddp(self, group: dist.ProcessGroup) -> None:
+        """Refuse a table that only some ranks of DDP share, since the others' would drift apart."""
+        ddp = compat.running_ddp()
+        if ddp and ddp.process_group is not group and ranks_of(ddp.process_group) - ranks_of(group):
+            raise ValueError(
+                f"{self._name} is sharded among only some of DistributedDataParallel's ranks, so "
+                "the others would train a different table. Give shard_tables a mesh of them all"
+            )
 
     def _check_others(self, owed: list[int], kinds: list[int], group: dist.ProcessGroup) -> None:
         if _BAD_IDS in owed:

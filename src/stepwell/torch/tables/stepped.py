@@ -19,6 +19,7 @@ from stepwell.torch.tables.replicas import Replicas
 from stepwell.torch.tables.state import DeferredState
 from stepwell.types import State
 
+_EMPTY = "this rank has none of its rows"
 _SHARD_TABLES = "Call stepwell.torch.shard_tables(model) first"
 
 
@@ -73,7 +74,7 @@ class SteppedTable(Table):
         self._foreseen: str | None = None  # A reader that was found ahead of the step.
         if weight is not self.array:
             self.why_dense = "the weight is also used outside its layer, or its gradient was read"
-            self.chooser.refusal = "" if self.array.numel() else "this rank has none of its rows"
+            self.chooser.refusal = "" if self.array.numel() else _EMPTY
 
     def restart_chooser(self) -> None:
         super().restart_chooser()
@@ -175,6 +176,7 @@ class SteppedTable(Table):
 
     def move_to(self, new: Tensor) -> None:
         self.detach()
-        self.array = self.param = new
-        self.chooser.refusal = why_not_deferrable(new, 1) or ""
+        self.param, self.array = new, shards.local(new)
+        is_empty_shard = new is not self.array and not self.array.numel()
+        self.chooser.refusal = why_not_deferrable(new, 1) or _EMPTY * is_empty_shard
         self.take_over()

@@ -14,7 +14,7 @@ TORCHS_TRITON := --quiet --no-deps --upgrade 'triton==3.7.1; sys_platform == "li
 # The tests start many processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test suite test-arm test-windows test-old-x86 quick lint docs demo bench
+.PHONY: test suite test-arm test-windows test-old-x86 quick lint docs demo bench sweep
 
 test: $(READY)  ## Everything that CI runs. The suite builds the manual too.
 	$(MAKE) --jobs 2 lint suite
@@ -50,6 +50,9 @@ demo: $(READY)  ## Train a recommender on torch.optim and on stepwell.
 bench: $(BENCH)/ready  ## Speed beside the peers. Run nothing else meanwhile.
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BENCH)/bin/python -m benchmarks.scaling)
+
+sweep: $(READY)  ## Every public name beside its peer, the worst first. Run nothing else meanwhile.
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 import stepwell as sw
 import stepwell.torch as optim
 from stepwell.backends.cpu.batch import _CpuLookup
-from stepwell.torch.tables.parameter import unwatched
+from stepwell.torch.tables.parameter import table_of, unwatched
 from tests.cuda.rigs import interpreted
 from tests.helpers import assert_ran_on
 from tests.lifecycle.deferred.test_tables import HEIGHT, WIDTH, Twins, ids_of, near
@@ -123,6 +123,8 @@ def test_a_lookup_follows_its_table_to_another_type_and_height():
         assert torch.equal(twins.model[0](torch.arange(9)), twins.weight.data[:9])
     with pytest.raises(IndexError):
         twins.model[0](torch.tensor([9]))
+    table_of(twins.weight).release()  # The last gradient no longer fits the weight.
+    assert type(twins.weight) is nn.Parameter
 
 
 def scale_rows(w, ids):

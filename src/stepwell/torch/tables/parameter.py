@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, SupportsIndex
 
 import torch
@@ -103,7 +103,10 @@ class Table(DeferredTable):
             weight.__class__ = Parameter
             del weight.table
             if isinstance(weight.grad, TableGradient):
-                weight.grad = weight.grad.dense()
+                dense = weight.grad.dense()
+                # torch refuses it if the weight has changed type or shape since the backward pass.
+                with suppress(RuntimeError):
+                    weight.grad = dense
 
     @contextmanager
     def posing_as_plain(self) -> Iterator[None]:

@@ -58,11 +58,20 @@ def test_an_average_that_was_in_8_bits_is_used_before_the_next_step(source):
     assert_same(param, SAVED_BY_0_1["adagrad_da"]["end"])
 
 
-def test_a_deferred_table_without_a_salt_keeps_its_noise():
-    table, optimizer = pickle.loads(SAVED_BY_0_2["deferred"][0])
-    runs.train_table(optimizer, runs.AFTER)
-    assert_ran_on(optimizer, "cpu")
-    assert_same(table, SAVED_BY_0_2["deferred"][1])
+def test_a_deferred_table_without_a_salt_has_the_salt_0():
+    def resumed(salt):
+        table, optimizer = pickle.loads(SAVED_BY_0_2["deferred"][0])
+        if salt is not None:
+            optimizer.state[0]["weight:salt"] = np.array(salt, np.float32)
+        runs.train_table(optimizer, runs.AFTER)
+        assert_ran_on(optimizer, "cpu")
+        return table
+
+    table, recorded = resumed(None), SAVED_BY_0_2["deferred"][1]
+    assert_same(table, resumed(0))
+    assert (table != resumed(1)).any()
+    # 0.2.0 keyed a catch-up's noise otherwise, so the one catch-up may round the other way.
+    assert np.abs(table.view(np.int16) - recorded.view(np.int16)).max() <= 1
 
 
 @pytest.mark.parametrize("key", runs.OPTAX_RUNS)

@@ -106,11 +106,9 @@ class RowKernels:
         # No gradient is read, so the weight stands in for a dense one.
         engine, setting, gradient = self._for_all, self._all_rows, weight
         with computing(self._framework, weight, self._described):
-            # This count keys the rounding noise, which thus does not depend on earlier catch-ups.
-            # It is the table's step, or for all rows the step at which the history began.
+            # The table's step alone keys the rounding noise. A row then gets the same bits on every
+            # replica, whether it is caught up by its id or with all the others.
             self._count[...] = state.get("step", 0)
-            if ids is None:
-                self._count[...] -= self.arrays[LENGTH]
             sources = None if ids is None else self._framework.zeros(ids)
         if ids is not None:
             gradient = Sparse(ids, self._no_row, tuple(weight.shape[:1]), sources)

@@ -52,6 +52,12 @@ def _int8(dtype: torch.dtype, method: Method) -> Times:
     return method.race(ours.step, torch.optim.AdamW(params, **FUSED).step)
 
 
+def _int8_beside(library: str, method: Method) -> Times:
+    params = method.dense("blocks")
+    ours = stepwell.torch.AdamW(params, state_dtype="int8", **ON_KERNELS)
+    return method.race(ours.step, peers.eight_bit_adamw(library, params))
+
+
 def _monitored(method: Method) -> Times:
     params = method.dense("gpt2")
     ours, plain = (stepwell.torch.AdamW(params, monitor=on, **ON_KERNELS) for on in (True, False))
@@ -236,6 +242,8 @@ def _dense_cases() -> Iterator[Case]:
         ("bf16, int8 state", 2.0 if wide else 1.6, torch.bfloat16),
     ):
         yield Case(f"AdamW gpt2, {title}", "torch fused float32", target, partial(_int8, dtype))
+    for library in ("bitsandbytes", "torchao"):
+        yield Case("AdamW blocks, int8 state", library, None, partial(_int8_beside, library))
 
     either = "torch loop or foreach"
     yield Case("RMSprop gpt2", either, 3.0, partial(_dense, "RMSprop", "gpt2", [LOOP, FOREACH]))

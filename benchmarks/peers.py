@@ -52,6 +52,14 @@ def deepspeed_adamw(params: list[torch.Tensor]) -> Step:
 
 
 @starting_peer()
+def eight_bit_adamw(library: str, params: list[torch.Tensor]) -> Step:
+    module = importlib.import_module(f"{library}.optim")
+    optimizer = module.AdamW8bit(params, **_ADAMW)
+    optimizer.step()
+    return optimizer.step
+
+
+@starting_peer()
 def optax_adamw(params: list[torch.Tensor]) -> Step:
     """JAX cannot update a tensor in place, so it gets copies, and donates them to each step."""
     os.environ["JAX_PLATFORMS"] = "cpu"

@@ -91,3 +91,10 @@ def pytest_unconfigure():
 def float32_products(monkeypatch):
     """Make Muon's default iteration that of a CPU without bfloat16 products."""
     monkeypatch.setattr("stepwell.torch.tensors.framework.cpu_multiplies_bfloat16", lambda: False)
+
+
+@pytest.fixture(autouse=True)
+def _each_parameter_steps_in_backward(monkeypatch):
+    """Make ``step_in_backward`` treat the tests' tiny parameters as it does large ones."""
+    if backward := sys.modules.get("stepwell.torch.stepping.backward"):
+        monkeypatch.setattr(backward, "MOST_BYTES_KEPT", 0)

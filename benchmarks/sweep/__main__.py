@@ -57,6 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             verdict = f"{row.target}{', missed' * (ratio < row.target)}" if row.target else ""
             cells = row.work, row.peer, f"{1e6 * ours:,.1f}", f"{1e6 * peer:,.1f}", f"{ratio:.2f}"
             lines.append((ratio / (row.target or 1), f"| {' | '.join([*cells, verdict])} |"))
+            print(lines[-1][1], file=sys.stderr, flush=True)
     print("| Work | Peer | stepwell, µs | Peer, µs | Ratio | Target |\n|---|---|---|---|---|---|")
     print(*(line for _, line in sorted(lines)), sep="\n")
 

@@ -116,13 +116,17 @@ def play_torch(machine, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", on_gpu, raising=False)
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda x: not x.is_cuda), raising=False)
 
-    def clone(tensor, *args, copy=torch.Tensor.clone, **kwargs):
-        made = copy(tensor, *args, **kwargs)
-        if not tensor.ndim and tensor.is_cuda:
-            made.place = tensor.place
-        return made
+    def staying(copy):
+        def method(tensor, *args, **kwargs):
+            made = copy(tensor, *args, **kwargs)
+            if not tensor.ndim and tensor.is_cuda:
+                made.place = tensor.place
+            return made
 
-    monkeypatch.setattr(torch.Tensor, "clone", clone, raising=False)
+        return method
+
+    for name in ("clone", "detach"):
+        monkeypatch.setattr(torch.Tensor, name, staying(getattr(torch.Tensor, name)), raising=False)
 
     def waiting(read):
         def method(tensor):

@@ -86,3 +86,10 @@ def test_slots_that_are_the_same_along_a_row(backend):
 
     ours = compare(level.using(lr=0.5), [(3, 40)], "float32 int8", backend)
     assert {"a:codes", "b:codes"} <= set(ours.state[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [8, 9, 20, 33, 64, 127, 130, 300])
+def test_rows_whose_scales_are_chosen_together(width):
+    """The CPU encodes 16 short rows at a time, and compiles a long row's last block apart."""
+    compare(sw.adamw(lr=0.01), [(h, width) for h in (1, 15, 16, 17, 50)], "float32 int8", "cpu")

@@ -216,3 +216,25 @@ def test_a_parameter_that_left_the_groups_is_freed():
     optimizer.step_in_backward(params[0].sum())
     gc.collect()
     assert gone() is None
+
+
+@pytest.mark.parametrize(("limit", "most_alive"), [(200, 3), (1 << 22, 5)])
+def test_the_smallest_parameters_step_together_at_the_end(limit, most_alive, monkeypatch):
+    monkeypatch.setattr("stepwell.torch.stepping.backward.MOST_BYTES_KEPT", limit)
+    runs, alive = [], []
+    for in_backward in (False, True):
+        model = make()
+        optimizer = optim.AdamW(model.parameters(), lr=0.1, lazy=True, monitor=True)
+        alive.clear()
+        for param in model.parameters():
+            param.register_post_accumulate_grad_hook(
+                lambda _, m=model: alive.append(sum(p.grad is not None for p in m.parameters()))
+            )
+        for step in range(3):
+            take_step(optimizer, loss_of(model, step), in_backward)
+        assert all(param.grad is None for param in model.parameters())
+        assert_ran_on(optimizer, "cpu")
+        norms = [tuple(one) for one in optimizer.norms.values()]
+        runs.append((model.state_dict(), optimizer.state_dict()["state"], norms))
+    assert_equal(*runs)
+    assert max(alive) == most_alive

@@ -153,7 +153,7 @@ class NumPy:
     def room(self, array: Array) -> int:
         return sys.maxsize  # An array's memory cannot shrink while the array exists.
 
-    def hints(self, array: Array) -> Sequence[int]:
+    def hints(self, arrays: Sequence[Array]) -> Sequence[np.ndarray]:
         return ()
 
     def threads(self) -> None:

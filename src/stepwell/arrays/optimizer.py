@@ -224,7 +224,7 @@ class Optimizer:
     @property
     def norms(self) -> dict[Hashable, Norms]:
         """Each parameter's ``grad``, ``update`` and ``weight`` norms in the last step."""
-        return dict(zip(self._lifecycle.params.entries, self._lifecycle.norms(), strict=True))
+        return self._lifecycle.norms(self._lifecycle.params.entries.keys)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the hyperparameters, overrides and state. The weights are not in it."""

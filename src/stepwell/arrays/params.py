@@ -33,6 +33,7 @@ class ArrayParams:
     def __init__(self, entries: Sequence[Entry], tree: Tree, backend: BackendName | None) -> None:
         self.entries, self.backend = {entry.key: entry for entry in entries}, backend
         self._in_order, self._arrays = list(entries), [entry.param for entry in entries]
+        self._positions = {entry.key: position for position, entry in enumerate(entries)}
         self.states = [entry.state for entry in entries]
         library = framework_of(self._arrays)
         self.framework: Framework = library
@@ -70,6 +71,10 @@ class ArrayParams:
         pairs = zip(self._in_order, self.settings(), strict=True)
         return [Param(entry.label, entry.param, entry.state, setting) for entry, setting in pairs]
 
+    def one(self, position: int) -> Param:
+        entry = self._in_order[position]
+        return Param(entry.label, entry.param, entry.state, self.settings()[position])
+
     def arrays(self) -> list[Array]:
         return self._arrays
 
@@ -82,7 +87,7 @@ class ArrayParams:
         return self.entries[key]
 
     def positions(self, key: Hashable) -> list[int]:
-        return [self._in_order.index(self.entry(key))]
+        return [self._positions[self.entry(key).key]]
 
     def local(self, array: Array) -> Array:
         return array

@@ -1,8 +1,7 @@
 """Chooses each job's back end. Only this module names them, and it imports each on first use."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Iterator
 
 from stepwell.backends.interpreter.batch import Interpreter
 from stepwell.graph.nodes import PARAM
@@ -55,15 +54,22 @@ class Backends:
             return Triton(self.skips)
         return Interpreter()
 
-    def route(self, framework: Framework, job: Job, wave: int) -> Job:
-        """Choose the back end that will run a job, and return a copy of the job that names it.
+    def route(self, framework: Framework, jobs: Iterable[Job]) -> None:
+        """Set each job's back end, with the reason and the remark that ``explain`` shows."""
+        known: dict[Hashable, tuple[str, str | None, str | None]] = {}
+        for job in jobs:
+            count, on_device = job.count_buffer, job.setting.on_device
+            key = job.kind, count and count.form, job.setting if on_device else None
+            if key not in known:
+                known[key] = self._choose(framework, job)
+            job.backend, job.fallback_reason, job.remark = known[key]
+
+    def _choose(self, framework: Framework, job: Job) -> tuple[str, str | None, str | None]:
+        """Return a job's back end, why the preferred one refused it, and the back end's remark.
 
         The choice is the one that the user forced, or else the kernels for the parameter's device.
-        If those refuse the job, it falls back to ``foreach`` or the interpreter, and the copy
-        records why. A forced back end that refuses raises ``ValueError``.
-
-        ``wave`` is only stored in the copy. It is the job's turn in the step: jobs that share
-        memory get different numbers, and run in that order.
+        If those refuse the job, it falls back to ``foreach`` or the interpreter. A forced back end
+        that refuses raises ``ValueError``.
         """
         param = job.buffers[PARAM]
         backend = self.forced or ("cuda" if param.on_gpu else "cpu")
@@ -76,8 +82,7 @@ class Backends:
                     backend = "foreach"
                 elif cause != reason:
                     reason += f", and {cause}"
-        remark = self[backend].remark(job)
-        return replace(job, backend=backend, fallback_reason=reason, remark=remark, wave=wave)
+        return backend, reason, self[backend].remark(job)
 
     def _refusal(self, name: str, framework: Framework, job: Job) -> str | None:
         """Return the reason why the named back end cannot run a job, or ``None``."""

@@ -23,32 +23,33 @@ def make_batches(
     backends: Backends,
     may_share: MayShare,
     ranks: Ranks | None = None,
-) -> tuple[list[Job], list[Batch]]:
+) -> list[Batch]:
     """Check jobs for overlapping memory, choose their back ends, and bind them.
 
-    Returns the jobs with their back ends set, and the batches in the order in which they run.
+    This sets each job's back end and wave. Returns the batches in the order in which they run.
     """
     regions = overlap.regions(jobs)
     sharing = _sharing(regions, may_share)
-    waves = _waves(sharing)
-    routed = [backends.route(framework, job, waves[job.index]) for job in jobs]
+    if waves := _waves(sharing):
+        for job in jobs:
+            job.wave = waves[job.index]
+    backends.route(framework, jobs)
     while True:
         try:
-            batches = _bind(framework, routed, backends, regions, sharing)
+            batches = _bind(framework, jobs, backends, regions, sharing)
             break
         except Refused as refusal:  # Binding writes nothing, so it can start again.
-            name, refused = refusal.jobs[0].backend, {job.index for job in refusal.jobs}
-            routed = [
-                backends.route(framework, job, job.wave) if job.backend == name else job
-                for job in routed
-            ]
-            if any(job.backend == name and job.index in refused for job in routed):
+            name = refusal.jobs[0].backend
+            backends.route(framework, [job for job in jobs if job.backend == name])
+            if any(job.backend == name for job in refusal.jobs):
                 raise
-    if any(job.program.shared_stores for job in routed):
-        batches.append(OptimizerSlotBatch(framework, routed))
-    if helped := [job for job in routed if backends[job.backend].needs_library(job)]:
+    if any(job.program.shared_stores for job in jobs):
+        batches.append(OptimizerSlotBatch(framework, jobs))
+    kinds = {(job.kind, job.backend): job for job in jobs}
+    needs = {key: backends[job.backend].needs_library(job) for key, job in kinds.items()}
+    if helped := [job for job in jobs if needs[job.kind, job.backend]]:
         batches.insert(0, LibraryBatch(framework, helped, ranks))
-    return routed, batches
+    return batches
 
 
 def _bind(
@@ -58,9 +59,10 @@ def _bind(
     regions: Sequence[overlap.Region],
     sharing: Sequence[tuple[int, int]],
 ) -> list[Batch]:
-    queued = [job for job in jobs if backends[job.backend].queues]
-    on_host = [job for job in jobs if not backends[job.backend].queues]
-    for job in on_host:
+    queues = {name: backends[name].queues for name in {job.backend for job in jobs}}
+    queued = [job for job in jobs if queues[job.backend]]
+    on_host = [job for job in jobs if not queues[job.backend]]
+    for job in (job for job in on_host if job.live.sparse or job.setting.on_device):
         check_row_range(job)
         fetch_device_numbers(job.setting)
     # One CPU batch can order overlapping jobs by their waves. If a GPU or an uncompiled back end

@@ -2,41 +2,35 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
+from stepwell.engine import templates
 from stepwell.engine.optimizer_slots import OptimizerSlots
 from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.residuals import with_residual
 from stepwell.engine.salts import has_values, hash_weights, new_salt, read_salt
 from stepwell.engine.state import Changes, StateBuilder, can_advance, check_complete, read_count
-from stepwell.formats.dtypes import compute_type
+from stepwell.formats.dtypes import FLOAT_TYPES
 from stepwell.formats.noise import SALT
-from stepwell.formats.registry import holds, keys_of
-from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
+from stepwell.formats.registry import holds
+from stepwell.graph.nodes import PARAM
 from stepwell.jobs.arrays import Buffer, Framework, Sparse, computing
 from stepwell.jobs.job import (
     Job,
-    StepArrays,
-    check,
     count_name,
     describe,
-    describe_arrays,
+    enter_sums,
     may_skip,
-    narrow_scratch,
-    needs_noise,
-    operand_specs,
+    per_kind,
     setting_for,
     why_no_kernels,
-    with_sums,
 )
 from stepwell.jobs.sums import NO_SUMS, Sums
 from stepwell.plan import storage
 from stepwell.plan.average import AVERAGE, VISITS
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import OF_FLOAT16, RESIDUAL
-from stepwell.rules.rule import Rule
 from stepwell.types import Array, State, StateView
 
 
@@ -86,7 +80,7 @@ class Binding:
         self._optimizer_slots = OptimizerSlots(self._framework, self._owner, step)
         keepers = self._optimizer_slots.keepers(step) if step.ranks else ()
         population = Counter(setting.recipe.rule for setting in settings)
-        position: Counter[Rule] = Counter()
+        position = dict.fromkeys(population, 0)
         for index, (param, grad, setting) in enumerate(zip(params, grads, settings, strict=True)):
             rule = setting.recipe.rule
             place = (position[rule], population[rule])
@@ -117,28 +111,28 @@ class Binding:
         if step.ranks:
             self.sums = step.ranks.sums
         else:
-            self.jobs, self.sums = with_sums(self.jobs)
-        if on_gpu := [job for job in self.jobs if job.buffers[PARAM].on_gpu]:
-            skippable = may_skip(on_gpu)
-            self.jobs = [self._with_count_on_gpu(job, skippable=skippable) for job in self.jobs]
+            self.sums = enter_sums(self.jobs)
+        skippable = may_skip(on_gpu := [*filter(_is_on_gpu, self.jobs)])
+        for job in on_gpu:
+            self._move_count_to_gpu(job, skippable=skippable)
 
-    def _with_count_on_gpu(self, job: Job, *, skippable: bool) -> Job:
-        """Return the job, with its step count moved to its parameter's GPU if it must be there.
+    def _move_count_to_gpu(self, job: Job, *, skippable: bool) -> None:
+        """Move a job's step count to its parameter's GPU, if it must be there.
 
         It must if the GPU may skip the step without the host knowing (``skippable``), if the
         optimizer is ``capturable``, or if the count is on another GPU. A job that no GPU kernel can
-        run is returned unchanged.
+        run is left as it is.
         """
         count, param, live = job.count_buffer, job.buffers[PARAM], job.live
-        if not param.on_gpu or count is None or count.device == param.device or why_no_kernels(job):
-            return job
+        if count is None or count.device == param.device or why_no_kernels(job):
+            return
         if not (skippable or count.on_gpu or self._owner.capturable(job.index)):
-            return job
+            return
         made, value = self._made[id(live.arrays[PARAM])][1], read_count(job.label, live.count)
         if made.get("step", live.count) is live.count:  # Or else an earlier listing has moved it.
             made["step"] = self._owner.new_count(job.index, value, beside=True)
         live.count = made["step"]
-        return replace(job, count_buffer=self._framework.describe(live.count))
+        job.count_buffer = self._framework.describe(live.count)
 
     @property
     def makes_state(self) -> bool:
@@ -184,65 +178,29 @@ class Binding:
         changes = {}  # A pass that only catches rows up uses the state as it finds it.
         if not catch_up or catch_up.records:
             changes = builder.fit(setting, {**state, **made}, blocks=not no_blocks)
-        changes |= self._optimizer_slots.fit(setting, {**state, **made, **changes}, changes)
-        self._check_unshared(label, state, changes)
-        _check_same_shapes(setting, label, state)
-        if changes and "step" in state:
-            _check_names(setting, label, state, tuple(param.shape))
         now = {**state, **made, **changes}
-        held, formats = storage.arrange_state(setting, described.dtype, now)
-        new = sum(
-            1 << operand
-            for operand, name in enumerate(setting.plan.slots, FIRST_SLOT)
-            if state.get(keys_of(state, name)[0]) is None
-        )
-        specs = dict(enumerate(operand_specs(setting, placement.shape)))
-        specs |= {k: builder.spec(setting, key) for k, key in held.items()}
-        arrays = {PARAM: param, GRAD: sparse.values if sparse else grad}
-        arrays |= {k: now.get(key) for k, key in held.items()}
-        named = {GRAD: f"the gradient of {label}"}
-        named |= {k: f"slot {key!r} of {label}" for k, key in held.items()}
-        names, required = [named.get(k, label) for k in specs], list(specs.values())
-        live = StepArrays(list(map(arrays.get, specs)), sparse, active=active, new=new)
-        program, count_buffer = setting.plan.program, None
-        noisy = needs_noise(program, formats)
-        if self._counted or noisy:  # The noise depends on the step count.
-            live.count = made.get("step", state.get("step"))
-            if (better := self._fit_count(index, label, live.count, described)) is not None:
-                live.count = made["step"] = better
-            count_buffer = describe(self._framework, live.count, count_name(label))
+        if self._optimizer_slots.has_any:
+            now |= (rejoined := self._optimizer_slots.fit(setting, now, changes))
+            changes |= rejoined
+        _check_same_shapes(setting, label, state)
+        if changes and state:
+            self._check_unshared(label, state, changes)
+            if "step" in state:
+                _check_names(setting, label, state, tuple(param.shape))
+        job = templates.make_job(builder, setting, grad, state, now)
+        job.index, job.place, job.no_blocks, live = index, place, no_blocks, job.live
+        job.sum_entry = self._ranks.sum_entries[index] if self._ranks else NO_SUMS
+        job.takes_found_inf, live.active = self._takes_found_inf, active
+        job.in_norm = setting.plan.guards.clip_norm or not self._clips
+        if self._counted or job.noisy:  # The noise depends on the step count.
+            count = made.get("step", state.get("step"))
+            live.count, job.count_buffer = self._fit_count(index, label, count, described)
+            if live.count is not count:
+                made["step"] = live.count
         made |= changes  # After the count, since torch lists "step" first in a state.
-        narrow_calls = frozenset[str]()
-        if (
-            setting.plan.calls
-            and compute_type(described.dtype) == "float32"
-            and not setting.differentiable
-        ):
-            narrow_calls = self._framework.narrow_calls(param, placement.route)
-        narrow = narrow_scratch(setting.plan, narrow_calls) if narrow_calls else ()
-        job = Job(
-            setting,
-            live,
-            describe_arrays(self._framework, program, live.arrays, required, names, narrow),
-            required,
-            names,
-            tuple(range(len(formats))),
-            formats,
-            placement,
-            count_buffer,
-            index,
-            place,
-            held,
-            no_blocks,
-            self._ranks.sum_entries[index] if self._ranks else NO_SUMS,
-            self._takes_found_inf,
-            in_norm=setting.plan.guards.clip_norm or not self._clips,
-            narrow_calls=narrow_calls,
-        )
-        check(job)
-        if noisy and has_values(described):
+        if job.noisy and has_values(described):
             self._give_salt(job, now.get(SALT), made)
-        if now.get(RESIDUAL) is not None and RESIDUAL not in held.values():
+        if now.get(RESIDUAL) is not None and RESIDUAL not in job.held.values():
             self._widened.append((job, with_residual(self._framework, param, described, now)))
             made |= dict.fromkeys(now.keys() & {RESIDUAL, OF_FLOAT16})
         return job
@@ -278,22 +236,25 @@ class Binding:
                 "type before sharing the state"
             )
 
-    def _fit_count(self, index: int, label: str, count: Array, param: Buffer) -> Array:
-        """Return a replacement for a parameter's step count, or ``None`` if ``count`` can be kept.
+    def _fit_count(
+        self, index: int, label: str, count: Array, param: Buffer
+    ) -> tuple[Array, Buffer]:
+        """Return a parameter's step count, or a replacement for it, with its description.
 
         A missing count is replaced by 0. A count is copied to a new array if it is a plain number,
         if its dtype cannot hold the next step, or if it is on the wrong device. ``index``,
         ``label`` and ``param`` are the parameter's position, name and description.
         """
-        if count is None:
-            return self._owner.new_count(index, 0.0)
-        beside = False
-        if isinstance(count, self._framework.array_type):
-            buffer = self._framework.describe(count)
+        beside, framework = False, self._framework
+        if isinstance(count, framework.array_type):
+            buffer = framework.describe(count)
             if can_advance(label, count, buffer) and _suits(buffer, param):
-                return None
+                is_float = buffer.dtype in FLOAT_TYPES
+                return count, buffer if is_float else describe(framework, count, count_name(label))
             beside = buffer.on_gpu and param.on_gpu
-        return self._owner.new_count(index, read_count(label, count), beside=beside)
+        value = 0.0 if count is None else read_count(label, count)
+        count = self._owner.new_count(index, value, beside=beside)
+        return count, framework.describe(count)
 
     def keep(self) -> None:
         """Store the arrays that binding allocated or converted in the optimizer's state.
@@ -318,6 +279,11 @@ class Binding:
                     self._framework.real(job.live.arrays[PARAM])[...] = values
 
 
+@per_kind
+def _is_on_gpu(job: Job) -> bool:
+    return job.buffers[PARAM].on_gpu
+
+
 def _suits(count: Buffer, param: Buffer) -> bool:
     """Return True if a step count is on an acceptable device for its parameter.
 
@@ -335,10 +301,11 @@ def _check_same_shapes(setting: Setting, label: str, state: StateView) -> None:
 
     A rule fills in such a slot, as SOAP does its bases, only at its first step.
     """
-    if not ("step" in state and state.keys() - {"step", SALT}):
-        return  # The parameter has taken no step yet.
+    if "step" not in state:
+        return
     for name, slot in setting.plan.declared:
-        if slot.shape and (name in state) != (name in setting.plan.slots):
+        is_changed = slot.shape and (name in state) != (name in setting.plan.slots)
+        if is_changed and state.keys() - {"step", SALT}:  # Otherwise it has taken no step yet.
             raise ValueError(
                 f"an option of {setting.recipe.name} has changed whether {label} has the slot "
                 f"{name!r}, which it must have from the start or never; clear its state first"

@@ -1,6 +1,7 @@
 """The engine, through which every front end takes its steps."""
 
 import functools
+import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +20,6 @@ from stepwell.engine.slow_paths import SlowPathWarnings
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Lookup
-from stepwell.jobs.job import prefix_errors
 from stepwell.jobs.ranks import Ranks
 from stepwell.plan.options import BackendName, check_agreement
 from stepwell.plan.settings import Setting
@@ -27,6 +27,7 @@ from stepwell.plan.totals import check_alike
 from stepwell.types import Array, GroupView
 
 _MOST_ZEROS = 1 << 20
+_FEW_PARAMETERS = 16
 
 
 class Engine:
@@ -88,6 +89,11 @@ class Engine:
         return self._norm() if callable(self._norm) else self._norm
 
     @property
+    def was_captured(self) -> bool:
+        """True if a CUDA graph has captured one of the steps, and may replay it at any time."""
+        return any(one.was_captured for one in self._backends)
+
+    @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for an inf or a NaN. This waits for a GPU."""
         return self._backends.skips.count + sum(one.skipped_steps() for one in self._backends)
@@ -116,13 +122,23 @@ class Engine:
 
     def start(self, owner: Owner, step: Step) -> None:
         """Validate and bind every array anew, and take a step."""
+        # Binding makes dozens of objects for each parameter, and frees them all. Meanwhile they
+        # would make the garbage collector go through the whole heap, which takes longer.
+        pauses = len(step.params) > _FEW_PARAMETERS and gc.isenabled()
+        try:
+            if pauses:
+                gc.disable()
+            self._bind_and_run(owner, step)
+        finally:
+            if pauses:
+                gc.enable()
+
+    def _bind_and_run(self, owner: Owner, step: Step) -> None:
         self._replay = None
         self.planned_steps += 1
         binding, converted = self._bind(owner, step)
-        backends, sums = self._backends, binding.sums
-        jobs, batches = make_batches(
-            self._framework, binding.jobs, backends, self._may_share, step.ranks
-        )
+        backends, sums, jobs = self._backends, binding.sums, binding.jobs
+        batches = make_batches(self._framework, jobs, backends, self._may_share, step.ranks)
         bound = BoundSchedule(
             batches,
             self._framework.note_writes,
@@ -136,13 +152,14 @@ class Engine:
             for queued in bound.queued:
                 queued.refuse_capture("a step that makes state; take one before the capture")
         active = [job for job in jobs if job.live.active]
-        for job in active:
+        for job in (job for job in active if job.fallback_reason or job.live.sparse):
             self._slow_paths.check(job, is_deferred=job.index in step.deferred)
         if active and not binding.makes_state and all(backends[j.backend].compiled for j in jobs):
             self._slow_paths.note_replanning()
-        self.summaries, self.norms = list(map(summarize, jobs)), NormReader(jobs, sums)
+        self.summaries, self.norms = summarize(jobs), NormReader(jobs, sums)
         self.ran = frozenset(job.backend for job in active)
-        compiled = [job for job in active if backends[job.backend].compiled]
+        compiling = {name for name in self.ran if backends[name].compiled}
+        compiled = [job for job in active if job.backend in compiling]
         written = [job.live.arrays[k] for job in compiled for k in job.written]
         written += [job.live.count for job in compiled if job.live.count is not None]
         if not self._run(bound, step, written, binding):
@@ -162,9 +179,13 @@ class Engine:
         self._replay = None
         self._seen.pop(index, None)
 
-    def drop_replay(self) -> None:
-        """Make the next step bind its arrays again. Call this after loading state in place."""
-        self._replay = None
+    def note_load(self, *, is_alike: bool) -> None:
+        """Make the step after a load bind anew, unless a replay would notice any change.
+
+        ``is_alike`` says that each parameter's state has the keys that it had.
+        """
+        if not (is_alike and self._replay and self._replay.has_only_addresses):
+            self._replay = None
 
     def expect_replanning(self) -> None:
         """Reset the count of consecutive steps that were bound anew instead of being replayed.
@@ -183,7 +204,7 @@ class Engine:
     def bind_lookup(self, owner: Owner, step: Step) -> Lookup | None:
         """Validate and compile the lookup of the one table in ``step``, if its back end can."""
         (job,) = self._bind(owner, step)[0].jobs
-        job = self._backends.route(self._framework, job, 0)
+        self._backends.route(self._framework, [job])
         return self._backends[job.backend].bind_lookup(self._framework, job)
 
     def _run(
@@ -247,12 +268,12 @@ class Engine:
         """
         self._adopt(owner, step)
         grads = step.grads.copy()
-        for index, grad in enumerate(step.grads):
-            if grad is not None:
-                name = f"the gradient of {owner.label(index)}"
-                grads[index] = prefix_errors(
-                    name, self._framework.gradient, grad, step.params[index]
-                )
+        try:
+            for index, grad in enumerate(step.grads):
+                if grad is not None:
+                    grads[index] = self._framework.gradient(grad, step.params[index])
+        except (TypeError, ValueError, IndexError) as error:
+            raise type(error)(f"the gradient of {owner.label(index)} {error}") from None
         binding = Binding(
             self._framework,
             owner,

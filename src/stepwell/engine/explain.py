@@ -16,7 +16,7 @@ from stepwell.types import Array
 
 
 class Summary(NamedTuple):
-    """What ``explain`` reports about one job. Unlike the job, it holds no array."""
+    """What ``explain`` reports about the jobs of one kind. Unlike a job, it holds no array."""
 
     setting: Setting
     backend: str
@@ -28,9 +28,18 @@ class Summary(NamedTuple):
     elements: int
     scratch_bytes: int
     remark: str | None
+    tensors: int
 
 
-def summarize(job: Job) -> Summary:
+def summarize(jobs: Iterable[Job]) -> list[Summary]:
+    kinds: dict[tuple[object, ...], list[Job]] = {}
+    for job in jobs:
+        key = job.kind, job.setting.recipe.name, job.backend, job.fallback_reason
+        kinds.setdefault(key, []).append(job)
+    return [_summary(alike[0], len(alike)) for alike in kinds.values()]
+
+
+def _summary(job: Job, count: int) -> Summary:
     visited = "every row" if job.sweeps else "listed rows"
     return Summary(
         job.setting,
@@ -40,9 +49,10 @@ def summarize(job: Job) -> Summary:
         tuple(buffer.dtype for buffer in job.buffers),
         job.formats,
         job.no_blocks,
-        math.prod(job.buffers[PARAM].shape),
-        sum(job.buffers[k].extent[1] for k in job.scratch),
+        count * math.prod(job.buffers[PARAM].shape),
+        count * sum(job.buffers[k].extent[1] for k in job.scratch),
         job.remark,
+        count,
     )
 
 
@@ -136,7 +146,7 @@ def _describe(alike: Sequence[Summary]) -> str:
     The jobs share a plan, dtypes and a back end. The line gives the number of tensors and of
     elements, the bytes read and written for each element, and the back end.
     """
-    first = alike[0]
+    first, count = alike[0], sum(summary.tensors for summary in alike)
     program = first.setting.plan.program
     levels = [*program.levels[: program.first_scratch], *(one.level for one in program.scratch)]
     moved = sum(
@@ -146,7 +156,7 @@ def _describe(alike: Sequence[Summary]) -> str:
         if levels[operand] is Level.ELEMENT
     )
     text = (
-        f"{len(alike)} {first.dtypes[PARAM]} {'tensors' if len(alike) > 1 else 'tensor'} of "
+        f"{count} {first.dtypes[PARAM]} {'tensors' if count > 1 else 'tensor'} of "
         f"{sum(summary.elements for summary in alike):,} elements, {first.gradient}: "
     )
     where = f"on {first.backend}" + (

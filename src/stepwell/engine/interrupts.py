@@ -3,6 +3,8 @@
 A handler may raise, as that of Ctrl-C does, or save a checkpoint, as a cluster's often does.
 """
 
+# The module `signal` wraps each call in conversions that take ten times as long.
+import _signal  # type: ignore[import-not-found]
 import ctypes
 import inspect
 import os
@@ -24,7 +26,7 @@ def _set_handler(number: int, handler: Callable[[int, FrameType | None], object]
     """Set Python's handler, but keep any handler and flags that C code has installed."""
     failed = _SIGACTION(number, None, action := _Action())
     try:
-        signal.signal(number, handler)
+        _signal.signal(number, handler)
     finally:
         if not failed:
             _SIGACTION(number, action, None)
@@ -47,7 +49,7 @@ class HeldSignals:
         self._holding = threading.current_thread() is threading.main_thread()
         if self._holding:
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
+                if callable(handler := _signal.getsignal(number)):
                     self._handlers[number] = handler
                     _set_handler(number, self._receive)
 
@@ -77,7 +79,7 @@ class HeldSignals:
             if on_main:
                 for number, handler in reversed(self._handlers.items()):
                     if (
-                        signal.getsignal(number) == self._receive
+                        _signal.getsignal(number) == self._receive
                     ):  # Otherwise the user has set another.
                         _set_handler(number, handler)
         finally:

@@ -28,7 +28,8 @@ class OptimizerSlots:
         self._holders: list[tuple[int, str, Hashable, Array]] = []
         keys = {setting: shared_slots(setting) for setting in set(step.settings)}
         self._members: dict[Hashable, list[int]] = {}
-        if not any(keys.values()):
+        self.has_any = any(keys.values())
+        if not self.has_any:
             return
         for index, setting in enumerate(step.settings):
             for name, key in keys[setting].items():

@@ -1,15 +1,17 @@
 """Finds arrays that share memory. The test is exact, so interleaved views of a buffer pass."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD
 from stepwell.jobs.arrays import Buffer
-from stepwell.jobs.job import Job
+from stepwell.jobs.job import Job, per_kind
 from stepwell.jobs.spans import Spans
 
 _FEW = 8  # Up to this many regions are simply compared in pairs.
@@ -35,18 +37,29 @@ class Region(NamedTuple):
         return self.job.name(self.array)
 
 
+_get_low = itemgetter(0)
+_as_region = functools.partial(tuple.__new__, Region)  # Several times as fast as Region().
+
+
+@per_kind
+def _extents(job: Job) -> list[tuple[int, int, int, bool]]:
+    """List the position and the extent of each array that has elements, and if it is written."""
+    every = ((k, *buffer.extent, k in job.written) for k, buffer in enumerate(job.buffers))
+    return [one for one in every if one[1] < one[2]]
+
+
 def regions(jobs: Sequence[Job]) -> list[Region]:
     """List the regions that jobs read or write, sorted by address."""
     found = []
     for job in jobs:
-        written = {-1, *job.written}
-        for k, buffer in enumerate([job.count_buffer, *job.buffers], -1):
-            if buffer is None or buffer.address is None or (k == GRAD and not job.live.active):
-                continue
-            low, high = (buffer.address + offset for offset in buffer.extent)
-            if low < high:
-                found.append(Region(low, high, k in written, job, k, buffer))
-    return sorted(found, key=lambda region: region.low)
+        if (count := job.count_buffer) and (address := count.address) is not None:
+            found.append((address, address + ITEM_BYTES[count.dtype], True, job, -1, count))
+        for k, low, high, written in _extents(job):
+            address = (buffer := job.buffers[k]).address
+            if address is not None and (k != GRAD or job.live.active):
+                found.append((address + low, address + high, written, job, k, buffer))
+    found.sort(key=_get_low)
+    return list(map(_as_region, found))
 
 
 def clashes(sorted_regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]:
@@ -55,13 +68,13 @@ def clashes(sorted_regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]
     Raises an error for a written array whose own elements overlap.
     """
     for region in sorted_regions:
-        if region.written and _overlaps_itself(region.buffer):
+        if region.written and _overlaps_itself(region.buffer[:3]):
             raise ValueError(
                 f"{region.name} has elements that overlap in memory, as a broadcast view does, "
                 "or axes that interleave"
             )
-    for cluster in _clusters([_Span(r.low, r.high, r) for r in sorted_regions]):
-        for first, second in _suspects(cluster, 0):
+    for cluster in _clusters(sorted_regions):
+        for first, second in _suspects([_Span(r.low, r.high, r) for r in cluster], 0):
             if _share_memory(first.buffer, second.buffer):
                 yield first, second
 
@@ -74,18 +87,21 @@ class _Span(NamedTuple):
     region: Region
 
 
-def _clusters(sorted_spans: Sequence[_Span]) -> Iterator[list[_Span]]:
+_S = TypeVar("_S", Region, _Span)
+
+
+def _clusters(sorted_spans: Sequence[_S]) -> Iterator[Sequence[_S]]:
     """Yield each group of two or more spans that are linked by overlaps."""
-    cluster, reach = list[_Span](), -(1 << 63)
-    for span in sorted_spans:
+    start, reach = 0, -(1 << 63)
+    for end, span in enumerate(sorted_spans):
         if span.low >= reach:
-            if len(cluster) > 1:
-                yield cluster
-            cluster = []
-        cluster.append(span)
-        reach = max(reach, span.high)
-    if len(cluster) > 1:
-        yield cluster
+            if end - start > 1:
+                yield sorted_spans[start:end]
+            start = end
+        if span.high > reach:
+            reach = span.high
+    if len(sorted_spans) - start > 1:
+        yield sorted_spans[start:]
 
 
 def _suspects(cluster: Sequence[_Span], period: int) -> Iterator[tuple[Region, Region]]:
@@ -134,13 +150,13 @@ def _fold(cluster: Sequence[_Span], period: int) -> list[_Span] | None:
 
 def written_spans(sorted_regions: Sequence[Region]) -> Spans:
     """Merge the written regions into disjoint ranges."""
-    spans: list[list[int]] = []
-    for region in sorted_regions:
-        if region.written and spans and region.low <= spans[-1][1]:
-            spans[-1][1] = max(spans[-1][1], region.high)
-        elif region.written:
-            spans.append([region.low, region.high])
-    return Spans(spans)
+    bounds: list[int] = []
+    for low, high, written, _, _, _ in sorted_regions:
+        if written and bounds and low <= bounds[-1]:
+            bounds[-1] = max(bounds[-1], high)
+        elif written:
+            bounds += low, high
+    return Spans(np.array(bounds, np.int64).reshape(-1, 2))
 
 
 def same_view(a: Buffer, b: Buffer) -> bool:
@@ -155,12 +171,14 @@ def _axes(buffer: Buffer) -> list[tuple[int, int]]:
     ]
 
 
-def _overlaps_itself(buffer: Buffer) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _overlaps_itself(layout: tuple[str, tuple[int, ...], tuple[int, ...]]) -> bool:
     """Return True if an array's elements may overlap, or if its axes interleave.
 
-    Only strides that were set by hand, as with ``as_strided``, can make axes interleave.
+    ``layout`` is its dtype, shape and strides. Only strides that were set by hand, as with
+    ``as_strided``, can make axes interleave.
     """
-    reach = ITEM_BYTES[buffer.dtype]
+    reach = ITEM_BYTES[(buffer := Buffer(*layout, None)).dtype]
     for stride, size in sorted((abs(stride), size) for stride, size in _axes(buffer)):
         if stride < reach:
             return True

@@ -11,9 +11,15 @@ from stepwell.formats.noise import SALT
 from stepwell.graph.nodes import FIRST_SLOT, GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Compiled
-from stepwell.jobs.job import Job, check_row_range
+from stepwell.jobs.job import Job, check_row_range, per_kind
 from stepwell.plan.settings import fetch_device_numbers
 from stepwell.types import Array
+
+
+@per_kind
+def _encoded_slots(job: Job) -> list[str]:
+    slots = enumerate(job.setting.plan.slots, FIRST_SLOT)
+    return [name for k, name in slots if job.held[k] != name]
 
 
 class Replay:
@@ -28,6 +34,7 @@ class Replay:
 
     Attributes:
         usable: False if the bound step cannot be repeated.
+        has_only_addresses: True if it keeps none of the state's arrays or values.
     """
 
     def __init__(
@@ -45,12 +52,7 @@ class Replay:
         self._unbound = sorted(set(range(count)).difference(self._backend_of))
         # An 8-bit slot is kept under other keys. If the user assigns an array under the slot's own
         # name, the step must be bound again, and no other check would notice.
-        self._encoded = [
-            (job.index, name)
-            for job in jobs
-            for k, name in enumerate(job.setting.plan.slots, FIRST_SLOT)
-            if job.held[k] != name
-        ]
+        self._encoded = [(job.index, name) for job in jobs for name in _encoded_slots(job)]
         # A kernel's record holds the salt's value, so a reset or a new salt needs a new binding.
         self._salts = [
             (job.index, job.live.salt_array) for job in jobs if job.live.salt_array is not None
@@ -71,6 +73,9 @@ class Replay:
             watched = [job for job in jobs if job.index in compiled]
             self._watcher = Watcher(framework, batches, watched, self._unbound, count)
             self.usable = self._watcher.usable
+        self.has_only_addresses = (
+            len(bound.batches) == 1 and bound.batches[0].atomic and not self._salts
+        )
         self._drop_arrays()
 
     def load(

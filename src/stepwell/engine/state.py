@@ -1,11 +1,14 @@
 """A parameter's optimizer state: allocating it, converting its formats, and validating it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from stepwell.backends.library.codec import Codec
 from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES, compute_type
 from stepwell.formats.registry import ENCODINGS, encoding_of, every_key, holds, keys_of
+from stepwell.graph.levels import Shaped
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.jobs.arrays import Buffer, Framework, computing
 from stepwell.jobs.counts import is_valid_count
@@ -22,6 +25,19 @@ from stepwell.rules.slots import Derivable, StartingWeights
 from stepwell.types import Array, GroupView, State, StateView
 
 Changes = State  # Changes to a state: new arrays by key. ``None`` removes a key.
+
+
+class _Change(NamedTuple):
+    """One change to a state, which is the same for all states with the same keys and types.
+
+    Attributes:
+        dtype: The type or the encoding to make the slot in, or ``None`` to remove the key.
+        source: Whether it gets its present values, its starting value or zeros.
+    """
+
+    key: str
+    dtype: str | None = None
+    source: Literal["state", "start", "zeros"] = "start"
 
 
 def start_of(setting: Setting, name: str) -> float:
@@ -83,12 +99,14 @@ def can_advance(label: str, count: Array, buffer: Buffer) -> bool:
 
 def apply(state: State, changes: Changes) -> None:
     """Update a parameter's state dict in place from ``changes``. ``None`` deletes a key."""
-    state.update(changes)
-    for key in [key for key, value in changes.items() if value is None]:
-        del state[key]
+    for key, value in changes.items():
+        if value is None:
+            state.pop(key, None)
+        else:
+            state[key] = value
 
 
-@dataclass
+@dataclass(slots=True)
 class StateBuilder:
     """Allocates and converts one parameter's state. It never writes an array that it is given.
 
@@ -106,7 +124,7 @@ class StateBuilder:
     def spec(self, setting: Setting, key: str) -> ArraySpec:
         """Return the shape and types that the array under a key of the state must have."""
         spec = storage.specs_of(setting.plan, len(self.described.shape))[key]
-        if (placement := self.placement) is None:
+        if (placement := self.placement) is None or type(spec.level) is not Shaped:
             return spec
         return spec.of_whole(placement.shape, is_elsewhere=placement.is_owned_elsewhere)
 
@@ -125,16 +143,21 @@ class StateBuilder:
         by_row = bool(sparse_axes) or setting.plan.program.by_row
         return encoding.why_not(self.described.shape, by_row=by_row)
 
-    def copy(self, spec: ArraySpec, name: str, source: Array) -> Array:
+    def copy(
+        self, spec: ArraySpec, name: str, source: Array, *, unless_alike: bool = False
+    ) -> Array:
         """Copy ``source`` into a new array for this parameter's state, on the parameter's device.
 
         A per-element slot gets the parameter's memory order. Raises an error, calling the array
-        ``name``, if ``source`` lacks the shape or a dtype that ``spec`` requires.
+        ``name``, if ``source`` lacks the shape or a dtype that ``spec`` requires. With
+        ``unless_alike``, ``source`` itself is returned if the copy would have the same dtype.
         """
-        given = self._check(spec, name, source)
+        wanted = given = self._check(spec, name, source)
         if spec.dtypes is FLOAT_TYPES:
-            given = slot_dtype(self.described.dtype, spec.level, given)
-        return self._filled(spec, given, source if spec.level.axes else source.reshape(()))
+            wanted = slot_dtype(self.described.dtype, spec.level, given)
+        if unless_alike and wanted == given:
+            return source
+        return self._filled(spec, wanted, source if spec.level.axes else source.reshape(()))
 
     def _check(self, spec: ArraySpec, name: str, source: Array) -> str:
         """Return an array's type, or raise an error if the array does not fit."""
@@ -172,40 +195,57 @@ class StateBuilder:
             blocks: True if the parameter can have slots that are encoded in 8-bit blocks.
             whole: True to also allocate the arrays that are missing.
         """
-        changes: Changes = {}
+        plan, dtype, changes = setting.plan, self.described.dtype, Changes()
+        types = [(k, x is None or getattr(x, "dtype", None), type(x)) for k, x in state.items()]
+        kind = _Change, storage.storage_key(setting, dtype), dtype, blocks, whole, *types
+        if (needed := plan.cache.get(kind)) is None:
+            needed = [*self._slot_changes(setting, state, blocks, whole)]
+            needed = plan.remember(kind, [*needed, *self._residual_changes(setting, state, whole)])
+        for key, wanted, source in needed:
+            if wanted is None:
+                changes[key] = None
+            elif source == "zeros":
+                changes[key] = self.framework.allocate(
+                    self.param, self.spec(setting, key), wanted, 0
+                )
+            else:
+                changes |= self.remake(setting, state if source == "state" else None, key, wanted)
+        return changes
+
+    def _slot_changes(
+        self, setting: Setting, state: StateView, blocks: bool, whole: bool
+    ) -> Iterator[_Change]:
         dtype, stored = self.described.dtype, dict(setting.plan.program.stores)
         for operand, name in enumerate(setting.plan.slots, FIRST_SLOT):
             found = encoding.dtype if (encoding := encoding_of(state, name)) else None
             if state.get(name) is not None:
-                found = describe(
-                    self.framework, state[name], f"slot {name!r} of {self.label}"
-                ).dtype
+                label = f"slot {name!r} of {self.label}"
+                found = describe(self.framework, state[name], label).dtype
             wanted = storage.wanted_dtype(setting, name, dtype, found, blocks=blocks)
             found = encoding.name if encoding else found
             if found and operand not in stored and (blocks or not encoding):
                 wanted = found  # A slot that is only read may stay in any format.
             if not found and _started_at_zero(setting, state, name):
-                changes[name] = new_slot(self.framework, setting, name, self.param, dtype, state)
+                floats = storage.wanted_dtype(setting, name, dtype, None, blocks=False)
+                yield _Change(name, floats, "zeros")
             elif wanted != found and (found or whole):
-                changes |= self.remake(setting, state if found else None, name, wanted)
+                yield _Change(name, wanted, "state" if found else "start")
             kept = ENCODINGS[wanted].keys(name) if wanted in ENCODINGS else (name,)
-            changes |= {key: None for key in every_key(name) if key in state and key not in kept}
-        return changes | self._fit_residual(setting, state, whole=whole)
+            yield from (_Change(key) for key in every_key(name) if key in state and key not in kept)
 
-    def _fit_residual(self, setting: Setting, state: StateView, *, whole: bool) -> Changes:
-        """Return the changes that add or remove the residual of compensated rounding."""
-        dtype, allocate = self.described.dtype, self.framework.allocate
-        if ITEM_BYTES[dtype] > 2:  # The next step adds any residual to these weights.
-            return {}
+    def _residual_changes(
+        self, setting: Setting, state: StateView, whole: bool
+    ) -> Iterator[_Change]:
+        """Yield the changes that add or remove the residual of compensated rounding."""
+        if ITEM_BYTES[dtype := self.described.dtype] > 2:
+            return  # The next step adds any residual to these weights.
         wanted = []
         if storage.is_compensated(setting, dtype):
             wanted = [RESIDUAL, OF_FLOAT16] if dtype == "float16" else [RESIDUAL]
-        changes: Changes = {k: None for k in (RESIDUAL, OF_FLOAT16) if k in state.keys() - wanted}
+        yield from (_Change(key) for key in (RESIDUAL, OF_FLOAT16) if key in state.keys() - wanted)
         for key in wanted:
             if whole and state.get(key) is None:
-                spec = self.spec(setting, key)
-                changes[key] = allocate(self.param, spec, spec.dtypes[0], 0)
-        return changes
+                yield _Change(key, self.spec(setting, key).dtypes[0], "zeros")
 
     def remake(self, setting: Setting, state: StateView | None, name: str, dtype: str) -> Changes:
         """Allocate the slot ``name`` anew in ``dtype``, a float type or a quantized format.
@@ -272,15 +312,21 @@ def check_complete(setting: Setting, label: str, saved: StateView, counted: bool
     A slot that an option or a switch turns on may be missing: it could have been turned on
     between the last step and the save.
     """
-    recipe, guards = setting.recipe, setting.plan.guards
+    if not saved:
+        return
+    recipe, planned = setting.recipe, setting.plan
+    kind = check_complete, counted, *[key for key, value in saved.items() if value is not None]
+    if kind in planned.cache:
+        return
     plainest = {
         name: False if value is True else value if recipe.declared(name).off is None else None
         for name, value in setting.values.items()
     }
-    always = plan(recipe, plainest | {"ema_decay": None}, guards, ndim=setting.plan.ndim).slots
-    needed = [k for k in setting.plan.slots if k in always and not isinstance(always[k], Derivable)]
+    always = plan(recipe, plainest | {"ema_decay": None}, planned.guards, ndim=planned.ndim).slots
+    needed = [k for k in planned.slots if k in always and not isinstance(always[k], Derivable)]
     needed += [key for name in recipe.rule.state for key in keys_of(saved, name)[1:]]
     if counted:
         needed.append("step")
-    if saved and (missing := [name for name in needed if not holds(saved, name)]):
+    if missing := [name for name in needed if not holds(saved, name)]:
         raise ValueError(f"the state of {label} lacks {missing[0]!r}")
+    planned.remember(kind, True)

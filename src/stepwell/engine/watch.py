@@ -16,12 +16,32 @@ from stepwell.backends.llvm.probe import (
     load_probe,
 )
 from stepwell.engine.python_probe import PythonProbe, Watched
+from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.batch import Compiled
-from stepwell.jobs.job import Job, many_and_small
+from stepwell.jobs.job import Job, many_and_small, per_kind
 from stepwell.jobs.words import ABSENT
 from stepwell.types import Array
+
+_GRADIENT, _PARAMETER, _STATE = Role  # An enum's members are slow to look up.
+
+
+@per_kind
+def _gradient_reach(job: Job) -> int:
+    return job.buffers[GRAD].extent[1]
+
+
+@per_kind
+def _held_arrays(job: Job) -> list[tuple[Role, str, int, int, int]]:
+    """List the role, the key, the position and the extent of a job's parameter and slots."""
+    every = [(_PARAMETER, "", PARAM), *((_STATE, name, k) for k, name in job.held.items())]
+    return [(role, name, k, *job.buffers[k].extent) for role, name, k in every]
+
+
+@per_kind
+def _most_axes(job: Job) -> int:
+    return max(len(buffer.shape) for buffer in job.buffers)
 
 
 class Watcher:
@@ -58,27 +78,24 @@ class Watcher:
             j.index: framework.locate(j.live.sparse)[2] for j in jobs if j.live.sparse is not None
         }
         self._screen = framework.screen([job.live.arrays[PARAM] for job in jobs])
-        reaches = {j.index: j.buffers[GRAD].extent[1] for j in jobs if j.live.sparse is None}
+        reaches = {j.index: _gradient_reach(j) for j in jobs if j.live.sparse is None}
         self._large = [pair for pair in reaches.items() if self._screen and pair[1] > _LARGE_BYTES]
-        arrays: list[Watched] = [(Role.GRADIENT, i, "", None) for i in unbound]
-        held = []  # For each array but the gradients: its record, job, operand and extent.
+        arrays: list[Watched] = [(_GRADIENT, i, "", None) for i in unbound]
+        held: list[
+            int
+        ] = []  # For each array but the gradients: its record, job, operand and extent.
         for position, job in enumerate(jobs):
-            if job.live.sparse is None:
-                arrays.append((Role.GRADIENT, job.index, "", job.live.arrays[GRAD]))
-            operands = {PARAM: "", **job.held}
-            every = [
-                *zip(job.live.arrays, job.buffers, strict=True),
-                (job.live.count, job.count_buffer),
-            ]
-            for k, name in (*operands.items(), (-1, "step")):
-                array, buffer = every[k]
-                if buffer is not None:
-                    held.append((len(arrays), position, k, *buffer.extent))
-                    arrays.append(
-                        (Role.PARAMETER if k == PARAM else Role.STATE, job.index, name, array)
-                    )
-        self._held = np.array(held)
-        self._places = [(role, i, name) for role, i, name, _ in arrays]
+            index, live = job.index, job.live
+            if live.sparse is None:
+                arrays.append((_GRADIENT, index, "", live.arrays[GRAD]))
+            for role, name, k, low, high in _held_arrays(job):
+                held += len(arrays), position, k, low, high
+                arrays.append((role, index, name, live.arrays[k]))
+            if job.count_buffer:
+                held += len(arrays), position, -1, 0, ITEM_BYTES[job.count_buffer.dtype]
+                arrays.append((_STATE, index, "step", live.count))
+        self._held = np.array(held).reshape(-1, 5)
+        self._places = [place[:3] for place in arrays]
         self._addresses = np.zeros(count, np.int64).data
         addresses = np.asarray(self._addresses)
         for batch in batches:
@@ -87,8 +104,10 @@ class Watcher:
             self._probe: Callable[..., int] = PythonProbe(framework, arrays, addresses)
             self._watch_address, self.usable = 0, True
         else:
-            self._probe = load_probe(probe[0], many_and_small(jobs))
+            self._probe = load_probe(probe[0], is_hot := many_and_small(jobs))
             self.usable = self._learn(arrays, jobs, probe[1:], addresses)
+            if is_hot:
+                self._add_hints([array for *_, array in arrays[len(unbound) :]], len(unbound))
 
     def _learn(
         self,
@@ -103,19 +122,23 @@ class Watcher:
         ``reading`` tells it how to read this library's arrays (see ``Framework.probe``), and it
         writes the gradients' addresses to ``addresses``. Returns False if it cannot read an array.
         """
-        framework = self._framework
+        roles, indices, names, values = zip(*arrays, strict=True)
         # The records hold the addresses of these types, so they must stay alive.
-        self._kept = [(type(x), getattr(x, "dtype", None)) for *_, x in arrays]
-        words = ArrayRecord.AXES + 2 * max(len(b.shape) for job in jobs for b in job.buffers)
+        types = [*map(type, values)]
+        self._kept = {*types}, [getattr(x, "dtype", None) for x in values]
+        words = ArrayRecord.AXES + 2 * max(map(_most_axes, jobs))
         self._records = records = np.zeros((len(arrays) + AHEAD, words), np.int64)
+        records[: len(arrays), : ArrayRecord.HINTS].T[:] = np.array(
+            [*roles, *indices, *map(id, names), *map(id, types)]
+        ).reshape(4, -1)
         lists: list[list[Any]] = [[None] * len(addresses), [None] * len(addresses)]
-        lists.append([{} for _ in addresses])
-        rows = []
+        states: list[dict[str, Array]] = [{} for _ in range(len(addresses))]
+        lists.append(states)
         for role, i, name, array in arrays:
-            hints = [id(array), *(() if array is None else framework.hints(array))] * HINT_WORDS
-            rows.append((role, i, id(name), id(type(array)), *hints[:HINT_WORDS]))
-            lists[role][i] = {**lists[role][i], name: array} if role is Role.STATE else array
-        records[: len(arrays), : ArrayRecord.ADDRESS] = rows
+            if role is _STATE:
+                states[i][name] = array
+            else:
+                lists[role][i] = array
         self._watch = watch = np.zeros(len(Watch), np.int64)
         watch[Watch.RECORDS], watch[Watch.RECORD_BYTES] = records.ctypes.data, 8 * words
         watch[Watch.RECORDS_END] = records.ctypes.data + 8 * words * len(arrays)
@@ -128,12 +151,19 @@ class Watcher:
         watch[Watch.LEARN] = 0
         self._placed = records[self._held[:, 0], ArrayRecord.ADDRESS]
         # An idle job's parameter stood in for its gradient, which will be a plain array.
-        idle = np.isin(
-            records[:, ArrayRecord.INDEX], [job.index for job in jobs if not job.live.active]
-        )
-        idle &= records[:, ArrayRecord.ROLE] == Role.GRADIENT
-        records[idle, ArrayRecord.TYPE] = id(framework.array_type)
+        if without := [job.index for job in jobs if not job.live.active]:
+            idle = np.isin(records[:, ArrayRecord.INDEX], without)
+            idle &= records[:, ArrayRecord.ROLE] == Role.GRADIENT
+            records[idle, ArrayRecord.TYPE] = id(self._framework.array_type)
         return not finding & _CHANGED
+
+    def _add_hints(self, arrays: Sequence[Array], first: int) -> None:
+        """Tell the probe what to prefetch for the records from ``first`` on, which have arrays."""
+        hints = [np.array([*map(id, arrays)]), *self._framework.hints(arrays)] * HINT_WORDS
+        columns = self._records[
+            first : first + len(arrays), ArrayRecord.HINTS : ArrayRecord.ADDRESS
+        ]
+        columns.T[:] = hints[:HINT_WORDS]
 
     def load(
         self, params: list[Array], grads: list[Array], states: list[Any]

@@ -14,13 +14,18 @@ def encoding_of(state: Mapping[str, object], slot: str) -> Encoding | None:
 
     An array under the slot's own name takes precedence over any codes that are also there.
     """
-    held = (one for one in ENCODINGS.values() if state.get(one.keys(slot)[0]) is not None)
-    return next(held, None) if state.get(slot) is None else None
+    for encoding in ENCODINGS.values() if state.get(slot) is None else ():
+        if state.get(encoding.keys(slot)[0]) is not None:
+            return encoding
+    return None
 
 
 def has_encoded_slot(state: Mapping[str, object]) -> bool:
     """Return True if a parameter's state holds any slot as codes and scales."""
-    return any(encoding_of(state, str(key).partition(":")[0]) for key in state)
+    for key in state:
+        if ":" in (name := str(key)) and encoding_of(state, name.partition(":")[0]):
+            return True
+    return False
 
 
 def keys_of(state: Mapping[str, object], slot: str) -> tuple[str, ...]:

@@ -53,6 +53,11 @@ class Buffer(NamedTuple):
         return name.startswith("cuda") or (name.startswith("xpu") and not self.fallback_reason)
 
     @property
+    def form(self) -> Hashable:
+        """Everything but the address."""
+        return self[:3] + self[4:]
+
+    @property
     def extent(self) -> tuple[int, int]:
         """The range of bytes that the array covers, relative to its address. (0, 0) if empty."""
         if 0 in self.shape:
@@ -232,8 +237,8 @@ class Framework(Hashable, Protocol[A]):
         changed arrays if native code cannot read them.
         """
 
-    def hints(self, array: A) -> Sequence[int]:
-        """Return addresses at which an array's metadata, such as its shape, is probably stored.
+    def hints(self, arrays: Sequence[A]) -> Sequence[np.ndarray]:
+        """Return vectors of addresses at which each array's metadata is probably stored.
 
         The native check before a replay prefetches them into the CPU's cache. They are only for
         speed, so they may be wrong or missing.

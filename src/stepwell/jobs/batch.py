@@ -209,6 +209,11 @@ class Backend:
     compiled: ClassVar[bool] = True
     queues: ClassVar[bool] = False
 
+    @property
+    def was_captured(self) -> bool:
+        """True if a CUDA graph has captured one of its steps."""
+        return False
+
     def refuses(self, framework: Framework, job: Job) -> str | None:
         """Return the reason why this back end cannot run a validated job, or ``None``."""
         return None

@@ -1,9 +1,10 @@
 """A job is one parameter's update. This module describes its arrays and validates them."""
 
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar, TypeVarTuple
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, TypeVarTuple
 
 from stepwell.formats.dtypes import EPSILON, FLOAT_TYPES, ITEM_BYTES, compute_type
 from stepwell.formats.format import Format
@@ -56,9 +57,35 @@ class StepArrays:
     salt_array: Array = None
 
 
-@dataclass(eq=False, frozen=True, slots=True)
+class Kind:
+    """Stands for all the jobs that have one plan, and arrays of the same types and layouts.
+
+    Such jobs differ only in their addresses, their positions and their hyperparameters' values. So
+    most checks and choices are made once for all of them. A kind may outlive its optimizer.
+
+    Attributes:
+        facts: The results of :func:`per_kind` functions.
+    """
+
+    def __init__(self) -> None:
+        self.facts: dict[object, Any] = {}
+
+
+def per_kind(function: Callable[["Job"], T]) -> Callable[["Job"], T]:
+    """Cache a function of a job, whose result is the same for all jobs of its kind."""
+
+    @functools.wraps(function)
+    def cached(job: "Job") -> Any:
+        if function not in (facts := job.kind.facts):
+            facts[function] = function(job)
+        return facts[function]
+
+    return cached
+
+
+@dataclass(eq=False, slots=True)
 class Job:
-    """Describes one parameter's update for a back end. Only ``live`` changes between steps.
+    """Describes one parameter's update for a back end. Once bound, only ``live`` changes.
 
     Attributes:
         setting: The recipe, its options and the plan that was traced from them.
@@ -78,6 +105,7 @@ class Job:
         takes_found_inf: True if a ``GradScaler`` may cancel the step.
         in_norm: True if the gradient counts in the global norm that clipping uses.
         narrow_calls: The values of an ``sw.call``'s ``precision`` that mean bfloat16 here.
+        kind: Shared with the jobs that are like this one.
         backend: The name of the back end that runs the job. Empty until one is chosen.
         fallback_reason: Why the preferred back end refused the job, if it did.
         remark: A note from the back end for ``explain``.
@@ -101,6 +129,7 @@ class Job:
     takes_found_inf: bool = False
     in_norm: bool = True
     narrow_calls: frozenset[str] = frozenset()
+    kind: Kind = field(default_factory=Kind)
     backend: str = ""
     fallback_reason: str | None = None
     remark: str | None = None
@@ -157,6 +186,7 @@ class Job:
         return *self.place, EPSILON[self.buffers[PARAM].dtype], *self.placement.shape
 
     @property
+    @per_kind
     def written(self) -> list[int]:
         """The positions of the arrays that the job writes, apart from per-optimizer slots."""
         program = self.setting.plan.program
@@ -169,6 +199,7 @@ class Job:
         return written
 
     @property
+    @per_kind
     def noisy(self) -> bool:
         """True if the job stores anything with stochastic rounding."""
         return needs_noise(self.setting.plan.program, self.formats)
@@ -223,7 +254,8 @@ def operand_specs(setting: Setting, shape: tuple[int, ...]) -> list[ArraySpec]:
 
 def setting_for(setting: Setting, label: str, param: Array) -> Setting:
     """Return the setting for one parameter, or raise an error if the rule cannot update it."""
-    setting = prefix_errors(f"{label}:", setting.for_ndim, param.ndim)
+    if setting.plan.by_ndim:
+        setting = prefix_errors(f"{label}:", setting.for_ndim, param.ndim)
     if (setting.plan.by_ndim or setting.plan.program.cuts) and "complex" in str(param.dtype):
         name = setting.recipe.name.capitalize()
         raise RuntimeError(f"{name} does not support complex parameters: {label}")
@@ -323,20 +355,19 @@ def check(job: Job) -> None:
             raise ValueError(f"{job.name(k)} must be contiguous along its last axis")
 
 
-def with_sums(jobs: list[Job]) -> tuple[list[Job], Sums | None]:
+def enter_sums(jobs: Sequence[Job]) -> Sums | None:
     """Allocate one table for the sums that are read outside a kernel, in a single-process step.
 
-    Those are the sums for ``sw.total`` and for ``monitor=True``. Returns the jobs, with
-    ``sum_entry`` set in those that have any, and the table, or ``None`` if no job needs it. A step
-    on several ranks takes its table from ``Ranks`` instead.
+    Those are the sums for ``sw.total`` and for ``monitor=True``. This sets
+    ``sum_entry`` in the jobs that have any. Returns the table, or ``None`` if no job needs it. A
+    step on several ranks takes its table from ``Ranks`` instead.
     """
-    if not any(job.program.totals or job.program.norms for job in jobs):
-        return jobs, None
-    sums, entered = Sums(), []
-    for job in jobs:
-        has_sums = job.program.totals or job.program.norms
-        entered.append(replace(job, sum_entry=sums.enter(job.setting.plan)) if has_sums else job)
-    return entered, sums
+    if not (with_any := [job for job in jobs if job.program.totals or job.program.norms]):
+        return None
+    sums = Sums()
+    for job in with_any:
+        job.sum_entry = sums.enter(job.setting.plan)
+    return sums
 
 
 def why_no_kernels(job: Job) -> str | None:

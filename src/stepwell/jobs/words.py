@@ -10,9 +10,12 @@ ABSENT = -1  # Stands for the address of a gradient that is None.
 METADATA_WORDS, STORAGE_WORDS, MOST_INLINE_AXES = range(2, 22), range(2, 7), 5
 
 
+_pack_float, _unpack_word = struct.Struct("d").pack, struct.Struct("q").unpack
+
+
 def bits(value: float) -> int:
     """Return the int64 that has the same bits as a float64."""
-    return int(struct.unpack("q", struct.pack("d", value))[0])
+    return _unpack_word(_pack_float(value))[0]  # type: ignore[no-any-return]
 
 
 def signed(address: int) -> int:

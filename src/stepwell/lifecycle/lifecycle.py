@@ -1,6 +1,6 @@
 """The lifecycle: an optimizer's bookkeeping between steps, and the lock that guards it."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from threading import get_ident
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
@@ -19,6 +19,7 @@ from stepwell.lifecycle.tables import DeferredTables
 from stepwell.types import Array
 
 P = TypeVar("P", bound=Params)
+Key = TypeVar("Key")
 Arguments = TypeVarTuple("Arguments")
 
 
@@ -51,22 +52,24 @@ class Lifecycle(Generic[P]):
         params: The adapter through which the front end (torch or arrays) gives its parameters.
         access: The lock, and what a deferred table needs to know of this optimizer.
         engine: The engine that takes ordinary steps. The torch front end creates it at the first.
-        single_engines: For ``step_in_backward``, an engine for each parameter.
-        stepped_singly: True if the last step ran on ``single_engines``.
+        backward_engines: For ``step_in_backward``, the engines by their parameters' positions.
+        stepped_singly: True if the last step ran on ``backward_engines``.
         tables: The deferred tables.
         restarted: The rows that were restarted since the last step.
         template: Set while the state holds placeholders for a distributed checkpoint.
+        cached_norms: The result of :meth:`norms` until the next operation, for loops that index it.
         sharing: Set once the state is in shared memory.
     """
 
     def __init__(self, params: P) -> None:
         self.params, self.access = params, Access()
         self.engine: Engine | None = None
-        self.single_engines: list[Engine] = []
+        self.backward_engines: dict[tuple[int, ...], Engine] = {}
         self.stepped_singly = False
         self.tables, self.restarted = DeferredTables(), Restarted(params, self.access.overwrites)
         self.template: Template | None = None
         self.sharing: SharedMemory | None = None
+        self.cached_norms: dict[Any, Norms] | None = None
         # True if the next step must meet its preconditions again. Every other operation sets this.
         self._unsettled = True
 
@@ -74,7 +77,7 @@ class Lifecycle(Generic[P]):
     def settled(self, op: Op) -> Iterator[None]:
         """Hold the lock for an operation, after meeting each ``Precondition`` that it needs."""
         with self.access.lock:
-            self._unsettled = True
+            self._unsettled, self.cached_norms = True, None
             self._settle(op)
             yield
 
@@ -102,6 +105,7 @@ class Lifecycle(Generic[P]):
             if self._unsettled:
                 self._settle(Op.STEP)
                 self._start_stepping()
+            self.cached_norms = None
             access.stepping_threads.add(get_ident())
             if self.params.may_have_modes:
                 with modes.training(self.params, access.overwrites):
@@ -122,15 +126,16 @@ class Lifecycle(Generic[P]):
             self.sharing.note_start()
         self._unsettled = False
 
-    def note_load(self, projections: dict[int, float]) -> None:
+    def note_load(self, projections: dict[int, float], *, is_alike: bool = False) -> None:
         """Record that a checkpoint's state has been installed. Call inside ``settled(Op.LOAD)``.
 
         ``projections`` maps each parameter's ``id`` to the saved number that tells which mode its
-        schedule-free weights were saved in.
+        schedule-free weights were saved in. ``is_alike`` says that each state has the keys that it
+        had.
         """
         self.restarted.clear()
         for engine in self._engines():
-            engine.drop_replay()
+            engine.note_load(is_alike=is_alike)
         self.access.overwrites.note_load(projections)
         if self.sharing:
             self.sharing.note_start()
@@ -175,12 +180,12 @@ class Lifecycle(Generic[P]):
 
     def forget(self, position: int) -> None:
         """Drop what the engines have cached for a position, which now has another parameter."""
-        self.single_engines = []
+        self.backward_engines = {}
         if self.engine:
             self.engine.forget(position)
 
     def _engines(self) -> list[Engine]:
-        return list(filter(None, [self.engine, *self.single_engines]))
+        return list(filter(None, [self.engine, *self.backward_engines.values()]))
 
     @property
     def grad_norm(self) -> float | None:
@@ -190,20 +195,26 @@ class Lifecycle(Generic[P]):
     def skipped_steps(self) -> int:
         return self.engine.skipped_steps if self.engine else 0
 
-    def norms(self) -> list[Norms]:
-        """Return each parameter's gradient, update and weight norms from the last step, in order.
+    def norms(self, keys: Callable[[], Iterable[Key]]) -> dict[Key, Norms]:
+        """Return each parameter's gradient, update and weight norms from the last step.
 
-        Raises ``AttributeError`` unless the option ``monitor`` is set.
+        ``keys`` lists the parameters' keys in order. Raises ``AttributeError`` unless the option
+        ``monitor`` is set.
         """
+        if (known := self.cached_norms) is not None:
+            return known
         with self.settled(Op.INSPECT):
-            params = self.params.all()
-            if not any(param.setting.plan.guards.monitor for param in params):
+            if not any(param.setting.plan.guards.monitor for param in self.params.all()):
                 raise AttributeError(NOT_MONITORED)
             found = self.engine.norms.read() if self.engine else {}
             if self.stepped_singly:
-                alone = enumerate(engine.norms.read() for engine in self.single_engines)
-                found = {position: norms[0] for position, norms in alone if norms}
-            return [found.get(position, Norms()) for position in range(len(params))]
+                parts = self.backward_engines.items()
+                found = {part[i]: x for part, one in parts for i, x in one.norms.read().items()}
+            known = {key: found.get(position, Norms()) for position, key in enumerate(keys())}
+            # A CUDA graph's replay changes the norms with no call that could drop the cache.
+            if self.engine and not any(engine.was_captured for engine in self._engines()):
+                self.cached_norms = known
+            return known
 
     def explain(self) -> Explanation:
         with self.settled(Op.INSPECT):

@@ -44,6 +44,9 @@ class Params(Protocol):
     def all(self) -> list[Param]:
         """List the parameters in order. This reads and checks the hyperparameters."""
 
+    def one(self, position: int) -> Param:
+        """Return one member of :meth:`all`, in a time that does not depend on their number."""
+
     def arrays(self) -> list[Array]:
         """List only the parameters' arrays, which is cheaper than :meth:`all`."""
 

@@ -46,7 +46,7 @@ def reset(
     parameter is one of the deferred ``tables``, those rows are caught up first. Returns the
     parameter, and the rows of this process's shard as an int64 vector or ``None``.
     """
-    param, checked = params.all()[position], None
+    param, checked = params.one(position), None
     if rows is not None:
         own = params.own_rows(position, "reset with rows")
         checked = read_rows(param.label, params.to_host(rows), height_of(param.label, param.array))
@@ -67,7 +67,7 @@ def replace(
     ``rows`` is as for ``Optimizer.replace``. Returns the old parameter, and a vector that gives,
     for each row of ``new``, the old row whose state it got, or ``FRESH`` (-1) if it starts afresh.
     """
-    param, framework = params.all()[positions[0]], params.framework
+    param, framework = params.one(positions[0]), params.framework
     old, label, rows = param.array, param.label, params.to_host(rows)
     params.check_whole(positions[0], "replace")
     params.check_replacement(positions[0], new)

@@ -22,9 +22,9 @@ from stepwell.jobs.job import (
     check,
     describe,
     describe_arrays,
+    enter_sums,
     operand_specs,
     prefix_errors,
-    with_sums,
 )
 from stepwell.jobs.placement import Placement
 from stepwell.ops import replays, shortcuts
@@ -238,8 +238,7 @@ def _launch(framework: Framework, job: Job) -> BoundSchedule:
         return is_update and overlap.same_view(a.buffer, b.buffer)
 
     check(job)
-    jobs, sums = with_sums([job])
-    (job,), batches = make_batches(framework, jobs, _BACKENDS, may_share)
+    sums, batches = enter_sums([job]), make_batches(framework, [job], _BACKENDS, may_share)
     # Python shows each warning only once, since its text and line repeat.
     SlowPathWarnings().check(job)
     written = [job.live.arrays[k] for k in job.written] if _BACKENDS[job.backend].compiled else []

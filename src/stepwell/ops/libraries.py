@@ -1,17 +1,24 @@
 """The NumPy, CuPy and torch helpers that the operators need and the optimizers do not."""
 
+import functools
 import sys
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from stepwell.arrays import cuarrays
-from stepwell.arrays.ndarrays import NumPy, check_rows
+from stepwell.arrays.ndarrays import NumPy, address_of, check_rows
 from stepwell.engine.rows import Rows
 from stepwell.formats.dtypes import type_name
 from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.job import check_row
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.types import Array
+
+_get_form = attrgetter("dtype", "shape", "strides", "flags.writeable")
+_NUMPY = {np.ndarray}
 
 
 def framework_of(array: object) -> Framework:
@@ -22,6 +29,36 @@ def framework_of(array: object) -> Framework:
     from stepwell.torch.tensors.framework import TORCH  # noqa: PLC0415
 
     return TORCH
+
+
+class HostArrays(NamedTuple):
+    """A library's quickest functions for arrays that :func:`forms_of` has accepted."""
+
+    address_of: Callable[[Array], int]
+    empty_like: Callable[[Array], Array]
+
+
+def host_arrays(array: Array) -> HostArrays:
+    if type(array) is np.ndarray:
+        return HostArrays(address_of, np.empty_like)
+    return HostArrays(type(array).data_ptr, sys.modules["torch"].empty_like)
+
+
+def forms_of(arrays: Sequence[Array]) -> Iterable[Hashable] | None:
+    """Return all that validating each array looks at but its address, or ``None``.
+
+    The result is ``None`` unless they are all plain NumPy arrays, or all plain torch tensors.
+    """
+    if type(arrays[0]) is np.ndarray:
+        return map(_get_form, arrays) if {*map(type, arrays)} == _NUMPY else None
+    return _tensor_forms()(arrays) if "torch" in sys.modules else None
+
+
+@functools.cache
+def _tensor_forms() -> Callable[[Sequence[Array]], Iterable[Hashable] | None]:
+    from stepwell.torch.tensors.forms import forms_of  # noqa: PLC0415
+
+    return forms_of
 
 
 def empty_like(array: Array) -> Array:

@@ -1,24 +1,20 @@
-"""A fast path for repeating a dense operator call on NumPy arrays of the same shapes and dtypes.
+"""A fast path for repeating a dense operator call on host arrays of the same shapes and dtypes.
 
 On small arrays, building and checking a job takes many times as long as its kernel. This path only
 gives the earlier call's kernel the new addresses.
 """
 
 from collections.abc import Hashable, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-
-from stepwell.arrays.ndarrays import address_of
 from stepwell.engine.phases import BoundSchedule
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.batch import Compiled
 from stepwell.jobs.job import Job
+from stepwell.ops.libraries import HostArrays, forms_of, host_arrays
 from stepwell.plan.settings import Setting
 from stepwell.types import Array
 
-_get_metadata = attrgetter("__class__", "dtype", "shape", "strides", "flags.writeable")
 _NEW, _IN_PLACE, _GIVEN = range(3)
 
 
@@ -29,8 +25,8 @@ def key_of(
 
     Calls with equal keys pass the same validation, except for overlap, which depends on addresses.
     ``inputs`` is the parameter and its state arrays, ``outs`` has an output array or ``None`` for
-    each, and ``counted`` says whether the user gave ``step``. Returns ``None`` if an array lacks
-    the attributes of a NumPy array.
+    each, and ``counted`` says whether the user gave ``step``. Returns ``None`` unless all the
+    arrays are plain NumPy arrays, or all are plain torch tensors.
     """
     is_update = grad is inputs[PARAM]
     arrays, places = [*inputs] if is_update else [grad, *inputs], []
@@ -40,17 +36,9 @@ def key_of(
         else:
             places.append(_GIVEN)
             arrays.append(out)
-    try:
-        return (
-            setting.plan,
-            setting.rounding,
-            counted,
-            is_update,
-            *places,
-            *map(_get_metadata, arrays),
-        )
-    except AttributeError:
+    if (forms := forms_of(arrays)) is None:
         return None
+    return setting.plan, setting.rounding, counted, is_update, *places, *forms
 
 
 class Shortcut(NamedTuple):
@@ -63,6 +51,7 @@ class Shortcut(NamedTuple):
 
     bound: BoundSchedule
     batch: Compiled
+    library: HostArrays
     clashes: list[tuple[int, int, int, int]]
 
     def run(
@@ -80,17 +69,18 @@ class Shortcut(NamedTuple):
         The arguments are those of ``stepwell.ops.calls.run``. Returns ``None``, having written
         nothing, if an output may overlap another array. The caller then validates the call in full.
         """
+        address_of, empty_like = self.library
         addresses, results = list(map(address_of, inputs)), []
         addresses.insert(GRAD, addresses[PARAM] if grad is inputs[PARAM] else address_of(grad))
         for array, out in zip(inputs, outs):  # noqa: B905
-            results.append(result := np.empty_like(array) if out is None else out)
+            results.append(result := empty_like(array) if out is None else out)
             if result is not array:
                 addresses.append(address_of(result))
         for first, second, low, high in self.clashes:
             if low < addresses[first] - addresses[second] < high:
                 return None
         self.batch.point_at(setting, addresses, step, new, salt)
-        return results if self.bound.run() else None
+        return results if self.bound.run(results) else None
 
 
 def shortcut(
@@ -99,13 +89,11 @@ def shortcut(
     """Make a ``Shortcut``, with which later operator calls can rerun the kernel that ran ``job``.
 
     ``bound`` is the schedule that has just run the job. ``inputs`` and ``outs`` are that call's
-    parameter and state arrays, and their outputs. Returns ``None`` if any array is not a plain
-    ``np.ndarray``, or if the job has arrays besides these and the gradient, such as scratch.
+    parameter and state arrays, and their outputs. Returns ``None`` if the job has arrays besides
+    these and the gradient, such as scratch.
     """
     separate = [out for array, out in zip(inputs, outs, strict=True) if out is not array]
-    arrays = job.live.arrays
-    given = [*arrays, *(out for out in outs if out is not None)]
-    if len(arrays) != 1 + len(inputs) + len(separate) or {*map(type, given)} != {np.ndarray}:
+    if len(job.live.arrays) != 1 + len(inputs) + len(separate):
         return None
     (batch,), first = bound.batches, 1 + len(inputs)
     assert isinstance(batch, Compiled)
@@ -121,4 +109,4 @@ def shortcut(
         for other, (low, high) in extents.items()
         if other != k and not (other < k and other in job.written)
     ]
-    return Shortcut(bound, batch, clashes)
+    return Shortcut(bound, batch, host_arrays(inputs[PARAM]), clashes)

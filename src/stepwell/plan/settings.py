@@ -48,6 +48,12 @@ class Setting:
     # Settings that share these values but have another plan, by what may be idle and by ndim.
     _twins: dict[tuple[Level, int | None], "Setting"] = field(default_factory=dict)
 
+    def copy(self, recipe: Recipe) -> "Setting":
+        """Return an independent setting with the same values, none of which is on a GPU."""
+        values = self.numbers[:], self.values.copy(), self.given.copy()
+        fragile = self.fragile.copy()
+        return Setting(recipe, self.plan, self.lazy, self.differentiable, *values, fragile=fragile)
+
     def with_idle_rows(self) -> "Setting":
         """Return the variant of this setting for sparse steps that leave some rows untouched.
 
@@ -142,11 +148,19 @@ def _is_frozen(value: object) -> bool:
     return value is None or isinstance(value, float | int | str)
 
 
+# For each built-in rule, the values that a reader last began with, and their setting. A new group
+# or optimizer starts from these, and validates only the values that differ.
+_FIRST_READS: dict[tuple[object, ...], tuple[list[object], Setting]] = {}
+
+
 class SettingReader:
     """Turns one group's hyperparameters and options into a ``Setting``, at every step.
 
     It remembers what it last read, so that it validates and plans again only on a change.
     """
+
+    _seen: list[object]
+    _setting: Setting | None
 
     def __init__(self, recipe: Recipe, *, differentiable: bool = False) -> None:
         self.recipe = recipe
@@ -155,12 +169,15 @@ class SettingReader:
         self._positions = range(len(self._names))
         self._declared = list(map(recipe.declared, self._names))
         self._forget()
+        self._key: tuple[object, ...] = recipe.rule, self._names, differentiable
+        if earlier := _FIRST_READS.get(self._key):
+            self._seen, self._setting = earlier[0].copy(), earlier[1].copy(recipe)
 
     def _forget(self) -> None:
         # The objects that were last read. ``self`` marks one that must be read again, such as a
         # tensor, which can change in place.
-        self._seen: list[object] = [self] * len(self._names)
-        self._setting: Setting | None = None
+        self._seen = [self] * len(self._names)
+        self._setting = None
         # For each hyperparameter that has a number on a GPU, the array's class and dtype.
         self._hidden: dict[str, object] = {}
 
@@ -171,10 +188,14 @@ class SettingReader:
         if self._setting is not None and not changed:
             return self._setting
         try:
-            return self._reread(given, changed, "initial_lr" in mapping)
+            setting = self._reread(given, changed, "initial_lr" in mapping)
         except BaseException:  # Ctrl-C too can leave the setting half changed.
             self._forget()
             raise
+        if self._key and not setting.scheduled and self.recipe.rule.is_built_in and self.settled:
+            _FIRST_READS[self._key] = self._seen.copy(), setting.copy(self.recipe)
+        self._key = ()
+        return setting
 
     def _clean(self, name: str, value: object, scheduled: bool) -> Any:
         if name in OPTIONS:

@@ -1,6 +1,6 @@
 """Chooses the arrays, dtypes and rounding of a parameter's state, from the storage options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES, compute_type
@@ -77,6 +77,7 @@ def spec_of(slot: Slot, ndim: int) -> ArraySpec:
     return ArraySpec(slot.level(lambda: ndim), keepdims=bool(slot.reduced))
 
 
+@per_plan
 def slots_of(plan: Plan) -> Mapping[str, Slot]:
     """Return every slot that a parameter's state can hold under any options, by name."""
     return {**average.SLOTS, **dict(plan.declared), **plan.slots}
@@ -157,6 +158,13 @@ def _weight_copy_dtype(plan: Plan, name: str, param: str, found: str | None) -> 
 
 def _never_fades(setting: Setting, name: str) -> bool:
     return name in unfading_slots(setting.plan, tuple(setting.numbers))
+
+
+def storage_key(setting: Setting, param: str) -> Hashable:
+    """Return all that the choices in this module take from a setting, apart from its plan."""
+    values, plan = setting.values, setting.plan
+    unfading = unfading_slots(plan, tuple(setting.numbers)) if param == "bfloat16" else ()
+    return values.get("state_dtype"), values.get("rounding"), *setting.fragile, None, *unfading
 
 
 def is_compensated(setting: Setting, param: str) -> bool:

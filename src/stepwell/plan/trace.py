@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import re
-import weakref
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from stepwell.graph.levels import Level, Shaped
@@ -36,6 +35,7 @@ from stepwell.rules.slots import Slot
 # The path to a number: a hyperparameter's name, then indices into its tuples, as ("betas", 0).
 Source = tuple[Any, ...]
 T = TypeVar("T")
+_MOST_CACHED = 4096
 
 
 class Guards(NamedTuple):
@@ -67,6 +67,7 @@ class Plan:
         declared: All of the rule's slots, used or not, shaped by the current hyperparameters.
         totals: For each of the program's totals, the ``sw.total`` that it adds to.
         calls: The functions that the program's ``sw.call`` nodes refer to.
+        cache: What has been derived from this plan. See :func:`per_plan`.
     """
 
     program: Program
@@ -78,6 +79,14 @@ class Plan:
     declared: tuple[tuple[str, Slot], ...]
     totals: tuple[TotalKey, ...]
     calls: tuple[LibraryCall, ...] = ()
+    cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def remember(self, key: Hashable, value: T) -> T:
+        """Add to the cache. It is emptied when full, as it may be if shapes keep changing."""
+        if len(self.cache) >= _MOST_CACHED:
+            self.cache.clear()
+        self.cache[key] = value
+        return value
 
     def level_of(self, slot: str) -> Level:
         return self.slots[slot].level(lambda: self.ndim or 0)
@@ -98,13 +107,14 @@ def per_plan(function: Callable[..., T]) -> Callable[..., T]:
 
     A plan may refer to a user's arrays, which an ordinary cache would keep alive.
     """
-    known: weakref.WeakKeyDictionary[Plan, dict[Hashable, T]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
-    def cached(plan: Plan, *args: Hashable) -> T:
-        if args not in (results := known.setdefault(plan, {})):
-            results[args] = function(plan, *args)
-        return results[args]
+    def cached(plan: Plan, *args: Hashable) -> Any:
+        try:
+            return plan.cache[function, args]
+        except KeyError:
+            pass
+        return plan.remember((function, args), function(plan, *args))
 
     return cached
 

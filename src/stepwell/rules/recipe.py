@@ -124,6 +124,9 @@ class Rule:
         return f"<rule {self.name}>"
 
 
+_UNDECLARED = Hyperparam()
+
+
 class Recipe:
     """An update rule with values for its hyperparameters, such as ``sw.adamw(lr=1e-3)``.
 
@@ -160,7 +163,7 @@ class Recipe:
         return Recipe(self.rule, {**self.hyperparams, **hyperparams}, self.name)
 
     def declared(self, key: str) -> Hyperparam:
-        return self.rule.declared.get(key, Hyperparam())
+        return self.rule.declared.get(key, _UNDECLARED)
 
     def clean(self, key: str, value: object) -> Clean:
         """Validate a value for the hyperparameter ``key``, and return its canonical form."""
@@ -176,7 +179,8 @@ class Recipe:
         return Recipe, (self.rule, dict(self.hyperparams), self.name)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Recipe) and self._identity() == other._identity()
+        is_alike = isinstance(other, Recipe) and self.rule == other.rule
+        return self is other or (is_alike and self._identity() == other._identity())  # type: ignore[attr-defined]
 
     def _identity(self) -> tuple[object, ...]:
         # Compare values by repr. Python says that True == 1.0, but a rule treats a bool and a

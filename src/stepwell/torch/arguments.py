@@ -11,6 +11,7 @@ from stepwell.plan.options import Options
 from stepwell.types import Group, GroupView
 
 IMPLEMENTATIONS = ("foreach", "fused", "capturable")
+_PLAIN = {float, int, bool, str, type(None)}
 
 
 class DropInOptions(Options, total=False):
@@ -43,6 +44,8 @@ class TorchOptions(DropInOptions, total=False):
 
 def plain(value: Any) -> Any:
     """Convert a value to built-in Python types, which any checkpoint can hold. Tensors are kept."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist() if value.size != 1 else value.item()
     if isinstance(value, Sequence) and not isinstance(value, str):

@@ -35,6 +35,8 @@ from stepwell.types import Array, Group, GroupView, State, StateView
 
 T = TypeVar("T")
 _LIFECYCLE = "_lifecycle"  # Its key among an optimizer's attributes, and in a pickle.
+# The keys by which a group affects the steps of the others.
+_JOINT = "clip_norm", "skip_nonfinite", model_parallel.KEY
 
 
 class overridable(Generic[T]):
@@ -173,11 +175,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _check_groups(self, settings: Sequence[Setting], first: int = 0) -> None:
         """Raise ``ValueError`` if the groups conflict, or if a recipe cannot take a parameter.
 
-        There is a setting for each group. Groups before number ``first`` have been checked already.
+        ``settings`` are those of the last groups, or of all. Groups before number ``first`` have
+        been checked already.
         """
         check_agreement([setting.values for setting in settings])
         planned: dict[Setting, None] = {}
-        for number, setting in enumerate(settings[first:], first):
+        for number, setting in enumerate(settings[first - len(self.param_groups) :], first):
             group, planned[setting] = self.param_groups[number], None
             if setting.plan.by_ndim:
                 for position, param in enumerate(group["params"]):
@@ -187,6 +190,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         for setting in planned:
             if setting.plan.totals and self._lifecycle.params.partition:
                 check_partitioned(setting)
+
+    def _check_added(self, added: Group) -> None:
+        """Validate the last group. Only its options can bring it into conflict with the others."""
+        params, groups = self._lifecycle.params, self.param_groups
+        if any(added.get(name) is not None for name in _JOINT) or len(groups) <= 2:
+            self._check_groups(params.read_groups().of_groups, len(groups) - 1)
+        else:
+            self._check_groups(params.read_alone([added]), len(groups) - 1)
+        self._lifecycle.cached_norms = None
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group as torch does, or raise an error and add nothing."""
@@ -201,12 +213,20 @@ class FusedOptimizer(torch.optim.Optimizer):
                 for name, value in inherited(self.param_groups, param_group).items():
                     param_group.setdefault(name, value)
             param_group |= plain_values(param_group, self.defaults)
-        super().add_param_group(param_group)
+        groups, kept = self.param_groups, vars(self)
+        # torch compares the names of the first group and the new one, and then all the parameters.
+        try:
+            kept["param_groups"] = alone = [{**group, "params": []} for group in groups[:1]]
+            super().add_param_group(param_group)
+        finally:
+            kept["param_groups"] = groups
+        params.added.add(groups, added := alone[-1])
+        groups.append(added)
         try:
             if is_built:  # Only now are the group's parameters a list.
-                self._check_groups(params.read_groups().of_groups, len(self.param_groups) - 1)
+                self._check_added(added)
         except Exception:
-            self.param_groups.pop()
+            groups.pop()
             raise
         params.original_shapes.add(self.param_groups[-1]["params"])
 
@@ -257,9 +277,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step_in_backward(self, loss: Tensor) -> None:
         """Run ``loss.backward()``, ``step()`` and ``zero_grad()`` in one pass, in less memory.
 
-        Each parameter is updated as its gradient arrives, and the gradient is freed at once. The
-        gradient includes whatever earlier calls of ``backward()`` have accumulated. An error in the
-        middle of the pass leaves the earlier parameters updated.
+        Each parameter is updated as its gradient arrives, and the gradient is freed at once. Only
+        the smallest ones, up to 4 MB of gradients in all, are updated together when the pass ends.
+        A gradient includes whatever earlier calls of ``backward()`` have accumulated. An error in
+        the middle of the pass leaves the earlier parameters updated.
 
         Raises:
             ValueError: With ``clip_norm`` or ``skip_nonfinite``, which need all gradients at once.
@@ -340,7 +361,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @overridable
     def norms(self) -> dict[Tensor, Norms]:
         """Each parameter's ``grad``, ``update`` and ``weight`` norms in the last step."""
-        return dict(zip(self._lifecycle.params.arrays(), self._lifecycle.norms(), strict=True))
+        return self._lifecycle.norms(self._lifecycle.params.arrays)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does.
@@ -379,14 +400,19 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._recipe_of,
             lambda group: SettingReader(self._recipe_of(group)).read(self._hyperparams_of(group)),
             lifecycle.given_out,
+            [],
         )
         with lifecycle.settled(Op.LOAD), uninterrupted():
-            held = in_place.held_arrays(self.state, only_shared=lifecycle.state_has_twin)
+            held = in_place.held_arrays(
+                self.state,
+                only_shared=lifecycle.state_has_twin,
+                may_be_lent=lifecycle.has_lent_state,
+            )
             # The check is the last pre-hook, so it sees what the user's hooks made of the dict.
             with (
                 self.register_load_state_dict_pre_hook(lambda _, given: loader.vetted(given)),
                 self.register_load_state_dict_post_hook(
-                    lambda _: saving.finish_load(lifecycle, held), prepend=True
+                    lambda _: saving.finish_load(lifecycle, held, loader.borrowed), prepend=True
                 ),
             ):
                 try:
@@ -428,5 +454,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         self._lifecycle.is_built, self._lifecycle.template = True, None
         self._lifecycle.params.reader.forget()
-        for param in [key for key in self.state if isinstance(key, Tensor)]:
-            encoded.mark(self.state, param)
+        for key in [key for key, one in self.state.items() if encoded.needs_mark(one)]:
+            if isinstance(key, Tensor):
+                encoded.mark(self.state, key)

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils._pytree import register_pytree_node
 
+from stepwell.jobs.arrays import Buffer
 from stepwell.jobs.words import METADATA_WORDS, STORAGE_WORDS
 from stepwell.types import Array
 
@@ -206,7 +208,7 @@ _PYTHON_KEYS = (_key_set(_KEYS.Python) | _key_set(_KEYS.PythonTLSSnapshot)).raw_
 _MAX_WORDS_BEFORE_KEYS = 24
 
 
-def _dispatch_keys(tensor: Tensor) -> int:
+def dispatch_keys(tensor: Tensor) -> int:
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 
@@ -220,7 +222,7 @@ def _dispatch_keys_offset() -> int | None:
         plain = torch.empty(1, device="cpu")
         samples = plain, torch.empty(1, device="meta"), plain._neg_view()
     for index in range(_MAX_WORDS_BEFORE_KEYS):
-        if all(_word(x._cdata, index) % 2**64 == _dispatch_keys(x) for x in samples):
+        if all(_word(x._cdata, index) % 2**64 == dispatch_keys(x) for x in samples):
             return 8 * index
     return None
 
@@ -230,7 +232,7 @@ def can_set_python_dispatch() -> bool:
 
 
 def has_python_dispatch(tensor: Tensor) -> bool:
-    return bool(_dispatch_keys(tensor) & _PYTHON_KEYS)
+    return bool(dispatch_keys(tensor) & _PYTHON_KEYS)
 
 
 def set_python_dispatch(tensor: Tensor, enabled: bool) -> None:
@@ -266,14 +268,18 @@ def watch_data_assignments(notify: Callable[[Tensor], None]) -> torch.library.Li
     return library
 
 
-def metadata_addresses(tensor: Tensor) -> Sequence[int]:
-    """Guess where a tensor's C++ object, storage and version counter lie, for prefetching."""
-    start = tensor._cdata
-    own = start, start + 64, start + 128, start + 176
+def metadata_addresses(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """Guess where tensors' C++ objects, storages and version counters lie, for prefetching."""
+    with without_subclasses():
+        starts = np.array([tensor._cdata for tensor in tensors], np.int64)
+    own = [starts + offset for offset in (0, 64, 128, 176)]
     if not _knows_layout():
         return own
-    storage, counter = _pointers(tensor)
-    return *own, storage + 16, storage + 72, counter + 16
+    # This array spans unmapped memory too, but only the words that `_pointers` reads are read.
+    low, high = int(starts.min()), int(starts.max())
+    words = Buffer("float64", ((high - low) // 8 + 6,), (8,), low).as_numpy("i")
+    storages, counters = (words[(starts - low) // 8 + word] for word in (2, 5))
+    return [*own, storages + 16, storages + 72, counters + 16]
 
 
 def _pointers(tensor: Tensor) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The state dict of a parameter that has a slot stored in 8 bits, as codes and scales."""
 
 from collections.abc import MutableMapping
+from typing import Any
 
 from stepwell.formats.registry import encoding_of, has_encoded_slot
 from stepwell.types import Array, State
@@ -22,8 +23,11 @@ class EncodedState(dict[str, Array]):
         return dict, (), None, None, iter(self.items())
 
 
+def needs_mark(state: Any) -> bool:
+    return type(state) is dict and has_encoded_slot(state)
+
+
 def mark(states: MutableMapping[Array, State], param: object) -> None:
     """Make a parameter's state an ``EncodedState``, if it has an 8-bit slot."""
-    state = states[param]
-    if type(state) is dict and has_encoded_slot(state):
+    if needs_mark(state := states[param]):
         states[param] = EncodedState(state)

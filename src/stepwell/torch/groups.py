@@ -13,6 +13,7 @@ from stepwell.rules.recipe import Recipe
 from stepwell.types import Group, GroupView
 
 get_params = itemgetter("params")
+_REPEATED = "some parameters appear in more than one parameter group"
 
 
 def label(number: int, group: Group, position: int) -> str:
@@ -37,8 +38,47 @@ def inherited(groups: Sequence[Group], added: Group) -> Group:
     """
     names = list(SHARED)
     if added.keys().isdisjoint(CLIPPING):
-        names += [k for k in CLIPPING if all(g.get(k) == groups[0].get(k) for g in groups)]
+        names += [
+            k
+            for k in CLIPPING
+            if groups and k in groups[0] and all(g.get(k) == groups[0][k] for g in groups)
+        ]
     return {name: group[name] for group in groups[:1] for name in names if name in group}
+
+
+class AddedParameters:
+    """Finds out in constant time whether a new group repeats a parameter of an earlier one.
+
+    torch goes through all the earlier groups for each new one. This remembers the parameters that
+    were added instead. The user may edit the groups' lists meanwhile, so a match is confirmed, and
+    :meth:`check` goes through them once before the next step.
+    """
+
+    def __init__(self) -> None:
+        self._added: set[int] = set()
+        self._unchecked: set[int] = set()
+        self._count = 0  # The number of groups that `_added` covers.
+
+    def add(self, groups: Sequence[Group], added: Group) -> None:
+        """Record a group that is to follow ``groups``, or raise torch's error for a repeat."""
+        ids = set(map(id, added["params"]))
+        if len(groups) != self._count or not self._added.isdisjoint(ids):
+            self._added = {id(param) for group in groups for param in group["params"]}
+            if not self._added.isdisjoint(ids):
+                raise ValueError(_REPEATED)
+        self._added |= ids
+        self._unchecked |= ids if groups else set()
+        self._count = len(groups) + 1
+
+    def check(self, groups: Sequence[Group]) -> None:
+        """Raise an error if a parameter that was added lately is in several groups."""
+        if unchecked := self._unchecked:
+            found = [
+                i for group in groups for i in unchecked.intersection(map(id, group["params"]))
+            ]
+            if len(found) > len(set(found)):
+                raise ValueError(_REPEATED)
+            self._unchecked = set()
 
 
 class GroupSettings:
@@ -54,7 +94,17 @@ class GroupSettings:
         self.of_groups, self.sizes = of_groups, [len(group["params"]) for group in groups]
         self._starts = [0, *accumulate(self.sizes)]
         self.settings = list(chain.from_iterable(map(repeat, of_groups, self.sizes)))
+        self._positions: dict[int, list[int]] = {}
         self.options = leading([setting.values for setting in of_groups])
+
+    def positions(self, groups: Sequence[Group], param: object) -> list[int]:
+        """Return the indices of a parameter among those of all the groups, in constant time."""
+        known = self._positions.get(id(param), [])
+        if not known or any(groups[n]["params"][i] is not param for n, i in map(self.find, known)):
+            self._positions = {}
+            for index, listed in enumerate(chain.from_iterable(map(get_params, groups))):
+                self._positions.setdefault(id(listed), []).append(index)
+        return self._positions.get(id(param), [])
 
     def find(self, index: int) -> tuple[int, int]:
         """Return a parameter's group number, and its position in that group.

@@ -25,7 +25,7 @@ from stepwell.torch.distributed.sharded_steps import make_slots_whole
 from stepwell.torch.interop import callers
 from stepwell.torch.interop.grad_scaler import is_scaled, unscaled
 from stepwell.torch.params import TorchParams
-from stepwell.torch.stepping.backward import ALREADY_STEPPED, step_in_backward
+from stepwell.torch.stepping.backward import ALREADY_STEPPED, Parts, step_in_backward
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.stepping.update import Update
 from stepwell.torch.tables import replicas
@@ -52,6 +52,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
     Attributes:
         is_built: False until the optimizer's constructor has added its groups and options.
         given_out: Recognises the last plain state dict, if a distributed load fills it.
+        has_lent_state: True once a state dict has been given the state's own tensors.
         state_has_twin: True if ``copy.copy`` has given another optimizer the same state tensors.
     """
 
@@ -61,8 +62,9 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         super().__init__(params)
         self.counted, self.is_built, self.state_has_twin = counted, False, False
         self.given_out: GivenOut | None = None
+        self.has_lent_state = False
         self._stepper: Stepper | None = None
-        self._single_steppers: list[Stepper] = []
+        self._parts: Parts | None = None
         self._has_warned_of_frozen = False
 
     def _new_stepper(
@@ -157,10 +159,11 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         update = self._next_update()
         if not self.stepped_singly:  # Every rank will run each parameter's calls.
             self.make_slots_whole(may_communicate=True)
-        kept = self._single_steppers[: min(len(self.single_engines), len(update.params))]
-        self._single_steppers = kept + [self._new_stepper() for _ in update.params[len(kept) :]]
-        self.single_engines = [stepper.engine for stepper in self._single_steppers]
-        step_in_backward(loss, update, self._single_steppers, run, self.access)
+        parts = self._parts
+        if not (parts and self.backward_engines and parts.count == len(update.params)):
+            parts = self._parts = Parts(update.params, self._new_stepper)
+            self.backward_engines = {part: one.engine for part, one in parts.steppers.items()}
+        step_in_backward(loss, update, parts, run, self.access)
         self.stepped_singly = True
         compat.note_step(update.optimizer)
 

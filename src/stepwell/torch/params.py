@@ -14,15 +14,23 @@ from stepwell.engine.state import Changes, apply
 from stepwell.jobs.arrays import Framework
 from stepwell.lifecycle.modes import MODE, has_modes
 from stepwell.lifecycle.params import Param, raw_state
-from stepwell.plan.options import BackendName
+from stepwell.plan.options import BackendName, skipping_together
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import Recipe
-from stepwell.torch import encoded
+from stepwell.torch import compat, encoded
 from stepwell.torch.distributed import shards
 from stepwell.torch.distributed.flattened import OriginalShapes
 from stepwell.torch.distributed.model_parallel import ModelParallel
 from stepwell.torch.distributed.ranks import Partition
 from stepwell.torch.distributed.routes import has_shaped_slots
-from stepwell.torch.groups import GroupReader, GroupSettings, get_params, listed
+from stepwell.torch.groups import (
+    AddedParameters,
+    GroupReader,
+    GroupSettings,
+    get_params,
+    label,
+    listed,
+)
 from stepwell.torch.interop import callers
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.tables.parameter import unwatched
@@ -51,6 +59,7 @@ class TorchParams:
         reader: Turns the groups into settings, and remembers the last ones.
         original_shapes: The shapes that the optimizer was given. They reveal when a wrapper has put
             its own tensors in the parameters' place.
+        added: Notices a parameter that is added twice.
         model_parallel: The ranks that hold other parts of the model.
         partition: Set if ``ZeroRedundancyOptimizer`` built this optimizer.
     """
@@ -62,7 +71,7 @@ class TorchParams:
         self.may_have_modes = may_have_modes
         self.backend: BackendName | None = None
         self.reader, self.original_shapes = GroupReader(), OriginalShapes()
-        self.model_parallel = ModelParallel()
+        self.model_parallel, self.added = ModelParallel(), AddedParameters()
         self.partition: Partition | None = None
 
     def read_groups(self) -> GroupSettings:
@@ -71,6 +80,7 @@ class TorchParams:
         groups = optimizer.param_groups
         if known := self.reader.unchanged(groups):
             return known
+        self.added.check(groups)
         self.model_parallel.read(groups)
         return self.reader.read(
             groups,
@@ -84,11 +94,27 @@ class TorchParams:
         pairs = zip(listed(optimizer.param_groups), self.read_groups().settings, strict=True)
         return [Param(name, p, optimizer.state.get(p), setting) for (name, p), setting in pairs]
 
+    def one(self, position: int) -> Param:
+        optimizer: ReadsGroups = self.reference()
+        number, place = (read := self.read_groups()).find(position)
+        param = (group := optimizer.param_groups[number])["params"][place]
+        state = optimizer.state.get(param)
+        return Param(label(number, group, place), param, state, read.settings[position])
+
+    def read_alone(self, groups: Sequence[Group]) -> list[Setting]:
+        """Read and validate some of the groups, without the cache of them all."""
+        optimizer: ReadsGroups = self.reference()
+        recipes = map(optimizer._recipe_of, groups)  # noqa: SLF001
+        values = skipping_together(list(map(optimizer._hyperparams_of, groups)))  # noqa: SLF001
+        differentiable = bool(optimizer.defaults.get("differentiable"))
+        readers = (SettingReader(recipe, differentiable=differentiable) for recipe in recipes)
+        return list(map(SettingReader.read, readers, values))
+
     def arrays(self) -> list[Tensor]:
         return list(chain.from_iterable(map(get_params, self.reference().param_groups)))
 
     def positions(self, key: Hashable) -> list[int]:
-        if found := [position for position, param in enumerate(self.arrays()) if param is key]:
+        if found := self.read_groups().positions(self.reference().param_groups, key):
             return found
         raise ValueError("the tensor is not a parameter of this optimizer")
 
@@ -99,34 +125,39 @@ class TorchParams:
         return rows.detach().cpu().numpy() if isinstance(rows, Tensor) else rows
 
     def keep(self, position: int, changes: Changes) -> None:
-        apply(self.reference().state[self.arrays()[position]], changes)
+        apply(self.reference().state[self.one(position).array], changes)
 
     def own_rows(self, position: int, action: str) -> range | None:
-        _, param, _, setting = self.all()[position]
+        _, param, _, setting = self.one(position)
         rows = shards.own_rows(param) if shards.is_dtensor(param) else None
         if rows is None or has_shaped_slots(setting.for_ndim(param.ndim).plan):
             self.check_whole(position, action)
         return rows
 
     def check_whole(self, position: int, action: str) -> None:
-        label, param, _, setting = self.all()[position]
+        name, param, _, setting = self.one(position)
         if shards.is_dtensor(param):
-            raise ValueError(f"{action} needs all the rows of {label}, but it is a DTensor")
+            raise ValueError(f"{action} needs all the rows of {name}, but it is a DTensor")
         if self.model_parallel.data_parallel and has_shaped_slots(
             setting.for_ndim(param.ndim).plan
         ):
             raise ValueError(
-                f"{action} needs the matrices in the state of {label}, but with data_parallel only "
+                f"{action} needs the matrices in the state of {name}, but with data_parallel only "
                 "one rank has them"
             )
-        if wrapper := self.original_shapes.flattener(self.arrays()):
+        may_be_flat = (
+            not isinstance(param, torch.nn.Parameter)
+            or compat.is_flattened(param)
+            or compat.is_flat_parameter(param)
+        )
+        if wrapper := may_be_flat and self.original_shapes.flattener(self.arrays()):
             raise ValueError(
-                f"{action} needs all the rows of {label}, but {wrapper} has flattened it"
+                f"{action} needs all the rows of {name}, but {wrapper} has flattened it"
             )
 
     def check_replacement(self, position: int, new: Array) -> None:
-        label, _, state, setting = self.all()[position]
-        name = f"the replacement of {label}"
+        old_name, _, state, setting = self.one(position)
+        name = f"the replacement of {old_name}"
         if self.partition:
             raise ValueError("ZeroRedundancyOptimizer would not know of the replacement")
         if not isinstance(new, Tensor) or shards.is_dtensor(new):
@@ -135,19 +166,21 @@ class TorchParams:
             raise ValueError(f"{name} is not a leaf; wrap it in torch.nn.Parameter")
         if any(map(TORCH.is_shared, raw_state(state).values())):
             raise ValueError(
-                f"the state of {label} is in shared memory, and other processes would go on "
+                f"the state of {old_name} is in shared memory, and other processes would go on "
                 "with the old one"
             )
 
     def put(self, positions: Sequence[int], new: Array, state: State) -> None:
         optimizer: ReadsGroups = self.reference()
-        old, states = self.arrays()[positions[0]], optimizer.state
-        for group in optimizer.param_groups:
-            group["params"][:] = [new if param is old else param for param in group["params"]]
-        items = [(new, state) if key is old else (key, held) for key, held in states.items()]
-        states.clear()  # A step is quickest while the states are in the parameters' order.
-        states.update(items)
+        old, states = self.one(positions[0]).array, optimizer.state
+        for number, place in map(self.read_groups().find, positions):
+            optimizer.param_groups[number]["params"][place] = new
+        if new is not old and old in states:
+            items = [(new, None) if key is old else (key, held) for key, held in states.items()]
+            states.clear()  # A step is quickest while the states are in the parameters' order.
+            states.update(items)  # type: ignore[arg-type]
         if new in states:
+            states[new] = state
             encoded.mark(states, new)
         for position in positions:
             self.original_shapes.replace(position, new)

@@ -205,7 +205,10 @@ class History:
             with refused(ValueError if self.model.can_step else Exception):
                 self.ours.step_in_backward(self.draw_gradients())
         else:
-            self.take_step(self.ours.step_in_backward)
+            # The limit decides which parameters step in the pass, and which after it.
+            limit = int(self.rng.choice([0, 100, 400, 1 << 22]))
+            with mock.patch("stepwell.torch.stepping.backward.MOST_BYTES_KEPT", limit):
+                self.take_step(self.ours.step_in_backward)
 
     def take_step(self, step):
         gradients, model, opt = self.draw_gradients(), self.model, self.ours.opt

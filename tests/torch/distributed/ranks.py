@@ -15,6 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from stepwell.torch.stepping import backward
+
 _PATIENCE = 120
 _running = {}
 
@@ -22,6 +24,7 @@ _running = {}
 def _join(rank, size, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    backward.MOST_BYTES_KEPT = 0  # As in tests/conftest.py.
     timeout = datetime.timedelta(seconds=_PATIENCE)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
 

@@ -4,6 +4,7 @@ import ctypes
 import math
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,6 +48,9 @@ _ADDRESSES, _NUMBERS, _NEW = int(JobWord.ADDRESSES), int(JobWord.NUMBERS), int(J
 _STEP, _SPAN_COUNT = int(JobWord.STEP), int(Launch.SPAN_COUNT)
 _UNITS, _CHUNK = int(JobWord.UNITS), int(JobWord.CHUNK)
 _ENTRIES, _BAD_ROW = int(JobWord.ENTRIES), int(JobWord.BAD_ROW)
+_WAVE, _EARLY, _CHECKED = int(JobWord.WAVE), int(JobWord.EARLY), int(JobWord.CHECKED_ADDRESS)
+_COUNT, _COUNT_BYTES = int(JobWord.COUNT), int(JobWord.COUNT_BYTES)
+_PROPERTIES, _NORM_WEIGHT = int(JobWord.PROPERTIES), int(JobWord.NORM_WEIGHT)
 _PREPARE, _UPDATE = int(Mode.PREPARE), int(Mode.UPDATE)
 
 
@@ -98,6 +102,57 @@ def _along_rows(job: Job, each: Pass) -> list[Partial]:
     return [one for one in each.partials if 0 not in job.specs[one.operand].level.axes]
 
 
+class _Form(NamedTuple):
+    """What the records of the jobs of one kind have in common.
+
+    Attributes:
+        record: A record, without the addresses and the other words that differ.
+        own: True if the kernel does the work between its passes.
+        has_scratch: True if the array library gives the job scratch arrays in each step.
+    """
+
+    record: "array[int]"
+    arrangement: Arrangement
+    kernel: jit.Address
+    own: bool
+    has_scratch: bool
+    large_slots: list[int]
+
+
+def _form(job: Job) -> _Form:
+    arrangement, program, record = arrange(job), job.program, [0] * _ADDRESSES
+    assert arrangement is not None  # refuses() has kept out the rest.
+    (layout, words, height, width), own = arrangement, None
+    if cuts.runs_own_cuts(job):
+        own = OwnCuts(len(job.buffers[PARAM].shape), cuts.slot_levels(job))
+    if layout.walk == "flat":
+        units, chunk = width, _chunk(width)
+    else:
+        cost = max(width, 1 if layout.walk == "tiles" else _ROW_COST)
+        least = LEAST_ROWS if any(_along_rows(job, one) for one in program.passes) else 1
+        elements = _chunk(height * width) if layout.walk == "rows" else CHUNK
+        units, chunk = height if width else 0, max(elements // cost, least)
+    low, high = job.buffers[GRAD].extent
+    for word, value in (
+        (JobWord.KERNEL, kernel := _kernel(program, layout, own)),
+        (JobWord.PASSES, len(program.passes)),
+        (JobWord.SUM_COUNT, len(program.sums)),
+        (JobWord.COMMITS, 1 if own else len(program.commit.stores)),
+        (JobWord.IDLES, len(program.idle.stores)),
+        (JobWord.UNITS, units),
+        (JobWord.CHUNK, units if own else chunk),
+        (JobWord.COUNTS_IDLE, job.counts_idle),
+        (JobWord.LOW, low),
+        (JobWord.HIGH, high),
+        (JobWord.HEIGHT, height),
+        (JobWord.WIDTH, width),
+    ):
+        record[word] = value
+    whole = array("q", [*record, *[0] * len(job.buffers), *words])
+    has_scratch = bool(job.scratch) and not own
+    return _Form(whole, arrangement, kernel, bool(own), has_scratch, pages.large_slots(job))
+
+
 class _SparseJob:
     """The part of a job's record that changes with each sparse gradient.
 
@@ -143,22 +198,26 @@ class CpuBatch(Compiled):
         # One spare element, since measuring reads a job's first sum even if it has none.
         self._sums = np.zeros(len(jobs) * most_sums + 1)
         self._referred_to: list[object] = []  # Keeps alive what the records point to.
-        arrangements = list(filter(None, map(arrange, jobs)))  # refuses() kept out the rest.
-        self._own_cuts = {job.index for job in jobs if cuts.runs_own_cuts(job)}
-        self.cuts = max((len(j.program.cuts) for j in jobs if j.index in self._own_cuts), default=0)
-        records = [self._record(job, a) for job, a in zip(jobs, arrangements, strict=True)]
-        longest = max(map(len, records))
-        self._jobs = np.array([r + [0] * (longest - len(r)) for r in records], np.int64)
+        firsts = {job.kind: job for job in reversed(jobs)}
+        forms = {kind: _form(job) for kind, job in firsts.items()}
+        self._referred_to += [form.kernel for form in forms.values()]
+        self.cuts = max(len(firsts[k].program.cuts) if x.own else 0 for k, x in forms.items())
+        longest = max(len(form.record) for form in forms.values())
+        words = array("q")
+        for job in jobs:
+            words.extend(record := self._record(job, forms[job.kind]))
+            words.frombytes(bytes(8 * (longest - len(record))))
+        self._jobs = np.frombuffer(words, np.int64).reshape(-1, longest)
         self._first_record, self._first_floats = self._jobs[0].data, self._jobs[0].view(float).data
-        first_layout = arrangements[0].layout
+        first_layout = forms[jobs[0].kind].arrangement.layout
         self._first_key_word = key_word(first_layout) if first_layout.noisy else 0
         self._first_unsalted_key = jobs[0].key - jobs[0].live.salt if first_layout.noisy else 0
         self._jobs[:, JobWord.SUMS] = _address(self._sums) + 8 * most_sums * np.arange(len(jobs))
         # Kept alive, since kernels write their sums by address.
         self._sum_entries = [job.sum_entry for job in jobs]
-        for record, (_, sums, start) in zip(self._jobs, self._sum_entries, strict=True):
+        for number, (_, sums, start) in enumerate(self._sum_entries):
             if sums:
-                record[JobWord.SUMS] = _address(sums.on_host()) + 8 * start
+                self._jobs[number, JobWord.SUMS] = _address(sums.on_host()) + 8 * start
         self._jobs[:, JobWord.SOURCE] = _address(self._sources) + 8 * np.arange(len(jobs))
 
         self._words = np.zeros(Launch.WORDS, np.int64)
@@ -175,82 +234,50 @@ class CpuBatch(Compiled):
         self.tables: dict[int, _SparseJob] = {}
         self._with_scratch: list[tuple[Job, Layout, np.ndarray]] = []
         self._work = self._sorting = self._threads = 0
-        for job, a, record in zip(jobs, arrangements, self._jobs, strict=True):
-            if a.layout.walk != "listed":
-                self._work += a.height * a.width
-            if job.scratch and job.index not in self._own_cuts:
-                self._with_scratch.append((job, a.layout, record))
+        self._large_slots: list[pages.LargeSlot] = []
+        for number, job in enumerate(jobs):
+            form = forms[job.kind]
+            is_listed = (a := form.arrangement).layout.walk == "listed"
+            self._work += 0 if is_listed else a.height * a.width
+            if form.has_scratch:
+                self._with_scratch.append((job, a.layout, self._jobs[number]))
             if job.live.sparse is not None:
-                self.tables[job.index] = _SparseJob(record, a, ITEM_BYTES[job.buffers[GRAD].dtype])
+                item = ITEM_BYTES[job.buffers[GRAD].dtype]
+                self.tables[job.index] = _SparseJob(self._jobs[number], a, item)
+            for k in form.large_slots:
+                slot = pages.LargeSlot(self._jobs[number], k, job.buffers[k], listed=is_listed)
+                self._large_slots.append(slot)
         widest = max((max(table.width, TILE) for table in self.tables.values()), default=0)
         launch[Launch.SCRATCH_BYTES] = widest and (widest * 8 + 255) // 128 * 128
         launch[Launch.MERGE] = cache.address("merge", None, write_merge) if self.tables else 0
         self._reserve_partials()
-        self._large_slots = [
-            pages.LargeSlot(record, k, listed=a.layout.walk == "listed", buffer=job.buffers[k])
-            for job, a, record in zip(jobs, arrangements, self._jobs, strict=True)
-            for k in pages.large_slots(job)
-        ]
         for job in jobs:
             if job.live.sparse is not None:
                 self.set_rows(job.index, job.live.sparse, framework.locate(job.live.sparse)[0])
 
-    def _record(self, job: Job, arrangement: Arrangement) -> list[int]:
+    def _record(self, job: Job, form: _Form) -> "array[int]":
         """Return a job's record: the ``JobWord`` fields, then addresses, sizes and strides."""
-        layout, words, height, width = arrangement
-        record = [0] * JobWord.ADDRESSES
-        own = (
-            OwnCuts(len(job.buffers[PARAM].shape), cuts.slot_levels(job))
-            if job.index in self._own_cuts
-            else None
-        )
-        record[JobWord.KERNEL] = kernel = _kernel(job.program, layout, own)
-        record[JobWord.PASSES], record[JobWord.SUM_COUNT] = (
-            len(job.program.passes),
-            len(job.program.sums),
-        )
-        record[JobWord.COMMITS], record[JobWord.WAVE] = len(job.program.commit.stores), job.wave
-        record[JobWord.IDLES], record[JobWord.EARLY] = (
-            len(job.program.idle.stores),
-            job.early_passes,
-        )
-        if layout.walk == "flat":
-            record[JobWord.UNITS], record[JobWord.CHUNK] = width, _chunk(width)
-        else:
-            cost = max(width, 1 if layout.walk == "tiles" else _ROW_COST)
-            chunk = _chunk(height * width) if layout.walk == "rows" else CHUNK
-            record[JobWord.UNITS], record[JobWord.CHUNK] = (
-                height if width else 0,
-                max(
-                    chunk // cost,
-                    LEAST_ROWS if any(_along_rows(job, one) for one in job.program.passes) else 1,
-                ),
-            )
-        record[JobWord.NUMBERS], record[JobWord.NEW] = (
-            job.setting.numbers.buffer_info()[0],
-            job.live.new,
-        )
-        if count := job.count_buffer:
-            record[JobWord.COUNT], record[JobWord.COUNT_BYTES] = (
-                count.address or 0,
-                ITEM_BYTES[count.dtype],
-            )
-        record[JobWord.COUNTS_IDLE], record[JobWord.STEP] = job.counts_idle, bits(job.live.step)
-        self._referred_to += [kernel, properties := array("d", job.properties)]
-        record[JobWord.PROPERTIES] = properties.buffer_info()[0]
-        record[JobWord.CHECKED_ADDRESS] = job.gradient_address
-        record[JobWord.LOW], record[JobWord.HIGH] = job.buffers[GRAD].extent
-        record[JobWord.NORM_WEIGHT] = bits(job.norm_weight)
-        record[JobWord.HEIGHT], record[JobWord.WIDTH] = height, width
+        record, live = form.record[:], job.live
         addresses = [buffer.address or 0 for buffer in job.buffers]
-        if own:
-            record[JobWord.CHUNK], record[JobWord.COMMITS] = record[JobWord.UNITS], 1
+        record[_WAVE], record[_EARLY], record[_NEW] = job.wave, job.early_passes, live.new
+        record[_NUMBERS], record[_STEP] = job.setting.numbers.buffer_info()[0], bits(live.step)
+        if count := job.count_buffer:
+            record[_COUNT], record[_COUNT_BYTES] = count.address or 0, ITEM_BYTES[count.dtype]
+        self._referred_to.append(properties := array("d", job.properties))
+        record[_PROPERTIES], record[_CHECKED] = properties.buffer_info()[0], job.gradient_address
+        record[_NORM_WEIGHT] = bits(job.norm_weight)
+        if form.own:
             sizes = [math.prod(job.buffers[k].shape) for k in job.scratch]
-            *scratch, workspace = (np.empty(n) for n in (*sizes, cuts.workspace_words(job)))
-            addresses[job.scratch.start : job.scratch.stop] = map(_address, scratch)
-            record[JobWord.WORKSPACE] = _address(workspace)
+            *scratch, workspace = (
+                array("d", bytes(8 * n)) for n in (*sizes, cuts.workspace_words(job))
+            )
+            addresses[job.scratch.start : job.scratch.stop] = (x.buffer_info()[0] for x in scratch)
+            record[JobWord.WORKSPACE] = workspace.buffer_info()[0]
             self._referred_to += [scratch, workspace]
-        return [*record, *addresses, *words]
+        record[_ADDRESSES : _ADDRESSES + len(addresses)] = array("q", addresses)
+        if form.arrangement.layout.noisy:
+            record[key_word(form.arrangement.layout)] = job.key
+        return record
 
     def read_gradients_from(self, address: int) -> None:
         self._jobs[:, JobWord.SOURCE] = address + 8 * np.array(self.indices)

@@ -20,7 +20,7 @@ from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import FIRST_EXTENT, FIRST_SLOT, PARAM, REDUCTIONS, ancestors
 from stepwell.jobs.arrays import Buffer
-from stepwell.jobs.job import Job
+from stepwell.jobs.job import Job, per_kind
 from stepwell.plan.program import Program
 
 _MOST_ELEMENTS = 1 << 17  # A larger tensor is worth dividing among threads.
@@ -67,6 +67,7 @@ def slot_levels(job: Job) -> tuple[tuple[int, Level], ...]:
     return tuple((k, job.specs[k].level) for k, _ in job.program.library_stores)
 
 
+@per_kind
 def workspace_words(job: Job) -> int:
     """Return how many float64 values a job's cuts keep during a step."""
     levels = _kept_levels(job.program, dict(slot_levels(job)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from stepwell.backends.cpu import storage
-from stepwell.backends.cpu.encodings import BlockCoder, coder_for
+from stepwell.backends.cpu.encodings import BlockCoder, Int8Coder, Int8Rows, coder_for
 from stepwell.backends.cpu.loops import Arrays
 from stepwell.backends.cpu.table import JobWord, key_word
 from stepwell.backends.kernels.arrangement import Layout
@@ -22,6 +22,7 @@ from stepwell.plan.program import Pass, Program
 
 Body = Callable[[list[Val], int], None]  # Writes a loop's body, given addresses and lanes.
 Span = tuple[Val, Val] | None  # A range of elements, or None for a whole row.
+_WIDEST_SHORT_ROW = 127
 
 
 class _ShortNanBits(KernelBits[Val]):
@@ -87,6 +88,39 @@ class Elements:
         )
         if layout.noisy:
             self._prepare_noise()
+        self._waiting_at: Val | None = None  # A short row's place in the buffers of `Int8Rows`.
+
+    def each_row(self, start: Val, end: Val, write_row: Callable[[list[Val]], None]) -> None:
+        """Write a loop over a dense tensor's rows. ``write_row`` gets the addresses of one."""
+        f, arrays, layout = self._function, self.arrays, self.arrays.layout
+        is_short = 0 < layout.width <= _WIDEST_SHORT_ROW and layout.rank == 1
+        are_plain = all(
+            type(coder) is Int8Coder and layout.operands[k].contiguous
+            for k, coder in self._encoded.items()
+        )
+        if not (self._encoded and is_short and are_plain):
+            with f.loop(start, end) as row:
+                write_row(arrays.row(row))
+            return
+        size = max(1 << (layout.width - 1).bit_length(), 8)
+        coders = {k: Int8Rows(f, self.bits, x.encoding, x.lanes) for k, x in self._encoded.items()}
+        for k, coder in coders.items():
+            coder.allocate_rows(size)
+            self.coders[k] = self._encoded[k] = coder
+        self._decoded = {k: self.coders[k] for k in self._decoded}
+        with f.loop(start, end, Int8Rows.ROWS) as first:
+            count = (end - first).at_most(Int8Rows.ROWS)
+            with f.loop(0, count) as row:
+                self._waiting_at = row * size
+                write_row(arrays.row(first + row))
+            for k, coder in coders.items():
+                coder.choose_scales(self._shared_noise[k])
+            with f.loop(0, count) as row:
+                bases = arrays.row(first + row)
+                for k, coder in coders.items():
+                    coder.write_row(
+                        row, layout.width, bases[k], bases[layout.formats[k].companion or 0]
+                    )
 
     def _prepare_noise(self) -> None:
         """Compute, ahead of the loop, the parts of the noise that are the same for all vectors."""
@@ -121,13 +155,19 @@ class Elements:
         ``storing`` is true if the body stores the pass's new values.
         """
         arrays, f, block = self.arrays, self._function, block_of(self.arrays.layout.formats)
-        encoded = self._encoded if storing else {}
+        encoded = self._encoded if storing and not self._waiting_at else {}
         for coder in encoded.values():
             coder.allocate()
-        if not (self._decoded or encoded):
+        if not (self._decoded or encoded or self._waiting_at):
             arrays.each_element(bases, span, body)
         elif span is None and 0 < arrays.layout.width <= block:
             self._write_block(bases, None, arrays.layout.width, body, encoded)
+        elif span is None and arrays.layout.width and arrays.layout.rank == 1:
+            rest, width = arrays.layout.width % block, arrays.layout.width
+            with f.loop(0, width - rest, block) as start:
+                self._write_block(bases, (start, start + block), block, body, encoded)
+            if rest:
+                self._write_block(bases, (f.word(width - rest), f.word(width)), rest, body, encoded)
         else:
             first, end = span or (f.word(0), arrays.width)
             last = end - (end - first) % block
@@ -160,7 +200,7 @@ class Elements:
             coder.begin_decoding(scales[k].load("float"))
         for coder in encoded.values():
             coder.begin_encoding(size, full=count == size)
-        self._each_in_block(bases, span, body)
+        self._each_in_block(bases, span, body, count)
         for k, coder in encoded.items():
             scales[k].store(coder.choose_scale(size, self.position.value, self._shared_noise[k]))
 
@@ -169,10 +209,15 @@ class Elements:
             for k, coder in encoded.items():
                 coder.write_codes(size, bases[k] + start * ITEM_BYTES[arrays.dtypes[k]])
         elif encoded:
-            self._scatter_codes(bases, span, size, encoded)
+            self._scatter_codes(bases, span, count, size, encoded)
 
     def _scatter_codes(
-        self, bases: list[Val], span: Span, size: int, encoded: dict[int, BlockCoder]
+        self,
+        bases: list[Val],
+        span: Span,
+        count: int | None,
+        size: int,
+        encoded: dict[int, BlockCoder],
     ) -> None:
         """Store the codes of an encoded block that cannot be written as whole vectors.
 
@@ -188,17 +233,17 @@ class Elements:
                 source = coder.buffer + self.position.value * ITEM_BYTES[dtype]
                 self.arrays.store(k, addresses[k], source.load(vector(storage.TYPES[dtype], lanes)))
 
-        self._each_in_block(bases, span, copy)
+        self._each_in_block(bases, span, copy, count)
 
-    def _each_in_block(self, bases: list[Val], span: Span, body: Body) -> None:
+    def _each_in_block(self, bases: list[Val], span: Span, body: Body, count: int | None) -> None:
         """Run ``body`` over a block's elements, while keeping ``position`` up to date."""
-        self.position = Variable(self._function.word(0))
+        self.position = Variable(self._waiting_at or self._function.word(0))
 
         def counted(addresses: list[Val], lanes: int) -> None:
             body(addresses, lanes)
             self.position.value += lanes
 
-        self.arrays.each_element(bases, span, counted)
+        self.arrays.each_element(bases, span, counted, count)
 
 
 class VectorStorage(OperandStorage[Val]):

@@ -167,6 +167,61 @@ class Int8Coder(BlockCoder):
             storage.store(target + start, "int8", codes)
 
 
+_FOLDED = 8  # The 16-bit lanes of the narrowest register, and the least width of an encoded row.
+
+
+def _row_maxima(x: Val, rows: int, width: int) -> Val:
+    """Fold each row's second half onto its first by their maximum, until it has ``width`` lanes."""
+    while (half := x.lanes // rows // 2) >= width:
+        firsts = [row * 2 * half + i for row in range(rows) for i in range(half)]
+        x = x.shuffle(firsts).intrinsic("umax", x.shuffle([i + half for i in firsts]))
+    return x
+
+
+class Int8Rows(Int8Coder):
+    """Runs the 8-bit encoding on several short rows at once, each of which is one block.
+
+    Choosing a scale takes longer than updating a short row. So the new values of ``ROWS`` rows wait
+    in the buffer, and each lane of a vector then chooses one row's scale.
+    """
+
+    ROWS = 16
+
+    def allocate_rows(self, size: int) -> None:
+        """Reserve the buffer, in which each row has ``size`` places. The spare ones stay zero."""
+        f = self.function
+        self._size, self.buffer = size, f.buffer(self.ROWS * size // 4)
+        with f.loop(0, self.ROWS) as row:
+            self._row(row).store(f.constant(vector("i16", size), 0))
+        self._extremes = [f.buffer(self.ROWS * _FOLDED // 4) for _ in range(3)]
+        self._chosen = [f.buffer(self.ROWS // 2) for _ in range(1 + len(Encoder._fields))]
+
+    def _row(self, row: Val) -> Val:
+        return self.buffer + row * (2 * self._size)
+
+    def choose_scales(self, shared_random: Val) -> None:
+        """Choose the scale and the encoder of each row that :meth:`hold` has buffered."""
+        # A loop does the first folds, since LLVM takes minutes on one vector of all the rows.
+        with self.function.loop(0, self.ROWS) as row:
+            coarse = self._row(row).load(vector("i16", self._size))
+            for place, x in zip(self._extremes, blocks.extremes(coarse), strict=True):
+                (place + row * (2 * _FOLDED)).store(_row_maxima(x, 1, _FOLDED))
+        folded = (place.load(vector("i16", self.ROWS * _FOLDED)) for place in self._extremes)
+        maxima = [_row_maxima(x, self.ROWS, 1).cast("zext", "i32") for x in folded]
+        scales, encoder = blocks.choose_scale(self.bits, maxima, shared_random.splat(self.ROWS))
+        for place, values in zip(self._chosen, (scales, *encoder), strict=True):
+            place.store(values)
+
+    def write_row(self, row: Val, width: int, codes: Val, scale: Val) -> None:
+        """Store the codes and the scale of the buffer's ``row`` at two addresses."""
+        chosen, *encoder = (place + row * 4 for place in self._chosen)
+        scale.store(chosen.load("float"))
+        parts = (part.load("i32").cast("trunc", "i16").splat(self._size) for part in encoder)
+        coarse = self._row(row).load(vector("i16", self._size))
+        found = blocks.codes_of(self.bits, coarse, Encoder(*parts))
+        storage.store(codes, "int8", found.shuffle([*range(width)]))
+
+
 # The encodings that have a faster coder than the general one.
 FAST_CODERS: dict[Encoding, type[BlockCoder]] = {blocks.INT8: Int8Coder}
 

@@ -125,8 +125,11 @@ class _PassWriter:
         if walk == "flat":
             self._write_sweeps(arrays.addresses, (start, end))
         elif walk == "rows":
-            with function.loop(start, end) as row:
-                self._write_row(arrays.row(row))
+            if self.catch_up:
+                with function.loop(start, end) as row:
+                    self._write_row(arrays.row(row))
+            else:
+                self.elements.each_row(start, end, self._write_row)
         elif walk == "listed" or measuring:  # Unlisted rows add nothing to the gradient's norm.
             if self.program.is_lookup:
                 entries: Entries = Lookups(arrays, scratch, self.catch_up)

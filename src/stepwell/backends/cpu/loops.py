@@ -98,20 +98,19 @@ class Arrays:
         stride = self._strides[-1][-1].cast("trunc", "i32")
         return self.function.counting(self.lanes) * stride.splat(self.lanes)
 
-    def each_vector(self, count: Val | None, body: Callable[[Val, int], None]) -> None:
+    def each_vector(self, count: Val | int | None, body: Callable[[Val, int], None]) -> None:
         """Write a loop of ``body(index, lanes)`` over ``count`` elements, or else over a row.
 
         ``body`` is called to write the code for full vectors, and again for the remainder.
         """
-        if count is None and self.layout.width:
-            rest = self.layout.width % self.lanes
-            whole = self.layout.width - rest
+        if isinstance(count := count or self.layout.width or self.width, int):
+            rest = count % self.lanes
+            whole = count - rest
             with self.function.loop(0, whole, self.lanes) as index:
                 body(index, self.lanes)
             if rest:
                 body(self.function.word(whole), rest)
             return
-        count = count or self.width
         end = count & -self.lanes
         with self.function.loop(0, end, self.lanes) as index:
             body(index, self.lanes)
@@ -119,10 +118,18 @@ class Arrays:
             body(index, 1)
 
     def each_element(
-        self, bases: list[Val], span: tuple[Val, Val] | None, body: Callable[[list[Val], int], None]
+        self,
+        bases: list[Val],
+        span: tuple[Val, Val] | None,
+        body: Callable[[list[Val], int], None],
+        length: int | None = None,
     ) -> None:
-        """Write a loop of ``body(addresses, lanes)`` over a span of elements, or else a row."""
-        with self._each_line(bases, span) as (starts, count):
+        """Write a loop of ``body(addresses, lanes)`` over a span of elements, or else a row.
+
+        ``length`` is the span's, if that is known now.
+        """
+        with self._each_line(bases, span) as (starts, found):
+            count = length if length and self.layout.rank == 1 else found
             self.each_vector(count, lambda i, lanes: body(self._moved(starts, -1, i), lanes))
 
     def _moved(self, addresses: list[Val], axis: int, index: Val) -> list[Val]:

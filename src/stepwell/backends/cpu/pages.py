@@ -16,7 +16,7 @@ import numpy as np
 from stepwell.backends.cpu.table import JobWord
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.jobs.arrays import Buffer
-from stepwell.jobs.job import Job
+from stepwell.jobs.job import Job, per_kind
 
 _LARGE_BYTES = 1 << 25  # A smaller slot is left as it was allocated.
 _SHARE_IN_USE = 1 / 4
@@ -42,6 +42,7 @@ def _share_in_use(address: int, size: int) -> float:
     return float(pages[:: len(pages) // _SAMPLED_PAGES].any(axis=1).mean())
 
 
+@per_kind
 def large_slots(job: Job) -> list[int]:
     """List the positions of a step's large, contiguous slots. A catch-up has none."""
     catch_up = job.program.catch_up

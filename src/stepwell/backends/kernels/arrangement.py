@@ -10,12 +10,13 @@ from stepwell.formats.format import Format, block_of
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import GRAD, PARAM
 from stepwell.jobs.arrays import Buffer
-from stepwell.jobs.job import Job
+from stepwell.jobs.job import Job, per_kind
 from stepwell.plan.storage import ArraySpec
 
 # A row width up to this is compiled into the kernel, which saves loop overhead and a scalar tail.
 # That of a deferred table always is, since catching up one element takes as long as a whole vector.
 _WIDEST_COMPILED_IN = 128
+_MOST_BLOCKS_COMPILED_IN = 8  # So is that of a row of encoded blocks, of which the last is short.
 
 Axis = tuple[int, tuple[int, ...]]  # A size, and each array's stride.
 
@@ -88,13 +89,20 @@ def arrange(job: Job) -> Arrangement | None:
     Returns ``None`` if the gradient is sparse in several axes, and the arrays' strides do not allow
     those axes to be treated as a single axis of rows.
     """
+    if (found := _arrange_kind(job)) and job.noisy:
+        return found._replace(words=(*found.words, job.key, job.placement.origin))
+    return found
+
+
+@per_kind
+def _arrange_kind(job: Job) -> Arrangement | None:
     shape, placement = job.buffers[PARAM].shape, job.placement if job.noisy else None
     by_row = job.program.by_row or (block_of(job.formats) > 0 and len(shape) > 1)
     if job.live.sparse is not None:
         walk, depth = "sweep" if job.sweeps else "listed", len(job.live.sparse.leading)
     else:
         walk, depth = ("rows", 1) if by_row else ("flat", 0)
-    found = _arrange(
+    return _arrange(
         walk,
         depth,
         shape,
@@ -109,9 +117,6 @@ def arrange(job: Job) -> Arrangement | None:
         by_row,
         job.program.catch_up is not None,
     )
-    if found and placement:
-        return found._replace(words=(*found.words, job.key, placement.origin))
-    return found
 
 
 def _strides(buffer: Buffer, spec: ArraySpec, ndim: int) -> tuple[int, ...]:
@@ -173,7 +178,11 @@ def _arrange(
         )
         for k, (dtype, _) in enumerate(arrays)
     )
-    compiled_in = width if depth and (is_deferred or width <= _WIDEST_COMPILED_IN) else 0
+    block = block_of(formats)
+    has_tail = block and width % block and width < _MOST_BLOCKS_COMPILED_IN * block
+    compiled_in = (
+        width if depth and (is_deferred or has_tail or width <= _WIDEST_COMPILED_IN) else 0
+    )
     words = [size for size, _ in inner]
     for k in range(len(strides)):
         words += [axis_strides[k] for _, axis_strides in (rows[0], *inner)]

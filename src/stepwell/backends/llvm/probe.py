@@ -30,6 +30,7 @@ from stepwell.jobs.words import ABSENT, METADATA_WORDS, MOST_INLINE_AXES, STORAG
 AHEAD = 10  # How many records ahead to prefetch. The table must end with this many empty ones.
 HINT_WORDS = 8  # The addresses to prefetch for each record.
 _STRIDED_BUFFER = 0x18  # PyBUF_STRIDES
+_SIGNATURE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.py_object] * 5)
 _EQ = 2  # Py_EQ
 _LOW_ADDRESS = 1 << 40  # See Finding.LOW_ADDRESS.
 
@@ -154,9 +155,8 @@ def load_probe(protocol: str, optimized: bool) -> Callable[..., int]:
     It is compiled on first use. ``protocol`` is how it reads arrays: ``dlpack`` or ``buffer``. With
     ``optimized`` false, it compiles faster and runs slower.
     """
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.py_object] * 5)
     key = (protocol, optimized)
-    return signature(cache.address("probe", key, lambda: write_probe(*key)))
+    return _SIGNATURE(cache.address("probe", key, lambda: write_probe(*key)))
 
 
 def write_probe(protocol: str, optimized: bool = True) -> Module:

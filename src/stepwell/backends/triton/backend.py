@@ -42,6 +42,10 @@ class Triton(Backend):
             self._failed |= dict.fromkeys(map(_kind_of, refusal.jobs), str(refusal))
             raise
 
+    @property
+    def was_captured(self) -> bool:
+        return bool(self._feedback.captured)
+
     def skipped_steps(self) -> int:
         return self._feedback.skipped_steps()
 

@@ -86,19 +86,25 @@ def check_decay(group: Group) -> None:
 
 def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> None:
     """Reject a saved group whose slots and keys match another optimizer better than ``recipe``."""
-    slots = {str(key).partition(":")[0] for state in states for key in state}
-    ours = [
-        one
-        for one in SIGNATURES
-        if one.recipe.rule is recipe.rule or one.recipe.name == recipe.name
-    ]
+    slots = frozenset(str(key).partition(":")[0] for key in set[object]().union(*states))
     # Either key names the rule, so there is no need to guess.
-    if not (slots and ours) or saved.keys() & {"recipe", "use_muon"}:
+    if not slots or saved.keys() & {"recipe", "use_muon"}:
         return
+    if other := _better_match(
+        recipe if recipe.rule.is_built_in else recipe.name, slots, frozenset(saved)
+    ):
+        raise ValueError(f"a group was saved by {other}, not by {recipe.name}")
+
+
+@functools.lru_cache(maxsize=64)
+def _better_match(own: Recipe | str, slots: Set[str], keys: Set[str]) -> str | None:
+    """Name the optimizer that these slots and group keys suit better than a recipe, if any."""
+    rule, name = (None, own) if isinstance(own, str) else (own.rule, own.name)
+    ours = [one for one in SIGNATURES if one.recipe.rule is rule or one.recipe.name == name]
     rivals = (one for one in SIGNATURES if one not in ours and _default_slots(one.recipe) <= slots)
-    fit = functools.partial(_fit, slots=slots, keys=saved.keys())
-    if (best := max(rivals, key=fit, default=None)) and fit(best) > max(map(fit, ours)):
-        raise ValueError(f"a group was saved by {best.recipe.name}, not by {recipe.name}")
+    fit = functools.partial(_fit, slots=slots, keys=keys)
+    best = max(rivals, key=fit, default=None)
+    return best.recipe.name if ours and best and fit(best) > max(map(fit, ours)) else None
 
 
 def _default_slots(recipe: Recipe) -> Set[str]:

@@ -7,6 +7,7 @@ memory or results.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,25 +17,47 @@ from stepwell.engine.salts import read_salt, salt_array
 from stepwell.engine.state import StateBuilder, check_complete, decode_average, read_count
 from stepwell.formats.dtypes import FLOAT32_STEPS
 from stepwell.formats.noise import SALT
-from stepwell.formats.registry import encoding_of
+from stepwell.formats.registry import encoding_of, every_key
+from stepwell.graph.levels import Level
 from stepwell.jobs.job import describe
 from stepwell.jobs.placement import Placement
+from stepwell.plan.average import AVERAGE
 from stepwell.plan.device_numbers import on_gpu
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, SCALAR, spec_of, specs_of
+from stepwell.plan.trace import Plan, per_plan
 from stepwell.rules.adafactor import adafactor_rule
 from stepwell.torch.checkpoint.size_checks import check_stranger, densified
 from stepwell.torch.distributed import shards
 from stepwell.torch.stepping import update
+from stepwell.torch.tensors.forms import form_of
 from stepwell.torch.tensors.framework import TORCH, keeps_scalars
 from stepwell.types import GroupView, State, StateView
 
+_AVERAGE_CODES = frozenset(every_key(AVERAGE)[1:])
 
-@dataclass
+
+@dataclass(slots=True)
 class NoCast:
     """Wraps a tensor so that ``load_state_dict`` does not cast it. torch skips unknown types."""
 
     tensor: Tensor
+
+
+class Borrowed(NoCast):
+    """Wraps a checkpoint's own tensor, which fits as it is. The end of the load copies it."""
+
+    __slots__ = ()
+
+
+def _can_borrow(value: Any, param: Tensor) -> bool:
+    """Tell whether a copy of a saved per-element slot would be just like the slot itself."""
+    if type(value) is not Tensor or not (form_of(value) and form_of(param)) or value.requires_grad:
+        return False
+    is_plain = not (value.is_complex() or value.is_neg() or value.is_meta or value.is_inference())
+    return (
+        is_plain and value.device == param.device and value.shape == param.shape and value.ndim > 0
+    )
 
 
 def vet(
@@ -46,13 +69,19 @@ def vet(
     counted: bool,
     placement: Placement | None = None,
 ) -> State:
-    """Return a validated copy of one parameter's state, in the storage formats of ``setting``.
+    """Return one parameter's validated state, in the storage formats of ``setting``.
+
+    Each of its tensors is a copy, or is marked as ``Borrowed``.
 
     ``counted`` is True if the optimizer's state normally has a step count. If ``param`` is a local
     shard, ``placement`` describes the whole tensor.
     """
-    check_complete(setting, name, saved, counted and _reads_count(setting))
-    saved = {"step": torch.zeros((), device="cpu"), **saved} if saved and counted else saved
+    check_complete(setting, name, saved, counted and _reads_count(setting.plan))
+    if saved and counted:
+        saved = {
+            "step": saved["step"] if "step" in saved else torch.zeros((), device="cpu"),
+            **saved,
+        }
     specs, state = specs_of(setting.plan, len(_real_shape(param))), dict(saved)
     if "step" in saved:
         state["step"] = _copy_of_count(name, saved["step"], param, saved_group)
@@ -72,9 +101,12 @@ def vet(
         if key == RESIDUAL and getattr(value, "dtype", None) is torch.int32:
             # state_dicts.settle() widens a DTensor's residual to int32 for saving.
             value = value.short() if value.shape == param.shape else value
-        state[key] = builder.copy(builder.spec(setting, key), what, value)
+        spec = builder.spec(setting, key)
+        may_borrow = placement is None and spec.level is Level.ELEMENT and _can_borrow(value, param)
+        state[key] = builder.copy(spec, what, value, unless_alike=may_borrow)
     builder.convert(setting, state, saved_group)
-    return {k: NoCast(x) if k in specs and x is not None else x for k, x in state.items()}
+    wrapped = {k: x for k, x in state.items() if k in specs and x is not None}
+    return state | {k: (Borrowed if x is saved.get(k) else NoCast)(x) for k, x in wrapped.items()}
 
 
 def _copy_of_count(name: str, count: object, param: Tensor, saved_group: GroupView) -> object:
@@ -89,6 +121,15 @@ def _copy_of_count(name: str, count: object, param: Tensor, saved_group: GroupVi
         if torch_casts and (on_gpu(param) or value >= FLOAT32_STEPS):
             beside = param if keeps_scalars(param) else None
             return NoCast(update.count_tensor(value, torch.float64, beside))
+        is_cast = torch_casts and not (
+            param.is_cpu and getattr(count, "dtype", None) is torch.float32
+        )
+        if (
+            type(count) is Tensor
+            and count.is_cpu
+            and not (count.ndim or count.requires_grad or is_cast)
+        ):
+            return Borrowed(count)
     return count.clone() if isinstance(count, Tensor) else count
 
 
@@ -101,7 +142,7 @@ def vet_shard(
     counted: bool,
 ) -> State:
     """Like :func:`vet`, for a DTensor. The saved state may be whole, or sharded in any way."""
-    check_complete(setting, name, saved, counted and _reads_count(setting))
+    check_complete(setting, name, saved, counted and _reads_count(setting.plan))
     specs, parts, split = (
         specs_of(setting.plan, len(_real_shape(param))),
         dict(saved),
@@ -128,9 +169,10 @@ def vet_shard(
     return state
 
 
-def _reads_count(setting: Setting) -> bool:
+@per_plan
+def _reads_count(plan: Plan) -> bool:
     """Tell whether the rule reads the step count. If not, other libraries do not save one."""
-    return any(node.detail == "step" for node in setting.plan.program.graph)
+    return any(node.detail == "step" for node in plan.program.graph)
 
 
 def _real_shape(tensor: Tensor) -> tuple[int, ...]:
@@ -142,7 +184,7 @@ def shard_factors(states: Mapping[Tensor, State]) -> None:
 
     Pickles in stepwell's first format hold those slots whole on each rank.
     """
-    for param in filter(shards.is_dtensor, states):
+    for param in filter(shards.is_dtensor, states if shards.any_dtensor(states) else ()):
         for key, slot in adafactor_rule.state.items():
             if slot.reduced and type(factor := states[param].get(key)) is Tensor:
                 spec = spec_of(slot, param.ndim)
@@ -155,7 +197,8 @@ def decode_averages(states: Mapping[Tensor, State]) -> None:
     ``states`` is changed in place. DTensor parameters are skipped, since their next step does it.
     """
     for param, state in states.items():
-        if isinstance(param, Tensor) and not shards.is_dtensor(param):
+        is_encoded = isinstance(param, Tensor) and not _AVERAGE_CODES.isdisjoint(state)
+        if is_encoded and not shards.is_dtensor(param):
             decode_average(TORCH, param, state)
 
 
@@ -163,4 +206,6 @@ def unwrap(states: Mapping[Tensor, State]) -> None:
     """Replace each :class:`NoCast` in ``states`` with its tensor."""
     for state in states.values():
         if isinstance(state, dict):
-            state.update({k: v.tensor for k, v in state.items() if isinstance(v, NoCast)})
+            for key, value in state.items():
+                if isinstance(value, NoCast):
+                    state[key] = value.tensor

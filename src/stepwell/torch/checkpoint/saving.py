@@ -39,6 +39,7 @@ def finish_state_dict(
         states = state_dict["state"] = state_dicts.snapshot(states)
     state_dicts.settle(states, saved, distributed=template is not None)
     in_place.lend(states)
+    lifecycle.has_lent_state = True
     if template:
         manifests.attach(live_groups, state_dict, template.unstepped, counted=lifecycle.counted)
         earlier_layouts.adapt_on_load(state_dict, params.read_groups().of_groups)
@@ -56,15 +57,17 @@ def finish_state_dict(
     lifecycle.given_out = None if template else state_dicts.GivenOut(state_dict)
 
 
-def finish_load(lifecycle: TorchLifecycle, held: in_place.Held) -> None:
+def finish_load(
+    lifecycle: TorchLifecycle, held: list[in_place.Held], borrowed: list[tuple[Tensor, State]]
+) -> None:
     """Complete ``load_state_dict``, after torch has installed the loaded state.
 
     The loaded values are copied, where they fit, into ``held``, the optimizer's state tensors from
-    before the load. Then the lifecycle is told of the load.
+    before the load. ``borrowed`` is the ``Loader``'s. Then the lifecycle is told of the load.
     """
     states = lifecycle.params.reference().state
     loading.unwrap(states)  # For a subclass whose __setstate__ does not call ours.
-    in_place.put_back(states, held)
+    in_place.put_back(states, held, borrowed)
     lifecycle.state_has_twin = False
     projections = {
         id(param): float(state.pop(PROJECTION))
@@ -72,4 +75,8 @@ def finish_load(lifecycle: TorchLifecycle, held: in_place.Held) -> None:
         if isinstance(param, Tensor) and PROJECTION in state
     }
     if states:  # Accelerate loads a new optimizer's own empty state, which starts no run.
-        lifecycle.note_load(projections)
+        keys = [one.state.keys() for one in held]
+        is_alike = keys == [states.get(one.param, {}).keys() for one in held] and len(held) == len(
+            states
+        )
+        lifecycle.note_load(projections, is_alike=is_alike)

@@ -15,20 +15,22 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from stepwell.backends.library.codec import Codec
+from stepwell.engine.state import read_count
 from stepwell.formats.registry import encoding_of, every_key, keys_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL
 from stepwell.rules.recipe import Recipe
-from stepwell.torch.checkpoint import conversions, foreign, in_place, manifests
+from stepwell.torch.checkpoint import conversions, foreign, in_place, loading, manifests
 from stepwell.torch.checkpoint.types import SavedStates, StateDict
 from stepwell.torch.distributed import shards
-from stepwell.torch.encoded import EncodedState
 from stepwell.torch.groups import label
 from stepwell.torch.interop import callers
+from stepwell.torch.tensors.forms import form_of
 from stepwell.torch.tensors.framework import TORCH
 from stepwell.types import Group, State, StateView
 
 _MOMENTUM = "momentum_buffer"
+_MOMENTUM_CODES = frozenset(every_key(_MOMENTUM)[1:])
 _Key = TypeVar("_Key")
 
 
@@ -79,18 +81,19 @@ def _snapshot(value: object) -> object:
 def settle(states: SavedStates, saved: Callable[[State], State], *, distributed: bool) -> None:
     """Convert the per-parameter ``states`` of a state dict, in place, to the form that is saved.
 
-    Each becomes a plain dict, after passing through ``saved``, the optimizer class's own hook. A
-    DTensor's int16 residual is widened so that collectives can send it. Unless
+    Each becomes a plain dict of its own, after passing through ``saved``, the optimizer class's own
+    hook. A DTensor's int16 residual is widened so that collectives can send it. Unless
     torch.distributed.checkpoint is the caller (``distributed``), a quantized momentum is decoded so
     that torch's SGD and Muon can read it.
     """
     for key, state in states.items():
         if isinstance(state, dict):
-            kept = saved(state if distributed else _with_plain_momentum(state))
+            is_plain = distributed or _MOMENTUM_CODES.isdisjoint(state)
+            kept = saved(state if is_plain else _with_plain_momentum(state))
             if RESIDUAL in kept and shards.is_dtensor(kept[RESIDUAL]):
                 # Neither gloo nor NCCL can send int16.
                 kept = {**kept, RESIDUAL: kept[RESIDUAL].int()}
-            states[key] = dict(kept) if isinstance(kept, EncodedState) else kept
+            states[key] = {**kept}
 
 
 def _with_plain_momentum(state: State) -> State:
@@ -114,7 +117,11 @@ def _with_plain_momentum(state: State) -> State:
 
 
 class Loader(NamedTuple):
-    """Validates a state dict before loading, through hooks that optimizer subclasses override."""
+    """Validates a state dict before loading, through hooks that optimizer subclasses override.
+
+    Attributes:
+        borrowed: Receives each parameter with the checkpoint's tensors that are not yet copied.
+    """
 
     optimizer: torch.optim.Optimizer
     restore_group: Callable[[Group, Group], Group]
@@ -122,6 +129,7 @@ class Loader(NamedTuple):
     recipe_of: Callable[[Group], Recipe]
     setting_of: Callable[[Group], Setting]
     given_out: GivenOut | None
+    borrowed: list[tuple[Tensor, State]]
 
     def vetted(self, state_dict: StateDict) -> StateDict:
         """Return a checked copy of a state dict, for torch to install."""
@@ -132,7 +140,7 @@ class Loader(NamedTuple):
         live_groups, saved_groups = self.optimizer.param_groups, state_dict["param_groups"]
         if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in live_groups]:
             return state_dict  # torch has its own errors for this.
-        groups, arrived, states = [], dict(state_dict["state"]), {}
+        groups, arrived, states = [], dict(state_dict["state"]), SavedStates()
         distributed = callers.in_distributed_checkpoint()
         filled = self.given_out is not None and self.given_out.was_filled(state_dict)
         limits: list[float | None] = []
@@ -151,21 +159,43 @@ class Loader(NamedTuple):
             if (distributed or filled) and any(param.requires_grad for param in live["params"]):
                 had = (self.setting_of(live).for_ndim(ndim).plan.slots for ndim in ndims)
                 manifests.check_arrived(number, slots.difference(*had), own)
-            for position, (key, param) in enumerate(
-                zip(saved["params"], live["params"], strict=True)
-            ):
-                name, held = label(number, live, position), self.optimizer.state.get(param, {})
-                if key in arrived:
-                    state = _without_leftovers(arrived[key], held)
-                    states[key] = self.restore_state(
-                        setting.for_ndim(param.ndim), name, param, state, saved
-                    )
-                in_place.check_fits(name, held, states.get(key, {}))
+            states |= self._states_of(number, live, saved, setting, arrived)
         for group, limit in zip(groups, limits, strict=True):
             # The saved run clipped only the groups that had a clip_norm, so restore each one.
             if any(limits) and "clip_norm" in group:
                 group["clip_norm"] = limit
         return {**state_dict, "state": arrived | states, "param_groups": groups}
+
+    def _states_of(
+        self, number: int, live: Group, saved: Group, setting: Setting, arrived: SavedStates
+    ) -> SavedStates:
+        """Validate the states of one group's parameters, and return them as torch is to get them.
+
+        If a state needs no conversion, then nor does one with the same types and layouts, so for
+        that only the step count is left to check.
+        """
+        states: SavedStates = {}
+        usable: set[object] = set()
+        for position, (key, param) in enumerate(zip(saved["params"], live["params"], strict=True)):
+            name, held = label(number, live, position), self.optimizer.state.get(param, {})
+            if key not in arrived:
+                in_place.check_fits(name, held, {})
+                continue
+            given = arrived[key]
+            kind = (*given, *map(form_of, (param, *given.values())))
+            if kind in usable:
+                read_count(name, given.get("step", 0))
+                state: State = {slot: loading.Borrowed(value) for slot, value in given.items()}
+            else:
+                given = _without_leftovers(given, held)
+                state = self.restore_state(setting.for_ndim(param.ndim), name, param, given, saved)
+            tensors = {k: x.tensor for k, x in state.items() if type(x) is loading.Borrowed}
+            if len(tensors) == len(state) and tensors.keys() == arrived[key].keys() and all(kind):
+                usable.add(kind)
+            self.borrowed.append((param, tensors))
+            in_place.check_fits(name, held, state)
+            states[key] = state
+        return states
 
 
 def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> None:

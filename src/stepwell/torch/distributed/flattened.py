@@ -27,12 +27,10 @@ class OriginalShapes:
         self._shapes: list[tuple[int, ...] | None] = []
 
     def add(self, params: Iterable[Tensor]) -> None:
-        self._shapes += [_shape(p) if isinstance(p, Parameter) else None for p in params]
+        self._shapes += map(_shape, params)
 
     def replace(self, position: int, param: Tensor) -> None:
-        self._shapes[position : position + 1] = [
-            _shape(param) if isinstance(param, Parameter) else None
-        ]
+        self._shapes[position : position + 1] = [_shape(param)]
 
     def were_replaced(self, params: Sequence[Tensor]) -> bool:
         """Tell whether a wrapper has swapped the optimizer's parameters for tensors of its own.
@@ -64,8 +62,11 @@ class OriginalShapes:
             )
 
 
-def _shape(param: Parameter) -> tuple[int, ...]:
-    return () if is_lazy(param) else tuple(param.shape)
+def _shape(param: Tensor) -> tuple[int, ...] | None:
+    """Return the shape of an ``nn.Parameter``, or ``None`` for any other tensor."""
+    if type(param) is not Parameter and (is_lazy(param) or not isinstance(param, Parameter)):
+        return () if is_lazy(param) else None
+    return param.shape
 
 
 def refuse_flattened(wrapper: str, owner: Owner, settings: Sequence[Setting]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,7 @@ from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.stepping.update import Update
 from stepwell.torch.stepping.updated_weights import refusing_recomputation
 
+MOST_BYTES_KEPT = 1 << 22  # Of the gradients that wait for the end of the pass.
 _REFUSAL = "step_in_backward() updates a parameter before the other gradients exist"
 ALREADY_STEPPED = (
     "step_in_backward() has taken this step already, and freed the gradients. A loop that calls "
@@ -53,59 +55,86 @@ class _LentLock:
         self._lock().__exit__(*error)
 
 
-def step_in_backward(
-    loss: Tensor,
-    whole: Update,
-    steppers: Sequence[Stepper],
-    run: Callable[[Update], None],
-    access: Access,
-) -> None:
-    """Run ``loss.backward()``, and update each parameter as soon as its gradient is ready.
+class Parts:
+    """Divides an optimizer's parameters into those that ``step_in_backward`` steps together.
 
-    ``whole`` describes a step of all the parameters, and ``steppers`` has a ``Stepper`` for each.
-    ``run`` takes the step of a single parameter, whose gradient is then freed. ``access`` holds the
-    optimizer's lock.
+    A step of its own costs a small parameter more time than its gradient's memory is worth. So the
+    smallest ones are stepped together when the pass has ended, and each other one by itself.
+
+    Attributes:
+        last: The positions of those smallest ones.
+        alone: The positions of the others.
+        steppers: The stepper of each part, by the part's positions.
+    """
+
+    def __init__(self, params: Sequence[Tensor], new_stepper: Callable[[], Stepper]) -> None:
+        sizes = [param.numel() * param.element_size() for param in params]
+        ascending = sorted(range(len(params)), key=sizes.__getitem__)
+        totals = accumulate(sizes[index] for index in ascending)
+        self.last = tuple(sorted(ascending[: sum(total < MOST_BYTES_KEPT for total in totals)]))
+        self.alone = sorted(ascending[len(self.last) :])
+        self.steppers = {part: new_stepper() for part in (self.last, *zip(self.alone))}
+        self.count = len(params)
+
+
+def step_in_backward(
+    loss: Tensor, whole: Update, parts: Parts, run: Callable[[Update], None], access: Access
+) -> None:
+    """Run ``loss.backward()``, and update each large parameter as soon as its gradient is ready.
+
+    ``whole`` describes a step of all the parameters. ``run`` takes the step of some of them, whose
+    gradients are then freed. ``access`` holds the optimizer's lock.
     """
     _check(loss, whole)
-    indices = {id(param): index for index, param in enumerate(whole.params)}
     done: set[int] = set()
 
-    def update(param: Tensor) -> None:
-        if (index := indices[id(param)]) in done:
+    def update(positions: tuple[int, ...]) -> None:
+        params, settings = (
+            [whole.params[i] for i in positions],
+            [whole.settings[i] for i in positions],
+        )
+        stepper = parts.steppers[positions]
+        with access.lock:
+            run(
+                replace(
+                    whole, stepper=stepper, params=params, settings=settings, positions=positions
+                )
+            )
+        for param in params:
+            param.grad = None
+        done.update(positions)
+
+    def on_gradient(index: int, param: Tensor) -> None:
+        if index in done:
             raise RuntimeError(
                 f"{whole.label(index)} got a second gradient after step_in_backward() had updated "
                 "it, as under reentrant checkpointing; pass use_reentrant=False"
             )
-        settings = [whole.settings[index]]
-        alone = replace(
-            whole, stepper=steppers[index], params=[param], settings=settings, first=index
-        )
-        with access.lock:
-            run(alone)
-        param.grad = None
-        done.add(index)
-        if compat.is_in_backward():
-            hooks.enter_context(refusing_recomputation(param, partial(whole.label, index)))
+        update((index,))
+        hooks.enter_context(refusing_recomputation(param, partial(whole.label, index)))
 
     with uninterrupted(), ExitStack() as hooks:
         hooks.callback(setattr, access, "lock", access.lock)
         access.lock = _LentLock(access.lock)
-        for param in whole.params:
-            if param.requires_grad:
-                hooks.enter_context(param.register_post_accumulate_grad_hook(update))
+        for index in parts.alone:
+            if (param := whole.params[index]).requires_grad:
+                hook = partial(on_gradient, index)
+                hooks.enter_context(param.register_post_accumulate_grad_hook(hook))
         try:
             loss.backward()
             # Also update parameters that this pass did not reach, if an earlier pass left a
             # gradient or if they have a weight average, which advances even without a gradient.
-            for index, param in enumerate(whole.params):
+            for index in (index for index in parts.alone if index not in done):
                 averages = AVERAGE in whole.settings[index].plan.slots
-                if index not in done and (averages or param.grad is not None):
-                    update(param)
-                elif index not in done:
-                    steppers[index].engine.norms.clear()
+                if averages or whole.params[index].grad is not None:
+                    update((index,))
+                else:
+                    parts.steppers[index,].engine.norms.clear()
+            if parts.last:
+                update(parts.last)
         except Exception as error:
             if done:
-                error.add_note(f"{len(done)} of {len(indices)} parameters had taken their step.")
+                error.add_note(f"{len(done)} of {parts.count} parameters had taken their step.")
             raise
 
 
@@ -125,11 +154,14 @@ def _check(loss: Tensor, update: Update) -> None:
             f"{_REFUSAL}, so it cannot work with a GradScaler, which must check them all. If "
             "there is no scaler, multiply the loss by a Python number in place of a tensor"
         )
-    for setting in {
-        s.for_ndim(p.ndim) for s, p in zip(update.settings, update.params, strict=True)
-    }:
-        _check_setting(setting)
+    for setting in set(update.settings):
+        pairs = zip(update.settings, update.params, strict=True)
+        ndims = {p.ndim for s, p in pairs if s is setting} if setting.plan.by_ndim else {0}
+        for ndim in ndims:
+            _check_setting(setting.for_ndim(ndim))
     distributed = has_other_ranks()
+    if not distributed and len({*map(id, update.params)}) == len(update.params):
+        return
     listed: set[int] = set()
     for index, param in enumerate(update.params):
         if id(param) in listed:

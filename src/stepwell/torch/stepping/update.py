@@ -1,6 +1,6 @@
 """Collecting what the engine needs for one step of some of a torch optimizer's parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, is_
@@ -25,6 +25,7 @@ from stepwell.torch.interop import callers
 from stepwell.torch.interop.grad_scaler import Scaling
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.tensors.framework import keeps_scalars
+from stepwell.torch.tensors.large_state import outside_inference_mode
 from stepwell.types import Group, State
 
 _get_grad = attrgetter("grad")
@@ -35,7 +36,7 @@ class Update:
     """One step of some parameters. The engine calls back to name them and store their state.
 
     Attributes:
-        first: The position, in the whole optimizer, of the first of ``params``.
+        positions: Where each of ``params`` is in the whole optimizer, unless they are all of it.
         tables: The optimizer's deferred tables, if any.
         scaling: Set if ``GradScaler`` has left unscaling and the overflow check to the optimizer.
         stand_ins: If set, tensors to use in place of the parameters' ``grad`` attributes.
@@ -46,7 +47,7 @@ class Update:
     stepper: Stepper
     params: list[Tensor]
     settings: list[Setting]
-    first: int = 0
+    positions: Sequence[int] | None = None
     tables: DeferredTables | None = None
     scaling: Scaling | None = None
     stand_ins: list[Tensor | None] | None = None
@@ -69,16 +70,19 @@ class Update:
         tables = partial(self.tables.step, self.optimizer.state) if self.tables else None
         self.stepper.step(self, step, tables)
 
+    def _position(self, index: int) -> int:
+        return index if self.positions is None else self.positions[index]
+
     def _find(self, index: int) -> tuple[int, Group, int]:
         """Return a parameter's group number, its group and its position there."""
-        number, position = self.groups.find(self.first + index)
+        number, position = self.groups.find(self._position(index))
         return number, self.optimizer.param_groups[number], position
 
     def label(self, index: int) -> str:
         return label(*self._find(index))
 
     def placement(self, index: int, shape: tuple[int, ...]) -> Placement:
-        return Placement(self.first + index, shape)
+        return Placement(self._position(index), shape)
 
     def capturable(self, index: int) -> bool:
         group = self._find(index)[1]
@@ -108,17 +112,21 @@ class Update:
         return hash_local()
 
     def keep(self, index: int, made: State) -> None:
-        state = self.optimizer.state[self.params[index]]
+        states, param = self.optimizer.state, self.params[index]
+        state = states[param]
         apply(changed := raw_state(state), made)
         # Use dict's methods, since a deferred table's state would catch up in the middle of a step.
         dict.clear(state)
         dict.update(state, changed)
         if SALT in made:
             self.stepper.shard_hashes.by_index.pop(index, None)
-        encoded.mark(self.optimizer.state, self.params[index])
+        if encoded.needs_mark(state):
+            encoded.mark(states, param)
 
 
-@torch.inference_mode(False)  # The count is still updated after inference mode has ended.
+@outside_inference_mode
 def count_tensor(value: float, dtype: torch.dtype, beside: Tensor | None = None) -> Tensor:
     """Make a step count on the device of ``beside``, or on the CPU if that is ``None``."""
-    return torch.full((), value, dtype=dtype, device="cpu" if beside is None else beside.device)
+    return torch.scalar_tensor(
+        value, dtype=dtype, device="cpu" if beside is None else beside.device
+    )

@@ -98,7 +98,7 @@ def inherit_tables(params: Params, tables: DeferredTables, access: Access, *, in
     marks = {
         id(p): mark
         for p in params.arrays()
-        if isinstance(mark := vars(p).get(WAS_DEFERRED), tuple) and not tables.of(p)
+        if (mark := getattr(p, WAS_DEFERRED, None)) and isinstance(mark, tuple) and not tables.of(p)
     }
     if not marks:
         return

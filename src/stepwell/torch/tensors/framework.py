@@ -8,6 +8,7 @@ from itertools import compress
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +30,7 @@ from stepwell.torch.tables.parameter import table_of
 from stepwell.torch.tensors.addresses import address_of
 from stepwell.torch.tensors.autocast import without_autocast
 from stepwell.torch.tensors.devices import cpu_multiplies_bfloat16, device_of, why_no_kernels
-from stepwell.torch.tensors.large_state import filled
+from stepwell.torch.tensors.large_state import filled, outside_inference_mode
 from stepwell.torch.tensors.samples import sample
 from stepwell.types import Array
 
@@ -90,6 +91,19 @@ def _is_opaque(tensor: Tensor) -> bool:
     return _OPAQUE[type(tensor)]
 
 
+@functools.lru_cache(maxsize=4096)
+def _in_bytes(
+    dtype: torch.dtype, shape: tuple[int, ...], steps: tuple[int, ...], device: torch.device
+) -> tuple[str, tuple[int, ...], tuple[int, ...], str, int]:
+    """Return a ``Buffer``'s dtype, shape, strides and device, and the bytes that it must have."""
+    item, shape = dtype.itemsize, tuple(shape)
+    strides = tuple(step * item for step in steps)
+    reach = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + item
+    if dtype.is_complex:
+        dtype, shape, strides = dtype.to_real(), (*shape, 2), (*strides, item // 2)
+    return type_name(dtype), shape, strides, str(device), 0 if 0 in shape else reach
+
+
 class Torch:
     array_type: type | tuple[type, ...] = Tensor
 
@@ -100,24 +114,17 @@ class Torch:
             raise TypeError(f"has layout {array.layout}, and only a gradient may be sparse")
         if array.is_conj():  # torch.view_as_real, which updates need, rejects such a view.
             raise ValueError("is a lazily conjugated view; call resolve_conj() on it")
-        dtype, shape, item = array.dtype, tuple(array.shape), array.element_size()
-        strides = tuple(stride * item for stride in array.stride())
-        if dtype.is_complex:
-            dtype, shape, strides = dtype.to_real(), (*shape, 2), (*strides, item // 2)
+        dtype, shape, strides, device, reach = _in_bytes(
+            array.dtype, array.shape, array.stride(), array.device
+        )
         fallback_reason = _fallback_reason(array)
         plain = not (fallback_reason and _why_not_plain(array))
         address = address_of(array) if plain or _has_memory(array) else None
         if not fallback_reason and compat.is_observed():
             fallback_reason = "a dispatch mode or a tracer is active, and would not see a kernel"
-        name = type_name(dtype)
-        buffer = Buffer(
-            name, shape, strides, address, True, str(array.device), fallback_reason, plain
-        )
-        if address is not None and 0 not in shape:
-            reach = sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=False))
-            if reach + item > self.room(array):
-                raise ValueError("has a storage that was freed or shrunk")
-        return buffer
+        if reach and address is not None and reach > self.room(array):
+            raise ValueError("has a storage that was freed or shrunk")
+        return Buffer(dtype, shape, strides, address, True, device, fallback_reason, plain)
 
     def device(self, array: Tensor) -> Device:
         return device_of(array.device)
@@ -179,8 +186,8 @@ class Torch:
         forms = zip(map(type, arrays), map(_get_form, arrays), strides, strict=True)
         return list(map(signed, map(Tensor.data_ptr, arrays))), list(forms)
 
-    def hints(self, array: Tensor) -> Sequence[int]:
-        return compat.metadata_addresses(array)
+    def hints(self, arrays: Sequence[Tensor]) -> Sequence[np.ndarray]:
+        return compat.metadata_addresses(arrays)
 
     def threads(self) -> int:
         return torch.get_num_threads()
@@ -194,7 +201,7 @@ class Torch:
         )
         return frozenset({BFLOAT16, FASTEST} if is_faster else {BFLOAT16})
 
-    @torch.inference_mode(False)  # State is still updated after inference mode has ended.
+    @outside_inference_mode
     def allocate(self, param: Tensor, spec: ArraySpec, dtype: str, value: float) -> Tensor:
         real: torch.dtype = getattr(torch, dtype)
         if spec.level is not Level.ELEMENT:
@@ -203,12 +210,9 @@ class Torch:
             held = dtype != "float64" or namespace.widest(param) == dtype
             device = param.device if beside and held else "cpu"
             return filled(torch.empty(shape, dtype=real, device=device), value)
-        is_complex = param.is_complex() and real.itemsize > 2  # 16-bit slots stay real pairs.
-        if is_complex:
-            slot = torch.empty_like(param, dtype=real.to_complex())
-        else:
-            slot = torch.empty_like(self.real(param), dtype=real)
-        return filled(slot, complex(value, value) if is_complex else value)
+        if param.is_complex() and real.itemsize > 2:  # 16-bit slots stay real pairs.
+            return filled(torch.empty_like(param, dtype=real.to_complex()), complex(value, value))
+        return filled(torch.empty_like(self.real(param), dtype=real), value)
 
     def real(self, array: Tensor) -> Tensor:
         if _is_opaque(array):

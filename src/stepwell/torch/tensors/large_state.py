@@ -5,15 +5,36 @@ not. A table of which few rows are used goes back to small pages, in ``backends/
 """
 
 import ctypes
+import functools
+import math
 import mmap
 import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from stepwell.torch import compat
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _LARGE_BYTES = 1 << 24
 _HUGE_BYTES = 1 << 26  # malloc gives an allocation this large its own memory mapping.
+
+
+def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function that makes state, which is still updated after inference mode has ended.
+
+    torch's own decorator takes longer than making a small tensor does.
+    """
+    leaving: Callable[P, T] = torch.inference_mode(False)(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (leaving if torch.is_inference_mode_enabled() else function)(*args, **kwargs)
+
+    return call
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -50,7 +71,7 @@ def _zero_lazily(start: int, end: int) -> bool:
 def filled(slot: Tensor, value: complex) -> Tensor:
     """Fill a new, empty tensor with a value."""
     if sys.platform != "linux" or not is_large(slot) or compat.is_observed():
-        return slot.fill_(value)
+        return slot.fill_(value) if value or math.copysign(1, value.real) < 0 else slot.zero_()
     start, end = slot.data_ptr(), slot.data_ptr() + slot.nbytes
     is_filled = value == 0 and _zero_lazily(start, end)
     if slot.nbytes >= _HUGE_BYTES:

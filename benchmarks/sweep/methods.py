@@ -102,6 +102,23 @@ def _replace(params: list[Tensor]) -> list[Side]:
     return [lambda: [ours.replace(param, param, rows) for param, rows in orders], by_hand]
 
 
+def _replace_by_new(params: list[Tensor]) -> list[Side]:
+    """Give each parameter's state to a new tensor, as a table that grows does."""
+    ours, theirs = _stepped(optim.AdamW, params), _stepped(_FUSED, params)
+
+    def replace() -> None:
+        for old in list(ours.param_groups[0]["params"]):
+            ours.replace(old, torch.nn.Parameter(old.detach()))
+
+    def by_hand() -> None:
+        listed = theirs.param_groups[0]["params"]
+        for place, old in enumerate(listed):
+            listed[place] = new = torch.nn.Parameter(old.detach())
+            theirs.state[new] = {key: x.clone() for key, x in theirs.state.pop(old).items()}
+
+    return [replace, by_hand]
+
+
 def _norms(params: list[Tensor]) -> list[Side]:
     ours = _stepped(optim.AdamW, params, monitor=True, clip_norm=1.0)
     return [
@@ -154,6 +171,7 @@ def _explain(params: list[Tensor]) -> list[Side]:
 OWN: dict[str, tuple[Callable[[list[Tensor]], list[Side]], list[str]]] = {
     "reset of each": (_reset, ["reset"]),
     "replace of each": (_replace, ["replace"]),
+    "replace of each by a new tensor": (_replace_by_new, ["replace"]),
     "norms of each": (_norms, ["norms", "grad_norm", "skipped_steps"]),
     "averaged": (_averaged, ["averaged"]),
     "eval and train": (_modes, ["eval", "train"]),

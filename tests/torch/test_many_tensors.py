@@ -36,10 +36,11 @@ def test_a_later_optimizer_checks_each_tensor_again():
     params[3].grad.untyped_storage().resize_(8)
     with pytest.raises(ValueError, match=r"gradient of parameter 3 .* freed or shrunk"):
         optim.AdamW(params, lr=0.1).step()
-    params[3].grad = params[3].detach()
-    with pytest.raises(ValueError, match="overlap in memory"):
+    params[3] = nn.Parameter(torch.zeros(5).expand(3, 5))
+    params[3].grad = params[0].grad
+    with pytest.raises(ValueError, match=r"parameter 3 .*(overlap|share)"):
         optim.AdamW(params, lr=0.1).step()
-    assert_equal(params, before)
+    assert_equal(params[:3], before[:3])
 
 
 @pytest.mark.parametrize("library", [optim, torch.optim], ids=["ours", "torch's"])

@@ -1,7 +1,6 @@
 """The engine, through which every front end takes its steps."""
 
 import functools
-import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,6 +8,7 @@ from dataclasses import replace
 from stepwell.backends.choice import Backends
 from stepwell.engine.batching import make_batches
 from stepwell.engine.binding import Binding
+from stepwell.engine.collector import CollectorPause
 from stepwell.engine.explain import Summary, summarize
 from stepwell.engine.norms import NormReader
 from stepwell.engine.overlap import Region, same_view
@@ -27,7 +27,6 @@ from stepwell.plan.totals import check_alike
 from stepwell.types import Array, GroupView
 
 _MOST_ZEROS = 1 << 20
-_FEW_PARAMETERS = 16
 
 
 class Engine:
@@ -122,16 +121,8 @@ class Engine:
 
     def start(self, owner: Owner, step: Step) -> None:
         """Validate and bind every array anew, and take a step."""
-        # Binding makes dozens of objects for each parameter, and frees them all. Meanwhile they
-        # would make the garbage collector go through the whole heap, which takes longer.
-        pauses = len(step.params) > _FEW_PARAMETERS and gc.isenabled()
-        try:
-            if pauses:
-                gc.disable()
+        with CollectorPause():
             self._bind_and_run(owner, step)
-        finally:
-            if pauses:
-                gc.enable()
 
     def _bind_and_run(self, owner: Owner, step: Step) -> None:
         self._replay = None

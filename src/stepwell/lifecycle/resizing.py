@@ -4,6 +4,8 @@
 """
 
 from collections.abc import Sequence
+from itertools import repeat
+from operator import is_
 
 import numpy as np
 
@@ -71,7 +73,7 @@ def replace(
     old, label, rows = param.array, param.label, params.to_host(rows)
     params.check_whole(positions[0], "replace")
     params.check_replacement(positions[0], new)
-    if new is not old and any(new is array for array in params.arrays()):
+    if new is not old and any(map(is_, repeat(new), params.arrays())):
         raise ValueError(f"the replacement of {label} is a parameter of this optimizer already")
     if table := tables.of(old):
         table.before_replacement(new)

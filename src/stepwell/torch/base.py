@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
+from stepwell.engine.collector import CollectorPause
 from stepwell.engine.explain import Explanation
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.norms import Norms
@@ -370,7 +371,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         taking the steps.
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
-        with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE):
+        with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE), CollectorPause():
             # The user may have just set a group's model_parallel, which must not be saved.
             lifecycle.params.model_parallel.read(self.param_groups)
             lifecycle.make_slots_whole(may_communicate=is_distributed)
@@ -402,7 +403,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             lifecycle.given_out,
             [],
         )
-        with lifecycle.settled(Op.LOAD), uninterrupted():
+        with lifecycle.settled(Op.LOAD), uninterrupted(), CollectorPause():
             held = in_place.held_arrays(
                 self.state,
                 only_shared=lifecycle.state_has_twin,

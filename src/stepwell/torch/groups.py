@@ -106,6 +106,12 @@ class GroupSettings:
                 self._positions.setdefault(id(listed), []).append(index)
         return self._positions.get(id(param), [])
 
+    def put(self, groups: Sequence[Group], positions: Sequence[int], param: object) -> None:
+        """List a parameter at these indices, in place of the one that is there."""
+        for number, place in map(self.find, positions):
+            groups[number]["params"][place] = param
+        self._positions[id(param)] = list(positions)
+
     def find(self, index: int) -> tuple[int, int]:
         """Return a parameter's group number, and its position in that group.
 

@@ -75,6 +75,11 @@ class TorchLifecycle(Lifecycle[TorchParams]):
             backend, counted=self.counted, partition=partition, parts=parts, shapes=shapes
         )
 
+    def _start_stepping(self) -> None:
+        with uninterrupted():
+            self.params.order_states()
+        super()._start_stepping()
+
     def _update_of_all(self, stepper: Stepper) -> Update:
         params, groups = self.params, self.params.read_groups()
         return Update(params.reference(), groups, stepper, params.arrays(), groups.settings)

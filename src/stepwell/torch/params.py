@@ -73,6 +73,7 @@ class TorchParams:
         self.reader, self.original_shapes = GroupReader(), OriginalShapes()
         self.model_parallel, self.added = ModelParallel(), AddedParameters()
         self.partition: Partition | None = None
+        self._are_states_in_order = True
 
     def read_groups(self) -> GroupSettings:
         """Read and validate every group's hyperparameters, unless none has changed."""
@@ -173,17 +174,20 @@ class TorchParams:
     def put(self, positions: Sequence[int], new: Array, state: State) -> None:
         optimizer: ReadsGroups = self.reference()
         old, states = self.one(positions[0]).array, optimizer.state
-        for number, place in map(self.read_groups().find, positions):
-            optimizer.param_groups[number]["params"][place] = new
+        self.read_groups().put(optimizer.param_groups, positions, new)
         if new is not old and old in states:
-            items = [(new, None) if key is old else (key, held) for key, held in states.items()]
-            states.clear()  # A step is quickest while the states are in the parameters' order.
-            states.update(items)  # type: ignore[arg-type]
+            states[new], self._are_states_in_order = states.pop(old), False
         if new in states:
             states[new] = state
             encoded.mark(states, new)
         for position in positions:
             self.original_shapes.replace(position, new)
+
+    def order_states(self) -> None:
+        """After a ``replace``, put the states in the parameters' order, for a quicker step."""
+        if not self._are_states_in_order:
+            states, self._are_states_in_order = self.reference().state, True
+            states.update([(key, states.pop(key)) for key in self.arrays() if key in states])
 
     def schedule_free_groups(self) -> list[Group]:
         optimizer: ReadsGroups = self.reference()

@@ -41,11 +41,6 @@ def is_large(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= _LARGE_BYTES
 
 
-def is_placed_by_user(tensor: Tensor) -> bool:
-    """Tell whether a tensor uses memory that torch did not allocate, such as a mapped file."""
-    return not tensor.untyped_storage().resizable()
-
-
 def _advise(start: int, end: int, advice: int) -> bool:
     size = ctypes.c_size_t(end - start)
     return not ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, advice)

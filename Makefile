@@ -8,8 +8,8 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 TIMM := --quiet --no-deps --upgrade timm==1.0.32
 # TorchRec asks for FBGEMM's CUDA build, in place of the CPU one.
 TORCHREC := --quiet --no-deps torchrec==1.8.0
-# The kernels are also compiled by the Triton that comes with torch's CUDA build.
-TORCHS_TRITON := --quiet --no-deps --upgrade 'triton==3.7.1; sys_platform == "linux"'
+# The kernels are also compiled by the oldest Triton that we support, and by that of torch's CUDA build.
+TRITONS := 3.6.0 3.7.1
 
 # The tests start many processes, and each would otherwise compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -58,7 +58,10 @@ $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
 	$(BIN)/pip install $(TIMM) --target .venv/apart
-	$(BIN)/pip install $(TORCHS_TRITON) --target .venv/triton-3.7.1
+	for version in $(TRITONS); do \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton-$$version \
+			"triton==$$version; sys_platform == 'linux'" || exit 1; \
+	done
 	touch $@
 
 # One requirement at a time, so that a peer which will not install costs only its own rows.

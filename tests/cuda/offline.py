@@ -83,15 +83,42 @@ def cases():
     yield "library", curved.using(lr=0.3), table, {}, False
 
 
+def one_pass_adamw():
+    """Yield the cases whose machine code is counted: AdamW in each format, on both walks."""
+    for dtype in (np.float32, ml_dtypes.bfloat16, np.float16):
+        name, matrix = np.dtype(dtype).name, np.zeros((4, 768), dtype)
+        yield f"counted {name}", sw.adamw(), matrix, {}, False
+        yield f"counted {name} int8", sw.adamw(), matrix, {"state_dtype": "int8"}, False
+        yield f"counted {name} int8 vector", sw.adamw(), matrix[0], {"state_dtype": "int8"}, False
+        narrow = np.zeros((40, 64), dtype)
+        yield f"counted {name} int8 narrow", sw.adamw(), narrow, {"state_dtype": "int8"}, False
+        if dtype is not np.float32:
+            options = {"rounding": "compensated"}
+            yield f"counted {name} compensated", sw.adamw(), matrix, options, False
+            options = {**options, "state_dtype": "int8"}
+            yield f"counted {name} compensated int8", sw.adamw(), matrix, options, False
+    matrix = np.zeros((4, 768), np.float32)
+    yield "counted bfloat16 state", sw.adamw(), matrix, {"state_dtype": "bfloat16"}, False
+    yield "counted clipped", sw.adamw(), matrix, {"clip_norm": 1}, False
+    yield "counted offset gradient", sw.adamw(), matrix, {}, False
+    yield "summing lamb", sw.lamb(), matrix, {}, False
+    yield "summing prodigy", sw.prodigy(), matrix, {}, False
+
+
 def main(architecture, labels=None):
-    """Compile the cases with these labels, or all, for such as 90 or ``gfx942``."""
+    """Compile the cases with these labels, or all, for such as 90 or ``gfx942``.
+
+    The one label ``counted`` stands for :func:`one_pass_adamw`.
+    """
     amd = isinstance(architecture, str)
     target = GPUTarget("hip", architecture, 64) if amd else GPUTarget("cuda", architecture, 32)
-    found, known = {}, {}
+    found, known, is_counting = {}, {}, labels == ["counted"]
 
     def load(source):
         read = assembly.of_amd if amd else assembly.of_nvidia
-        known[source] = read(jit.build(source, target).asm, architecture)
+        known[source] = read(stages := jit.build(source, target).asm, architecture)
+        if is_counting:
+            known[source] |= assembly.of_machine_code(stages["cubin"])
         return lambda *launch: None
 
     def run(self, source, tasks, args):
@@ -100,11 +127,13 @@ def main(architecture, labels=None):
 
     jit.load, keys.missing, launcher.Launcher.run = load, lambda device: None, run
     batch.DeviceBatch.skipped = lambda self: False  # No kernel runs to write the decision.
-    for label, recipe, param, options, sparse in cases():
-        if labels and label not in labels:
+    for label, recipe, param, options, sparse in one_pass_adamw() if is_counting else cases():
+        if labels and label not in labels and not is_counting:
             continue
         found[label], count = [], 2 if label == "groups" else 1
         grad = aligned(param[:2] if sparse else param)
+        if "offset gradient" in label:
+            grad = aligned(np.zeros(param.size + 1, param.dtype))[1:].reshape(param.shape)
         held = [param if label.startswith("strided") else aligned(param) for _ in range(count)]
         optimizer = sw.Optimizer(held, recipe, backend="cuda", **options)
         if label.startswith("deferred"):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ BOTH = [
     pytest.param(False, id="simulated", marks=interpreted),
     pytest.param(True, id="real", marks=ON_GPU),
 ]
+
+# For a test that needs autograd or torch's own copies of storages, which `SeparateTorch` lacks.
+not_separate = pytest.mark.parametrize("gpu", BOTH, indirect=True)
 
 
 def never_waiting_once_stepped(gpu, optimizer):
@@ -45,6 +49,24 @@ class SimulatedTorch:
         pass
 
 
+class SeparateTorch(SimulatedTorch):
+    """A simulated GPU whose tensors are on a torch device of their own."""
+
+    def __init__(self, monkeypatch):
+        self.machine = machine = simulation.Machine(monkeypatch)
+        self._device = simulation.play_torch_apart(machine, monkeypatch)
+        self.capture, self.side_stream = machine.capture, machine.side_stream
+
+    def put(self, tensor, place="cuda:0"):
+        return tensor.to("cpu" if place == "cpu" else self._device.DEVICE, copy=True)
+
+    @contextlib.contextmanager
+    def never_waiting(self):
+        with self.machine.never_waiting(), self._device.accounting() as account:
+            yield
+        assert not account.waits, "the host waited for the device"
+
+
 class RealTorch:
     def put(self, tensor, place="cuda:0"):
         return tensor.to(place, copy=True)
@@ -66,8 +88,14 @@ class RealTorch:
     @contextlib.contextmanager
     def never_waiting(self):
         torch.cuda.set_sync_debug_mode("error")
+        waiting = AssertionError("the host waited for the device")
         try:
-            yield
+            with (  # torch's debug mode sees only the waits inside its own operations.
+                mock.patch("torch.cuda.synchronize", side_effect=waiting),
+                mock.patch("torch.cuda.Event.synchronize", side_effect=waiting),
+                mock.patch("torch.cuda.Stream.synchronize", side_effect=waiting),
+            ):
+                yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

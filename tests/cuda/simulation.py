@@ -8,11 +8,13 @@ that CUDA, torch or CuPy behave as they are played here.
 import contextlib
 import functools
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from stepwell.backends.triton import jit, keys, launcher, self_test
 from stepwell.torch.stepping import update
+from stepwell.torch.tensors import framework
 from stepwell.torch.tensors.devices import TorchDevice
 from stepwell.torch.tensors.framework import TORCH
 
@@ -78,12 +80,7 @@ class Machine:
         return lambda: [launch() for launch in graph]
 
 
-def play_torch(machine, monkeypatch):
-    """Have tensors count as on the GPU if they have axes, or if their ``place`` says so."""
-
-    def place(tensor):
-        return getattr(tensor, "place", "cuda:0" if tensor.ndim else "cpu")
-
+def _gpu_of(machine, device):
     class Gpu(TorchDevice):
         def stream(self):
             return machine.stream
@@ -94,8 +91,41 @@ def play_torch(machine, monkeypatch):
         def wait(self):
             machine.wait()
 
-    gpu = Gpu(torch.device("cpu"))
+    gpu = Gpu(device)
     gpu.name = "cuda:0"
+    return gpu
+
+
+def play_torch_apart(machine, monkeypatch):
+    """Have the tensors of a separate torch device count as on the GPU, and return that device.
+
+    torch then refuses to mix them with the host's. But autograd cannot run on that device.
+    """
+    from tests.backends.foreach import device
+
+    gpu, describe = _gpu_of(machine, device.DEVICE), TORCH.describe
+
+    def is_there(tensor):
+        return tensor.device.type == device.DEVICE.type
+
+    def described(tensor):
+        return describe(tensor)._replace(device="cuda:0") if is_there(tensor) else describe(tensor)
+
+    monkeypatch.setattr(device, "PLAYS_GPU", True)
+    monkeypatch.setattr(framework, "why_no_kernels", lambda device: None)
+    monkeypatch.setattr(TORCH, "describe", described)
+    monkeypatch.setattr(TORCH, "device", lambda tensor: gpu)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(is_there), raising=False)
+    return device
+
+
+def play_torch(machine, monkeypatch):
+    """Have tensors count as on the GPU if they have axes, or if their ``place`` says so."""
+
+    def place(tensor):
+        return getattr(tensor, "place", "cuda:0" if tensor.ndim else "cpu")
+
+    gpu = _gpu_of(machine, torch.device("cpu"))
     describe, allocate, new_count = TORCH.describe, TORCH.allocate, update.count_tensor
 
     def count(value, dtype, beside=None):
@@ -127,6 +157,13 @@ def play_torch(machine, monkeypatch):
 
     for name in ("clone", "detach"):
         monkeypatch.setattr(torch.Tensor, name, staying(getattr(torch.Tensor, name)), raising=False)
+
+    def in_thread(*args, backward=torch.Tensor.backward, **kwargs):
+        """As for a GPU's tensors, the hooks of a backward pass then run on another thread."""
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(backward, *args, **kwargs).result()
+
+    monkeypatch.setattr(torch.Tensor, "backward", in_thread)
 
     def waiting(read):
         def method(tensor):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tomllib
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.cuda.rigs import interpreted
 from tests.helpers import ROOT, run_python
 
 pytestmark = [pytest.mark.slow, interpreted]
-TORCHS_TRITON = "3.7.1"
+TORCHS_TRITON, OLDEST_TRITON = "3.7.1", "3.6.0"
 
 
 def run(code, **variables):
@@ -33,7 +34,7 @@ def compile_offline(architecture, labels, folder, **variables):
     """Yield each kernel that passes over elements: its name, its case's label, and its code."""
     code = f"from tests.cuda.offline import main; main({architecture!r}, {labels})"
     found = json.loads(run(code, TRITON_CACHE_DIR=str(folder), **variables))
-    assert found.keys() == set(labels) if labels else len(found) > 25
+    assert found.keys() == set(labels) if labels not in ([], ["counted"]) else len(found) > 20
     for label, kernels in found.items():
         assert any(name.startswith("update") for name, _ in kernels), label
         for name, code in kernels:
@@ -85,13 +86,35 @@ def test_kernels_compile_for_amd_with_exact_arithmetic_and_no_spills(triton_cach
             assert {"global_load_dwordx4", "s_barrier"} <= set(code["instructions"]), where
 
 
-@pytest.fixture
-def torchs_triton():
-    """The variables with which a new process takes the Triton that torch's CUDA build brings."""
-    folder = ROOT / ".venv" / f"triton-{TORCHS_TRITON}"
-    assert (folder / f"triton-{TORCHS_TRITON}.dist-info").is_dir(), f"make test fills {folder}"
+def with_triton(version):
+    """Return the variables with which a new process takes another version of Triton."""
+    folder = ROOT / ".venv" / f"triton-{version}"
+    assert (folder / f"triton-{version}.dist-info").is_dir(), f"make test fills {folder}"
     paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
     return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+@pytest.fixture
+def torchs_triton():
+    return with_triton(TORCHS_TRITON)
+
+
+@pytest.mark.parametrize("version", [OLDEST_TRITON, "newest"])
+def test_adamw_leaves_room_for_three_blocks_on_a_multiprocessor(version, triton_cache):
+    """At 80 registers, three blocks of 256 threads fit. A thread takes 8 elements of a tile."""
+    variables = {} if version == "newest" else with_triton(version)
+    for name, label, code in compile_offline(90, ["counted"], triton_cache, **variables):
+        where = f"{name} of {label}: {code['registers']} registers, {code['path']} instructions"
+        assert code["path"] > 0, where
+        assert code["spills"] == 0, where
+        assert code["registers"] <= 80 or label.startswith("summing"), where
+        # Each of a kernel's sums, two at most, takes a few float64 instructions for the whole tile.
+        most = {"update": 0, "measure": 6, "reduce": 12}[name.partition("_")[0]]
+        assert code["float64"] <= most, where
+        if label in ("counted bfloat16", "counted bfloat16 state"):
+            assert code["path"] <= 8 * 80, where
+        if label == "counted offset gradient":  # Two loads each, of the weights and both moments.
+            assert code["vector loads"] == 6, where
 
 
 def test_torchs_triton_compiles_the_same(torchs_triton, triton_cache):
@@ -216,7 +239,34 @@ def test_host_arrays_need_the_interpreter():
     assert "host memory, and TRITON_INTERPRET is not 1" in printed
 
 
-def test_the_gpu_script_in_a_dry_run():
-    printed = run("from benchmarks.gpu import main; main(['--dry-run'])")
-    assert re.search(r"\d+ passed", printed)
-    assert printed.count("| torch") == 4
+def test_the_gpu_script_in_a_dry_run(tmp_path):
+    report = tmp_path / "report.md"
+    run(
+        f"from benchmarks.gpu import main; assert not main(['--dry-run', '--out', {str(report)!r}])"
+    )
+    assert re.search(r"passed: \d+ passed", text := report.read_text())
+    for work in ("bf16", "int8", "clip_norm", "MuonAdamW", "deferred", "training iteration"):
+        assert re.search(rf"^\|[^|]*{work}[^|]*\|[^|]*\| [\d.]+ ", text, re.MULTILINE), work
+
+
+def test_the_gpu_script_names_every_package_that_it_lacks():
+    from benchmarks.gpu import NEEDED
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert {re.match(r"[\w-]+", one)[0] for one in project["dependencies"]} <= set(NEEDED)
+
+
+def test_the_gpu_script_finds_every_test_for_a_real_gpu():
+    others = {*ROOT.glob("tests/**/*.py")} - {*ROOT.glob("tests/cuda/*.py")}
+    assert not [
+        path for path in others if re.search(r"\b(BOTH|ON_GPU)\b|mark\.gpu", path.read_text())
+    ]
+
+
+def test_a_sanitizer_that_refuses_the_machine_counts_as_not_run():
+    from benchmarks.gpu import sanitizer_checks
+
+    entries = []
+    assert sanitizer_checks("false", entries.append) == sanitizer_checks(None, entries.append) == []
+    assert ["NOT RUN" in entry for entry in entries] == [True, True]
+    assert len(sanitizer_checks("true", entries.append)) == 1

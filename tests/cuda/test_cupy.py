@@ -35,6 +35,10 @@ class Twins:
         with self.cupy.cuda.Device(device):
             return self.cupy.asarray(array)
 
+    def eighths(self, size):
+        """Draw values whose squares a GPU's float32 tiles sum exactly."""
+        return np.round(8 * self.rng.normal(size=size)) / 8
+
     def grads(self, ids=None, absent=()):
         """Make gradients for both. With ``ids``, the first is sparse."""
         plain = list(map(self.normal, SHAPES if ids is None else [(len(ids), 8), *SHAPES[1:]]))
@@ -281,3 +285,24 @@ def test_state_goes_to_8_bits_after_a_skipped_first_step(cupy_gpu, backend):
     for _ in range(2):
         twins.run([backend or "cuda"])
     assert "momentum_buffer:codes" in list(twins.ours.state[1])
+
+
+# Muon's bfloat16 products magnify the order in which a library adds up their terms.
+@pytest.mark.parametrize(
+    ("recipe", "error"),
+    [(sw.muon(lr=0.1, momentum=0.75), 2**-7), (sw.adafactor(lr=0.1), 1e-5)],
+    ids=["muon", "adafactor"],
+)
+def test_rules_with_axes_agree_with_numpy(cupy_gpu, recipe, error):
+    cupy, rng = cupy_gpu.cupy, np.random.default_rng(0)
+    starts, *grads = (
+        [rng.normal(size=x).astype(np.float32) for x in [(9, 5), (6, 20), (9, 5)]] for _ in range(3)
+    )
+    there, here = list(map(cupy.asarray, starts)), [start.copy() for start in starts]
+    ours, reference = sw.Optimizer(there, recipe), sw.Optimizer(here, recipe)
+    for step in grads:
+        ours.step(list(map(cupy.asarray, step)))
+        reference.step(step)
+    assert_ran_on(ours, "cuda")
+    for start, found, expected in zip(starts, there, here, strict=True):
+        assert np.linalg.norm(found.get() - expected) <= error * np.linalg.norm(expected - start)

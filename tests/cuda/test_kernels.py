@@ -61,7 +61,7 @@ def run_both(recipe, shapes, dtype, seed, *, place=aligned, entries=None, **opti
 
 
 def assert_near(ours, params, reference, plain):
-    """Sums are float64 but in another order, so float32 results agree to rounding."""
+    """Each tile is summed in float32, so float32 results agree to rounding."""
     for i, expected in enumerate(plain):
         np.testing.assert_allclose(params[i], expected, rtol=1e-6, atol=1e-7)
         for name, slot in reference.state[i].items():
@@ -122,7 +122,15 @@ def test_clipping(entries):
     options = {"clip_norm": 0.5, "clip_value": 0.01, "entries": entries, "lazy": True}
     results = run_both(BUILT_IN[1], [(5, 4), (3,), (70, 32)], np.float32, 0, **options)
     assert_near(*results)
-    assert results[0].grad_norm == pytest.approx(results[2].grad_norm, rel=1e-14)
+    assert results[0].grad_norm == pytest.approx(results[2].grad_norm, rel=2e-7)
+
+
+@pytest.mark.parametrize("size", [1e-45, 1e-38, 1e-22, 1e-13, 1e-11, 1e17, 1e19, 3e38])
+def test_a_norm_neither_overflows_nor_underflows_in_float32_tiles(size):
+    grad = aligned(np.float32(size * np.linspace(-1, 1, DENSE_TILE + 300)))
+    optimizer = sw.Optimizer([aligned(0 * grad)], sw.sgd(lr=0), clip_norm=1, backend="cuda")
+    optimizer.step([grad])
+    assert optimizer.grad_norm == pytest.approx(np.linalg.norm(grad.astype(float)), 2e-7, 0)
 
 
 @slow
@@ -212,7 +220,10 @@ def test_a_gradient_that_moves_out_of_alignment_gets_another_kernel(monkeypatch)
     optimizer = sw.Optimizer([param], sw.sgd(lr=1), backend="cuda")
     for start in (0, 4, 1, 2):
         optimizer.step([grads[start : start + 8]])
-    assert [kind.aligned for kind in kinds] == [True, False]
+    assert [(kind.aligned, kind.gradient_aligned) for kind in kinds] == [
+        (True, True),
+        (True, False),
+    ]
     assert (param == -4).all()
 
 

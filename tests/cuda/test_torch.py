@@ -12,7 +12,13 @@ import stepwell as sw
 import stepwell.torch as optim
 from stepwell import ops
 from stepwell.torch.tensors.framework import TORCH
-from tests.cuda.rigs import ON_GPU, SimulatedTorch, interpreted, never_waiting_once_stepped
+from tests.cuda.rigs import (
+    ON_GPU,
+    SimulatedTorch,
+    interpreted,
+    never_waiting_once_stepped,
+    not_separate,
+)
 from tests.engine.strategies import random_rule
 from tests.helpers import assert_ran_on, assert_same, planned_steps, skips_steps
 from tests.torch.common import NAMES, STATEFUL, assert_close, assert_equal, random
@@ -64,8 +70,11 @@ class Twins:
             assert_close(a.cpu(), b.cpu())
             assert ours.state.get(a, {}).keys() == theirs.state.get(b, {}).keys()
             for name, value in theirs.state.get(b, {}).items():
+                # A float64 total is only as exact as the tiles' sums, which have the weights' type.
+                is_total = value.dtype is torch.float64 and b.dtype is torch.float32
+                dtype = b.dtype if is_total else value.dtype
                 assert_close(
-                    torch.as_tensor(ours.state[a][name]).cpu().to(value.dtype), value.cpu()
+                    torch.as_tensor(ours.state[a][name]).cpu().to(dtype), value.cpu().to(dtype)
                 )
 
     def run(self, ours, theirs, steps=1, backends=("cuda",), **feeding):
@@ -149,7 +158,26 @@ def test_reductions_and_clipping(gpu, ids):
         lambda p, **k: optim.RecipeOptimizer(p, recipe, clip_norm=2.0, lazy=True, **k)
     )
     twins.run(*pair, 2, ids=ids)
-    assert pair[0].grad_norm == pytest.approx(pair[1].grad_norm, rel=1e-13)
+    assert pair[0].grad_norm == pytest.approx(pair[1].grad_norm, rel=2e-7)  # Tiles sum in float32.
+
+
+@pytest.mark.parametrize("options", [{"lazy": True}, {"lazy": False, "clip_norm": 1.0}])
+def test_a_row_that_is_listed_thousands_of_times(gpu, options):
+    """Whole numbers have the same sum in any order, so the bits are the reference's."""
+    counts = torch.tensor([127, 129, 0, 256, 1, 2500, 140, 255])
+    ids = torch.repeat_interleave(counts)[torch.randperm(3408, generator=torch.Generator())]
+    twins, values = Twins(gpu, [(8, 36)]), (4 * random(3408, 36)).round()
+    pair = twins.ours_twice(lambda p, **k: optim.SGD(p, lr=1, momentum=0.5, **options, **k))
+    twins.here[0].grad, twins.there[0].grad = (
+        coo(*map(gpu.put, (ids, values)), 8),
+        coo(ids, values, 8),
+    )
+    for optimizer in pair:
+        optimizer.step()
+    assert_ran_on(pair[0], "cuda")
+    twins.check(*pair)
+    assert "clip_norm" in options or torch.equal(twins.here[0].cpu(), twins.there[0])
+    assert not hasattr(gpu, "machine") or "pieces" in gpu.machine.launches
 
 
 def test_complex_parameters(gpu):
@@ -312,6 +340,39 @@ def test_graph_replay(gpu, ids, rebuilt):
         twins.run(ours, theirs, ids=ids)  # A plain step in between, with gradients elsewhere.
 
 
+def test_a_graph_captures_bfloat16_sgd_with_no_option_as_it_does_torchs(gpu):
+    twins = Twins(gpu, dtype=torch.bfloat16)
+    ours, theirs = twins.ours_twice(lambda p, **k: optim.SGD(p, lr=0.01, momentum=0.5, **k))
+    twins.run(ours, theirs)
+    replay = gpu.capture(ours.step)
+    for _ in range(2):
+        replay()
+        theirs.step()
+    assert_equal([param.cpu() for param in twins.here], twins.there)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("capturable", [False, True])
+def test_soap_under_capture_gets_our_error(gpu, capturable):
+    twins = Twins(gpu, [(4, 8)])
+    optimizer = optim.SOAP(twins.here, capturable=capturable)
+    twins.feed()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match=r"cannot capture a step of SOAP.* outside the graph"):
+        gpu.capture(optimizer.step)
+
+
+@not_separate
+def test_a_step_in_backward(gpu):
+    twins = Twins(gpu)
+    pair = twins.ours_twice(lambda p, **k: optim.AdamW([x.requires_grad_() for x in p], **k))
+    for _ in range(2):
+        for optimizer, params in zip(pair, (twins.here, twins.there), strict=True):
+            optimizer.step_in_backward(sum(param.square().sum() for param in params))
+    assert_ran_on(pair[0], "cuda")
+    twins.check(*pair)
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_what_cannot_be_captured(gpu):
     twins = Twins(gpu)
@@ -341,6 +402,7 @@ def test_cpu_and_gpu_parameters_share_an_optimizer(gpu, options):
         assert pair[0].grad_norm == np.inf
 
 
+@not_separate
 def test_checkpoints_go_both_ways(gpu):
     twins = Twins(gpu)
     ours, theirs = optim.Adam(twins.here, lr=0.1), torch.optim.Adam(twins.there, lr=0.1)
@@ -377,20 +439,21 @@ def test_a_gradient_that_is_sparse_in_two_axes(gpu):
     param = gpu.put(torch.zeros(2, 3, 4))
     optimizer, values = optim.SGD([param], lr=1), gpu.put(torch.ones(2, 4))
 
-    def step(ids):
-        indices = gpu.put(torch.tensor(ids))
+    def step(indices):
         param.grad = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
-        with gpu.never_waiting():
-            optimizer.step()
-        gpu.synchronize()
+        optimizer.step()
 
-    step([[1, 1], [2, 2]])
+    good = gpu.put(torch.tensor([[1, 1], [2, 2]]))
+    with gpu.never_waiting():
+        step(good)
     assert_ran_on(optimizer, "cuda")
+    bad = gpu.put(torch.tensor([[0, 0], [3, 0]]))  # Flattened, it would be a valid row.
     with pytest.raises(IndexError, match="out of range"):
-        list(map(step, [[[0, 0], [3, 0]]] * 2))  # Flattened, it would be a valid row.
+        [(step(bad), gpu.synchronize()) for _ in range(2)]
     assert param.sum() == param[1, 2].sum() == -8
 
 
+@not_separate
 def test_a_pending_backward_notices_the_step(gpu):
     param = gpu.put(random(4)).requires_grad_()
     optimizer = optim.SGD([param])

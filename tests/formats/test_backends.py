@@ -72,7 +72,8 @@ def test_sparse_gradients(case, backend, lazy):
 @pytest.mark.parametrize("case", ["bf16 stochastic", "bf16 compensated int8"])
 @pytest.mark.parametrize("seed", range(3))
 def test_rules_with_several_passes_and_sweeps(seed, case, backend):
-    recipe = random_rule(seed, (sw.row_mean, sw.norm))
+    # A GPU sums a tensor's tiles in float32, so its norms do not have the interpreter's bits.
+    recipe = random_rule(seed, (sw.row_mean, sw.norm) if backend == "cpu" else (sw.row_mean,))
     compare(recipe, [(20,), (3, 140)], case, backend, clip_norm=1e30)
 
 

@@ -120,13 +120,15 @@ class Binding:
         """Move a job's step count to its parameter's GPU, if it must be there.
 
         It must if the GPU may skip the step without the host knowing (``skippable``), if the
-        optimizer is ``capturable``, or if the count is on another GPU. A job that no GPU kernel can
-        run is left as it is.
+        optimizer is ``capturable``, or if the count is on another GPU. It must also if it only keys
+        the rounding noise, since a CUDA graph can capture torch's SGD with no option. A job that no
+        GPU kernel can run is left as it is.
         """
         count, param, live = job.count_buffer, job.buffers[PARAM], job.live
         if count is None or count.device == param.device or why_no_kernels(job):
             return
-        if not (skippable or count.on_gpu or self._owner.capturable(job.index)):
+        is_captured = self._owner.capturable(job.index) or not self._counted
+        if not (skippable or count.on_gpu or is_captured):
             return
         made, value = self._made[id(live.arrays[PARAM])][1], read_count(job.label, live.count)
         if made.get("step", live.count) is live.count:  # Or else an earlier listing has moved it.

@@ -4,6 +4,7 @@ from typing import Protocol, Self, TypeVar
 
 # Masks for the parts of a float32, as int32 values. The high half is what a bfloat16 keeps.
 MAGNITUDE, SIGN, EXPONENT, HIGH_HALF = 0x7FFFFFFF, -(1 << 31), 0x7F800000, -(1 << 16)
+NAN = 0x7FC00000
 
 
 class Operators(Protocol):
@@ -48,10 +49,10 @@ class Bits(Protocol[V]):
     def shift(self, i: V, places: int) -> V:
         """Shift right, filling with zeros."""
 
-    def unless_nan(self, x: V, i: V) -> V:
-        """Return the noise ``i``, but 0 where ``x`` is a NaN.
+    def canonical_bits(self, x: V) -> V:
+        """Return :meth:`bits`, but for a NaN, those of a NaN whose low 16 bits are zero.
 
-        Noise that is added to a NaN's bits could carry over and turn the NaN into a zero.
+        Noise that is added to any other NaN's bits could carry over and turn it into a zero.
         """
 
     def where(self, condition: V, a: V, b: V | int) -> V:

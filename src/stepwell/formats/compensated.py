@@ -5,16 +5,14 @@ place. So if the user overwrites a weight, the stale residual changes it by half
 place at most, and a zero stays zero.
 """
 
-from stepwell.formats.bits import HIGH_HALF, MAGNITUDE, Bits, V, fits_half, half_units
-
-_NAN = 0x7FC00000
+from stepwell.formats.bits import HIGH_HALF, MAGNITUDE, NAN, Bits, V, fits_half, half_units
 
 
 def split(b: Bits[V], x: V, dtype: str) -> tuple[V, V]:
     """Return the nearest 16-bit value, and the residual whose low 16 bits restore ``x``."""
     if dtype == "bfloat16":
         # Ties round away from zero. Rounding them to even would need 65,537 different residuals.
-        whole = b.where(x >= x, b.bits(x), _NAN)  # noqa: PLR0124
+        whole = b.where(x >= x, b.bits(x), NAN)  # noqa: PLR0124
         return b.floats((whole + 0x8000) & HIGH_HALF), whole
     near = b.half(x)
     residual = b.to_int((x - near) * half_units(b, near, 15)[1])

@@ -48,16 +48,11 @@ class OperandStorage(ABC, Generic[V]):
             if method == "nearest":
                 self.store_nearest(operand, value)
             elif companion is None:
-                self._store_stochastic(operand, self.as_float32(operand, value))
+                self.store_stochastic(operand, self.as_float32(operand, value))
             elif encoding:
                 self.store_encoded(operand, companion, encoding, encoded[operand], kept)
             else:
                 self._store_compensated(operand, companion, self.as_float32(operand, value))
-
-    def _store_stochastic(self, operand: int, value: V) -> None:
-        dtype = self.dtype(self.outputs[operand])
-        rounded = stochastic.rounded(self.bits, value, dtype, self.noise(operand))
-        self.store_rounded(operand, rounded, value)
 
     def _store_compensated(self, operand: int, residuals: int, value: V) -> None:
         output = self.outputs[operand]
@@ -65,7 +60,7 @@ class OperandStorage(ABC, Generic[V]):
         self.write(residuals, residual)
         self.write(output, near, exact=True)
 
-    # A back end may override the next three methods, for instance with a faster equivalent.
+    # A back end may override the next four methods, for instance with a faster equivalent.
 
     def screen(self, values: dict[int, V]) -> tuple[dict[int, V], V | None]:
         """Return the encoded operands' new values, and a mask of those that have not overflowed."""
@@ -74,6 +69,12 @@ class OperandStorage(ABC, Generic[V]):
     def store_nearest(self, operand: int, value: V) -> None:
         """Store the values of an operand that is rounded to nearest."""
         self.write(self.outputs[operand], value)
+
+    def store_stochastic(self, operand: int, value: V) -> None:
+        """Store the float32 values of an operand that is rounded stochastically."""
+        dtype = self.dtype(self.outputs[operand])
+        rounded = stochastic.rounded(self.bits, value, dtype, self.noise(operand))
+        self.store_rounded(operand, rounded, value)
 
     def store_rounded(self, operand: int, rounded: V, unrounded: V) -> None:
         """Store values that have been rounded stochastically. Subnormal state becomes zero."""

@@ -36,6 +36,7 @@ class Account:
 
 
 _accounts = []
+PLAYS_GPU = False  # While true, the device has float64, and its addresses are the host memory's.
 
 
 @contextlib.contextmanager
@@ -58,12 +59,13 @@ def _is_here(x):
 
 
 def _adopt(host):
-    if host.dtype in (torch.float64, torch.complex128):
+    if host.dtype in (torch.float64, torch.complex128) and not PLAYS_GPU:
         raise TypeError("the simulated device has no float64")
     if any(account.allocations >= account.most_allocations for account in _accounts):
         raise torch.OutOfMemoryError("the simulated device is full")
     size = host.untyped_storage().nbytes()
-    storage = torch._C._construct_storage_from_data_pointer(next(_handles), DEVICE, size)
+    address = host.untyped_storage().data_ptr() if PLAYS_GPU else next(_handles)
+    storage = torch._C._construct_storage_from_data_pointer(address, DEVICE, size)
     _memory[storage] = host.untyped_storage()
     _add("allocations", 1)
     _add("held_bytes", size)
@@ -98,7 +100,7 @@ def _empty_strided(size, stride, dtype=None, **_):
 
 
 def _copy_from(source, target, non_blocking=False):
-    if torch.float64 in (source.dtype, target.dtype):
+    if torch.float64 in (source.dtype, target.dtype) and not PLAYS_GPU:
         raise TypeError("the simulated device cannot convert float64")
     _add("operations", ["copy"])
     _add("uploads", not _is_here(source))
@@ -119,7 +121,7 @@ def _run(op, *args, **kwargs):
     name, twins = op._schema.name.removeprefix("aten::"), {}
 
     def there(x):
-        if x is torch.float64:
+        if x is torch.float64 and not PLAYS_GPU:
             raise TypeError("the simulated device has no float64")
         if isinstance(x, torch.Tensor) and x.is_cpu and x.ndim:
             if "index" not in name:

@@ -13,7 +13,6 @@ import stepwell as sw
 import stepwell.optax
 import stepwell.torch as optim
 from stepwell import ops
-from tests.cuda import rigs
 from tests.helpers import assert_ran_on, assert_same, assert_same_state
 from tests.rules.axes.rules import by_rows, one_sided, pooled, random_rule, staggered
 
@@ -144,22 +143,6 @@ def test_an_array_optimizer_resumes_from_a_file_and_a_pickle(name, tmp_path):
         assert_same_state(optimizer, unbroken)
         for ours, theirs in zip(resumed, weights, strict=True):
             assert_same(ours, theirs)
-
-
-@pytest.mark.parametrize("real", rigs.BOTH)
-@pytest.mark.parametrize("name", ["muon", "adafactor"])
-def test_cupy_agrees(name, real, monkeypatch):
-    cupy = (rigs.RealCuPy() if real else rigs.SimulatedCuPy(monkeypatch)).cupy
-    recipe, shapes, error = CASES[name]
-    starts, grads = normal(shapes, 0), [normal(shapes, seed) for seed in (1, 2)]
-    weights = list(map(cupy.asarray, starts))
-    optimizer = sw.Optimizer(weights, recipe)
-    for step in grads:
-        optimizer.step(list(map(cupy.asarray, step)))
-    assert_ran_on(optimizer, "cuda")
-    expected, _ = on_arrays(recipe, normal(shapes, 0), grads)
-    for start, ours, theirs in zip(starts, weights, expected, strict=True):
-        assert np.linalg.norm(ours.get() - theirs) <= error * np.linalg.norm(theirs - start)
 
 
 def test_a_leaf_or_a_complex_tensor_that_a_rule_cannot_take_is_named():

@@ -28,8 +28,8 @@ _WIDEST_SHORT_ROW = 127
 class _ShortNanBits(KernelBits[Val]):
     """Skips the test for NaNs in stochastic rounding, where :func:`_has_short_nans` allows it."""
 
-    def unless_nan(self, x: Val, i: Val) -> Val:
-        return i
+    def canonical_bits(self, x: Val) -> Val:
+        return self.bits(x)
 
 
 def _has_short_nans(program: Program, layout: Layout) -> bool:

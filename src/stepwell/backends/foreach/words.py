@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stepwell.backends.foreach.code import Builder, Value
+from stepwell.formats.bits import NAN
 
 
 def _binary(name: str, dtype: str | None = None) -> Callable[[Word, Word | int], Word]:
@@ -67,9 +68,9 @@ class Words:
     def shift(self, i: Word, places: int) -> Word:
         return (i >> places) & (1 << 32 - places) - 1
 
-    def unless_nan(self, x: Word, i: Word) -> Word:
-        is_nan = x.apply("ne", x, "bool")
-        return Word(i.builder, i.builder.where(is_nan.value, i.operand(0), i.value))
+    def canonical_bits(self, x: Word) -> Word:
+        is_nan, i = x.apply("ne", x, "bool"), self.bits(x)
+        return Word(i.builder, i.builder.where(is_nan.value, i.operand(NAN), i.value))
 
     def where(self, condition: Word, a: Word, b: Word | int) -> Word:
         return Word(a.builder, a.builder.where(condition.value, a.value, a.operand(b)))

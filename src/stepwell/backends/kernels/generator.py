@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Generic
 
-from stepwell.formats.bits import V
+from stepwell.formats.bits import NAN, V
 from stepwell.formats.dtypes import TINY
 from stepwell.graph.nodes import FIRST_SLOT
 
@@ -121,8 +121,8 @@ class KernelBits(Generic[V]):
     def shift(self, i: V, places: int) -> V:
         return self._generator.primitive("shift_right", i, places)
 
-    def unless_nan(self, x: V, i: V) -> V:
-        return self.where(self._generator.apply("equal", x, x), i, 0)
+    def canonical_bits(self, x: V) -> V:
+        return self.where(self._generator.apply("equal", x, x), self.bits(x), NAN)
 
     def where(self, condition: V, a: V, b: V | int) -> V:
         return self._generator.primitive("where", condition, a, b)

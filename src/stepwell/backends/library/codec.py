@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stepwell.formats import noise
+from stepwell.formats.bits import NAN
 from stepwell.formats.dtypes import TINY
 from stepwell.formats.encoding import Encoding, encodable
 from stepwell.formats.noise import Noise
@@ -40,8 +41,8 @@ class Codec:
     def shift(self, i: Array, places: int) -> Array:
         return (i >> places) & (1 << 32 - places) - 1
 
-    def unless_nan(self, x: Array, i: Array) -> Array:
-        return self.where(namespace.apply("isnan", x), self.to_int(0), i)
+    def canonical_bits(self, x: Array) -> Array:
+        return self.where(namespace.apply("isnan", x), self.to_int(NAN), self.bits(x))
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         return namespace.apply("where", condition, a, self.to_int(b) if type(b) is int else b)

@@ -103,6 +103,7 @@ class DeviceBatch:
             job.index: job.live.sparse for job in jobs if job.live.sparse and job.live.active
         }
         self._needs_ops = any(j.live.sparse or j.program.cuts or j.program.totals for j in jobs)
+        self._has_periodic_call = any(c.conditional for job in jobs for c in job.setting.plan.calls)
         self._installed = self._captured = False
         self._tick = 0
 
@@ -171,7 +172,7 @@ class DeviceBatch:
         self._low, self._high = np.array([grad.extent for grad in grads]).T
         self._multiple = np.array(
             [
-                VECTOR_BYTES if k.aligned else ITEM_BYTES[k.operands[GRAD].dtype]
+                VECTOR_BYTES if k.gradient_aligned else ITEM_BYTES[k.operands[GRAD].dtype]
                 for _, k, _ in members
             ]
         )
@@ -206,6 +207,11 @@ class DeviceBatch:
         CUDA graph is capturing a step that it cannot record.
         """
         self._launcher = launcher = Launcher(self.device)
+        if launcher.capturing and self._has_periodic_call:
+            raise RuntimeError(
+                "a CUDA graph cannot capture a step of SOAP, or of any rule with a call that runs "
+                "only on some steps, because the host decides which; call step() outside the graph"
+            )
         if launcher.capturing and self._counts.kept.any():
             raise RuntimeError(
                 "a CUDA graph cannot capture a step whose counts are on the host; set "
@@ -283,6 +289,8 @@ class DeviceBatch:
         if checked:
             arguments = (self._checks, len(checked), self.report.address, self._mailbox)
             launcher.run(CONTROL.check, 1, arguments)
+        for group in self._tables.values():
+            group.sum_pieces(launcher)
         for number, group in enumerate(group for group in self._groups if group.measures):
             group.measure(launcher, self.report.address, adding=number > 0)
 

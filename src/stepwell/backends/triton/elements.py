@@ -6,11 +6,12 @@ from typing import NamedTuple
 from stepwell.backends.kernels.generator import KernelBits
 from stepwell.backends.triton import storage
 from stepwell.backends.triton.generator import TritonGenerator, Value
-from stepwell.backends.triton.table import KernelKey
-from stepwell.formats import noise
+from stepwell.backends.triton.table import DENSE_TILE, KernelKey
+from stepwell.formats import noise, stochastic
 from stepwell.formats.dispatch import OperandStorage
 from stepwell.formats.encoding import Encoding
 from stepwell.formats.noise import Noise
+from stepwell.graph.nodes import FIRST_SLOT
 
 
 class Tile(NamedTuple):
@@ -18,16 +19,18 @@ class Tile(NamedTuple):
 
     Attributes:
         places: For each array, the pointers to its elements, or to a column of its scales. If
-            noise is needed, the elements' indices follow as if they were one more array.
+            noise is needed, the counters of ``noise.draw`` follow as if they were one more array.
         mask: Which elements exist, or ``None`` if all do.
         row_mask: Which rows exist, or ``None`` if all do.
         gradient: The gradient with its duplicate rows summed, if it is sparse.
+        pairs: For some bfloat16 arrays of a whole ``DENSE_TILE``, pointers to pairs of elements.
     """
 
     places: dict[int, str]
     mask: str | None
     row_mask: str | None = None
     gradient: Value | None = None
+    pairs: Mapping[int, str] = {}
 
 
 class TileStorage(OperandStorage[Value]):
@@ -55,15 +58,27 @@ class TileStorage(OperandStorage[Value]):
         """
         if values:
             self._generator.function.barrier()
-        super().store(values)
+        # Beside encoded slots, storing the weights last takes fewer registers.
+        is_encoded = any(self.formats[k].encoding for k in values)
+        super().store(dict(reversed([*values.items()])) if is_encoded else values)
 
     def store_nearest(self, operand: int, value: Value) -> None:
         super().store_nearest(operand, self._generator.flushed(operand, value))
+
+    def store_stochastic(self, operand: int, value: Value) -> None:
+        if operand >= FIRST_SLOT and self.dtype(output := self.outputs[operand]) == "bfloat16":
+            rounded = stochastic.flushed_bfloat16(self.bits, value, self.noise(operand))
+            self.write(output, rounded, exact=True)
+        else:
+            super().store_stochastic(operand, value)
 
     def dtype(self, array: int) -> str:
         return self._kind.operands[array].dtype
 
     def read(self, array: int) -> Value:
+        if pairs := self._tile.pairs.get(array):
+            name = storage.load_pairs(self._generator.function, pairs)
+            return self._generator.named(name, "float32")
         return self._read(array, self._kind.compute, self._tile.mask)
 
     def _read(self, array: int, compute: str, mask: str | None) -> Value:
@@ -72,11 +87,14 @@ class TileStorage(OperandStorage[Value]):
         return self._generator.named(name, "int32" if dtype.startswith("int") else compute)
 
     def write(self, array: int, value: Value, *, exact: bool = False) -> None:
-        self._write(array, value, self._tile.mask)
+        if exact and (pairs := self._tile.pairs.get(array)):
+            storage.store_pairs(self._generator.function, pairs, str(value), DENSE_TILE)
+        else:
+            self._write(array, value, self._tile.mask, exact=exact)
 
-    def _write(self, array: int, value: Value, mask: str | None) -> None:
-        f = self._generator.function
-        storage.store(f, self._tile.places[array], self.dtype(array), str(value), mask)
+    def _write(self, array: int, value: Value, mask: str | None, *, exact: bool = False) -> None:
+        f, place = self._generator.function, self._tile.places[array]
+        storage.store(f, place, self.dtype(array), str(value), mask, exact=exact)
 
     def as_float32(self, operand: int, value: Value) -> Value:
         # A value may be one column for the whole tile. The OR with zeros broadcasts it.
@@ -85,10 +103,8 @@ class TileStorage(OperandStorage[Value]):
         return self.bits.floats(self._generator.let(f"{bits} | {zeros}", "int32"))
 
     def noise(self, operand: int) -> Value:
-        assert self._noise_key is not None
-        indices = self._tile.places[len(self._kind.operands)]
-        index = self._generator.let(f"({indices}).to(tl.int32)", "int32")
-        return noise.draw(self.bits, noise.spread(index) + self._noise_key, operand)
+        counters = self._generator.let(self._tile.places[len(self._kind.operands)], "int32")
+        return noise.draw(self.bits, counters, operand)
 
     def load_encoded(self, operand: int, scales: int, encoding: Encoding) -> Value:
         codes = self.read(operand)

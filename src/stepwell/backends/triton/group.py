@@ -7,7 +7,8 @@ import numpy as np
 from stepwell.backends.triton.kernel import write_kernels
 from stepwell.backends.triton.keys import count_tasks
 from stepwell.backends.triton.launcher import CONTROL, DeviceTable, Launcher, Memory
-from stepwell.backends.triton.table import Arguments, Field, KernelKey, scratch_words
+from stepwell.backends.triton.table import PIECE, Arguments, Field, KernelKey, scratch_words
+from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.jobs.job import keys_fit
 from stepwell.jobs.sums import SumEntry
 from stepwell.jobs.words import bits
@@ -123,7 +124,10 @@ class Group:
         are none).
         """
         tasks = count_tasks(self.kind, self.height, self.width, entries)
+        values = entries // PIECE * self.width if self._sources.pieces else 0
+        words = -(-values * ITEM_BYTES[self.kind.compute] // 8)
         self._arguments = self._arguments._replace(
+            pieces=words and launcher.hold(launcher.device.empty(words)),
             ids=ids,
             order=order,
             weights=weights,
@@ -131,6 +135,11 @@ class Group:
             tasks=tasks,
             partials=self._sums and launcher.hold(launcher.device.empty(tasks * self._sums + 1)),
         )
+
+    def sum_pieces(self, launcher: Launcher) -> None:
+        """Queue the kernel that sums parts of the rows that a sparse gradient lists very often."""
+        if self._sources.pieces and self._arguments.pieces:
+            launcher.run(self._sources.pieces, self._arguments.entries // PIECE, self._arguments)
 
     def measure(self, launcher: Launcher, report: int, *, adding: bool) -> None:
         """Queue the kernels that sum the squares of these jobs' gradients, for the global norm.

@@ -17,8 +17,10 @@ from stepwell.backends.triton.generator import TritonGenerator, Value
 from stepwell.backends.triton.partials import Reduction
 from stepwell.backends.triton.prologue import TritonPrologue
 from stepwell.backends.triton.source import Function, Source, constant, pointer
+from stepwell.backends.triton.sums import tile_sum
 from stepwell.backends.triton.table import (
     DENSE_TILE,
+    RAGGED_TILE,
     VECTOR_BYTES,
     Arguments,
     Field,
@@ -28,6 +30,7 @@ from stepwell.backends.triton.table import (
     scalar_inputs,
     scratch_words,
 )
+from stepwell.formats import noise
 from stepwell.formats.dtypes import ITEM_BYTES
 from stepwell.formats.format import block_of
 from stepwell.graph.levels import Level
@@ -40,12 +43,14 @@ class Sources(NamedTuple):
     """The kernels of one program and kind of job.
 
     Attributes:
+        pieces: The kernel that sums parts of a sparse gradient's longest runs of one row.
         measure: The kernel that sums the gradient's squares, if an option needs the norm.
         passes: For each pass, its prologue and its own kernel.
         epilogue: The kernel that extends a deferred table's series, after the last pass.
         fields: The fields that these kernels read from a job's record, in the record's order.
     """
 
+    pieces: Source | None
     measure: Source | None
     passes: tuple[tuple[Source, Source], ...]
     epilogue: Source | None
@@ -54,7 +59,7 @@ class Sources(NamedTuple):
     @property
     def kernels(self) -> list[Source]:
         passes = (one for pair in self.passes for one in pair)
-        return list(filter(None, [self.measure, *passes, self.epilogue]))
+        return list(filter(None, [self.pieces, self.measure, *passes, self.epilogue]))
 
 
 @functools.lru_cache(maxsize=512)
@@ -70,7 +75,10 @@ def write_kernels(program: Program, kind: KernelKey) -> Sources:
         for one in program.passes
     )
     epilogue = write_epilogue(program, kind, record)
-    return Sources(measure, passes, epilogue, tuple(record.fields))
+    every = filter(None, [program.measure, *program.passes])
+    reads_rows = kind.sparse and any(GRAD in program.loads(one) for one in every)
+    pieces = sparse.write_pieces(kind, record) if reads_rows else None
+    return Sources(pieces, measure, passes, epilogue, tuple(record.fields))
 
 
 class _PassWriter:
@@ -87,7 +95,8 @@ class _PassWriter:
         self.generator = TritonGenerator(f)
         self.read = functools.partial(record.read, f)
         f.line("task = tl.program_id(0).to(tl.int64)")
-        f.line("job = task * 0" if kind.sparse else f"job = tl.load({pointer('owners')} + task)")
+        owner = f"tl.load({pointer('owners')} + task).to(tl.uint32).to(tl.int64)"
+        f.line(f"job = {'task * 0' if kind.sparse else owner}")
         self.scratch = f.let(f"scratch + job * {8 * scratch_words(program)}")
         word = f"{pointer('gradients')} + job" if one is program.measure else pointer(self.scratch)
         self.gradient = f.let(f"tl.load({word})")
@@ -100,15 +109,24 @@ class _PassWriter:
         self.block = block_of(kind.formats)
         self.scales = {one.companion for one in kind.formats if one.block}
         self.elementwise = [k for k, level in self.levels.items() if level is Level.ELEMENT]
+        self.vectorized = [
+            k for k in self.elementwise if (kind.gradient_aligned if k == GRAD else kind.aligned)
+        ]
+        self.tile_size = DENSE_TILE  # The elements of a flat walk's tile that is being written.
         self.levels |= {k: Level.ELEMENT for k, _, _ in one.partials}
         self.arrays = {k: self._array(k) for k in self.levels}
         self.noise_key: Value | None = None
         if kind.noisy and one.stores:
-            self.arrays[len(kind.operands)] = self.read("address", len(kind.operands))
             place = noise_key_place(program, self.scratch)
             self.noise_key = self.generator.let(f"tl.load({place})", "int32")
+            origin = self._spread(self.read("address", len(kind.operands)))
+            self.arrays[len(kind.operands)] = str(origin + self.noise_key)
         self.width = self._whole_vectors(self.read("width"), kind.walk != "flat")
-        self.task = "task" if kind.sparse else f.let(f"task - {self.read('first_task')}")
+        self.task = (
+            "task"
+            if kind.sparse
+            else f.let(f"(task - {self.read('first_task')}).to(tl.uint32).to(tl.int64)")
+        )
         self.gaps: Gaps | None = None  # Only for a deferred table.
         self.old_rows: dict[int, Value] = {}  # Its per-row slots before catching up, and after.
         self.new_rows: dict[int, Value] = {}
@@ -118,9 +136,19 @@ class _PassWriter:
         """Return a typed pointer to the start of one of the job's arrays."""
         address = self.gradient if k == GRAD else self.read("address", k)
         start = storage.array(address, self.kind.operands[k].dtype)
-        if self.kind.aligned and k in self.elementwise:
+        if k in self.vectorized:
             start = f"tl.multiple_of({start}, {VECTOR_BYTES})"
         return self.f.let(start)
+
+    def _spread(self, index: str) -> Value:
+        return noise.spread(self.generator.let(f"{index}.to(tl.int32)", "int32"))
+
+    def _offset(self, k: int, position: str, axis: int) -> str:
+        """Return the distance in array ``k`` to a position along an axis. Axis -1 counts rows."""
+        stride = self.read("stride", k, axis)
+        if k == len(self.kind.operands):  # The noise's counters need only 32 bits.
+            return f"({position}).to(tl.int32) * {self._spread(stride)}"
+        return f"{position} * {self._whole_vectors(stride, axis < 0 and k in self.vectorized)}"
 
     def _whole_vectors(self, count: str, holds: bool) -> str:
         """Return the expression ``count``, marked if possible as filling whole 16-byte vectors.
@@ -128,9 +156,9 @@ class _PassWriter:
         The mark lets Triton use vector loads and stores. It is added only if the job's arrays are
         aligned and the caller passes ``holds=True``, to say that their alignment covers this count.
         """
-        if not (holds and self.kind.aligned and self.elementwise):
+        if not (holds and self.vectorized):
             return count
-        narrowest = min(ITEM_BYTES[self.kind.operands[k].dtype] for k in self.elementwise)
+        narrowest = min(ITEM_BYTES[self.kind.operands[k].dtype] for k in self.vectorized)
         return self.f.let(f"tl.multiple_of({count}, {VECTOR_BYTES // narrowest})")
 
     def _flat_shape(self, columns: int) -> tuple[int, ...]:
@@ -139,8 +167,9 @@ class _PassWriter:
         That is (the tile's rows, ``columns``). But a flat walk with no encoded slot has a
         one-dimensional tile, and then the result is that tile's shape, whatever ``columns`` is.
         """
-        line = self.kind.walk == "flat" and not self.block
-        return (DENSE_TILE,) if line else (self.kind.rows, columns)
+        if self.kind.walk != "flat":
+            return self.kind.rows, columns
+        return (self.tile_size // self.block, columns) if self.block else (self.tile_size,)
 
     def _scalars(self, shape: tuple[int, ...]) -> dict[int, Value]:
         """Load the scalars that the prologue has left in scratch, broadcast to a shape."""
@@ -156,10 +185,10 @@ class _PassWriter:
         return known
 
     def write(self) -> Source:
-        f, program, known = self.f, self.program, self._scalars(self._flat_shape(1))
+        f, program = self.f, self.program
         with f.block(f"if {self.gradient} != {ABSENT}"):
             if self.sums or self.one.stores:
-                (self._write_span if self.kind.walk == "flat" else self._write_rows)(known)
+                (self._write_span if self.kind.walk == "flat" else self._write_rows)()
             for one in self.one.partials:
                 self._write_partial(one)
         for i, total in self.sums.items():
@@ -167,23 +196,36 @@ class _PassWriter:
             f.line(f"tl.store({shares} + task, {total})")
         return f.source()
 
-    def _write_span(self, known: Mapping[int, Value]) -> None:
+    def _write_span(self) -> None:
         """Write the pass for a task that takes a span of elements, with no regard to rows."""
-        f, kind, (sweep,) = self.f, self.kind, self.one.sweeps
-        first = start = f.let(f"{self.task} * {DENSE_TILE}")
-        if self.block:  # Reshape the span so that each row of the tile is one block.
-            first = f.let(f"{start} + tl.arange(0, {kind.rows})[:, None] * {self.block}")
-        index = f.let(f"{first} + tl.arange(0, {kind.columns})")
-        places = self._places(self.arrays, first, index)
-        ragged = Tile(places, f"({index} < {self.width})", f"({first} < {self.width})")
+        f = self.f
+        start = f.let(f"{self.task} * {DENSE_TILE}")
         if not self.kind.aligned:
-            self._write_elements(sweep, known, ragged, self.sums)
+            self._write_flat_tile(start, DENSE_TILE, is_whole=False)
             return
         # A mask that could end inside a vector would make every access a scalar one.
         with f.block(f"if {start} + {DENSE_TILE} <= {self.width}"):
-            self._write_elements(sweep, known, Tile(places, None), self.sums)
-        with f.block("else"):
-            self._write_elements(sweep, known, ragged, self.sums)
+            self._write_flat_tile(start, DENSE_TILE, is_whole=True)
+        size = max(RAGGED_TILE, self.block)
+        with f.block("else"), f.loop(f"{self.width} - {start}", size) as offset:
+            self._write_flat_tile(f.let(f"{start} + {offset}"), size, is_whole=False)
+
+    def _write_flat_tile(self, first: str, size: int, *, is_whole: bool) -> None:
+        """Write the pass for ``size`` elements from ``first`` on, or for those that exist."""
+        f, (sweep,), self.tile_size = self.f, self.one.sweeps, size
+        if self.block:  # Reshape the span so that each row of the tile is one block.
+            first = f.let(f"{first} + tl.arange(0, {size // self.block})[:, None] * {self.block}")
+        index = f.let(f"{first} + tl.arange(0, {self.block or size})")
+        tile = Tile(self._places(self.arrays, first, index), None)
+        if not is_whole:
+            tile = Tile(tile.places, f"({index} < {self.width})", f"({first} < {self.width})")
+        elif not self.block:
+            halves = [k for k in self.vectorized if self.kind.operands[k].dtype == "bfloat16"]
+            starts = {k: pointer(f"{self.arrays[k]} + {first}", "int32") for k in halves}
+            lanes = f"tl.arange(0, {size // 2})"
+            pairs = {k: f"tl.multiple_of({x}, {VECTOR_BYTES}) + {lanes}" for k, x in starts.items()}
+            tile = tile._replace(pairs=pairs)
+        self._write_elements(sweep, self._scalars(self._flat_shape(1)), tile, self.sums)
 
     def _places(self, starts: Mapping[int, str], first: str, index: str) -> dict[int, str]:
         """Return, for each array with a value per element, pointers to the elements at ``index``.
@@ -206,9 +248,7 @@ class _PassWriter:
             if self.levels.get(k, Level.ELEMENT) is not Level.ELEMENT:
                 continue
             terms = [
-                position
-                if axis == last and contiguous[k]
-                else f"{position} * {self.read('stride', k, axis)}"
+                position if axis == last and contiguous[k] else self._offset(k, position, axis)
                 for axis, position in along.items()
             ]
             places[k] = f"({start} + ({' + '.join(terms)}))"
@@ -236,8 +276,7 @@ class _PassWriter:
         """
         starts = dict(self.arrays)
         for k in starts.keys() - ({GRAD} if self.kind.sparse else set()):
-            stride = self._whole_vectors(self.read("stride", k, -1), k in self.elementwise)
-            starts[k] = self.f.let(f"{starts[k]} + {runs.row} * {stride}")
+            starts[k] = self.f.let(f"{starts[k]} + {self._offset(k, runs.row, -1)}")
         return starts
 
     def _add_row_values(self, sweep: Sweep, known: MutableMapping[int, Value], rows: Tile) -> None:
@@ -292,15 +331,21 @@ class _PassWriter:
                 mask = f"{mask} & {runs.updated}"
             f.line(f"tl.store({self._places({k: start}, index, index)[k]}, {axes.total()}, {mask})")
 
-    def _write_rows(self, known: MutableMapping[int, Value]) -> None:
-        """Write the pass for a task that takes several whole rows."""
-        f, kind = self.f, self.kind
-        runs = self._find_rows(
-            f.let(f"{self.task} * {kind.rows} + tl.arange(0, {kind.rows})[:, None]")
-        )
+    def _write_rows(self) -> None:
+        """Write the pass for a task that takes several whole rows, or several blocks of rows."""
+        f, kind, known = self.f, self.kind, self._scalars(self._flat_shape(1))
+        row, first = f.let(f"{self.task} * {kind.rows} + tl.arange(0, {kind.rows})[:, None]"), "0"
+        if kind.walk == "blocks":
+            blocks = f.let(f"(({self.width} + {self.block - 1}) // {self.block}).to(tl.uint32)")
+            row, block = (f"({row}.to(tl.uint32) {op} {blocks})" for op in ("//", "%"))
+            row, first = (
+                f.let(f"{row}.to(tl.int64)"),
+                f.let(f"({block} * {self.block}).to(tl.int32)"),
+            )
+        runs = self._find_rows(row)
         starts = self._row_starts(runs)
         self._find_gaps(known, Tile(starts, runs.updated))
-        whole = None if kind.wide else self._tile(runs, starts, "0")
+        whole = None if kind.wide else self._tile(runs, starts, first)
         for sweep in self.one.sweeps:
             self._add_row_values(sweep, known, Tile(starts, runs.updated))
             last = sweep is self.one.sweeps[-1]
@@ -326,10 +371,16 @@ class _PassWriter:
         """
         f = self.f
         index = index or f.let(f"{first} + tl.arange(0, {self.kind.columns})[None, :]")
-        inside = f.let(f"{index} < {self.width}")
+        narrowed = ".to(tl.int32)" if self.kind.walk == "blocks" else ""  # It saves registers.
+        inside = f.let(f"{index}{narrowed} < {self.width}{narrowed}")
         places, gradient = self._places(starts, first, index), None
         if self.kind.sparse and GRAD in places:
-            summed = sparse.gather(f, self.kind, runs, f.let(places[GRAD]), self.width, inside)
+            sums = pointer("pieces", self.kind.compute)
+            sums = f"tl.multiple_of({sums}, {VECTOR_BYTES})" if self.kind.aligned else sums
+            values, pieces = places[GRAD], self._places({GRAD: f.let(sums)}, first, index)[GRAD]
+            summed = sparse.gather(
+                f, self.kind, runs, f.let(values), f.let(pieces), self.width, inside
+            )
             gradient = self.generator.named(summed, self.kind.compute)
         return Tile(places, f.let(f"{runs.updated} & {inside}"), runs.updated, gradient)
 
@@ -354,14 +405,18 @@ class _PassWriter:
         """
         nodes, values = self.program.nodes, self._evaluate(sweep, known, tile)
         for i, total in sums.items():
-            wide = self.generator.convert(values[nodes[i].args[0]], "float64")
+            value, op = values[nodes[i].args[0]], nodes[i].op
             if tile.mask:
-                text = f"tl.where({tile.mask}, {wide}, 0)"
+                text = f"tl.where({tile.mask}, {value}, 0)"
             else:
-                text = f"tl.broadcast_to({wide}, {self._flat_shape(self.kind.columns)})"
-            term = self.generator.term(nodes[i].op, self.generator.let(text, "float64"))
-            along_rows = ", 1, keep_dims=True" if nodes[i].op == "mean" else ""
-            self.f.line(f"{total} += tl.sum({term}{along_rows})")
+                text = f"tl.broadcast_to({value}, {self._flat_shape(self.kind.columns)})"
+            value = self.generator.let(f"{text}.to(tl.{self.kind.compute})", self.kind.compute)
+            if op == "mean" or value.dtype == "float64":
+                along_rows = ", 1, keep_dims=True" if op == "mean" else ""
+                found = f"tl.sum({self.generator.term(op, value)}{along_rows})"
+            else:
+                found = tile_sum(self.f, value, of_squares=op == "sum_squares")
+            self.f.line(f"{total} += {found}")
         if sweep is self.one.sweeps[-1]:
             stores = stored_at(self.program, self.one, Level.ELEMENT)
             self._storage(tile).store({k: values[source] for k, source in stores.items()})

@@ -13,6 +13,8 @@ from stepwell.jobs.words import bits
 from stepwell.plan.device_numbers import dtype_name
 from stepwell.plan.settings import describe_number
 
+_MOST_IN_BLOCKS = 1 << 30  # A kernel counts a tensor's blocks, and a row's elements, in 32 bits.
+
 
 def fallback_reason(framework: Framework, job: Job) -> str | None:
     """Return the reason why the Triton kernels cannot run a validated job, or ``None``."""
@@ -46,7 +48,7 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
     walk = "sweep" if layout.walk == "tiles" else layout.walk
     fields: dict[Field, int] = {("height",): height, ("width",): width}
     fields |= {("size", axis): size for axis, size in enumerate(words[:rank])}
-    aligned = rank == 1
+    unaligned = set[int]()
     accumulated = {one.operand for each in job.program.passes for one in each.partials}
 
     def note(k: int, address: int, unit: int) -> int:
@@ -69,10 +71,20 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
         if job.level(k) is Level.ELEMENT and k not in accumulated:
             lengths = () if walk == "flat" else (width, row_stride * (height > 1))
             offsets = (address, *(length * item for length in lengths))
-            aligned &= operand.contiguous and not any(x % VECTOR_BYTES for x in offsets)
+            if not operand.contiguous or any(x % VECTOR_BYTES for x in offsets):
+                unaligned.add(k)
+    aligned = rank == 1 and unaligned <= (set() if sparse else {GRAD})
     tile = SPARSE_TILE if sparse else DENSE_TILE
     tile = block_of(layout.formats) or tile
     columns = tile if walk == "flat" else min(tile, 1 << max(width - 1, 0).bit_length())
+    needs_rows = job.program.by_row or job.program.catch_up
+    if (
+        walk == "rows"
+        and width > columns
+        and max(height * width // columns, width) < _MOST_IN_BLOCKS
+        and not needs_rows
+    ):
+        walk = "blocks"
     on_device, count = job.setting.on_device, job.count_buffer
     if count and count_on_device:
         fields["count",] = count.address or 0
@@ -81,8 +93,9 @@ def classify(job: Job, *, count_on_device: bool) -> tuple[KernelKey, dict[Field,
         walk,
         rank,
         columns,
-        walk != "flat" and width > columns,
+        walk not in ("flat", "blocks") and width > columns,
         aligned,
+        aligned and not unaligned,
         layout.compute,
         layout.operands,
         layout.outputs,
@@ -99,5 +112,7 @@ def count_tasks(kind: KernelKey, height: int, width: int, entries: int = 0) -> i
     """Return how many tasks a job's launch has. ``entries`` is a sparse gradient's length."""
     if kind.walk == "flat":
         return -(-width // DENSE_TILE)
+    if kind.walk == "blocks":
+        height *= -(-width // kind.columns)
     height = entries if kind.walk == "listed" else height
     return -(-height // kind.rows) if width else 0

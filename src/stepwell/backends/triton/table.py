@@ -15,19 +15,28 @@ VECTOR_BYTES = 16
 # loads of those duplicates.
 DENSE_TILE, DENSE_WARPS = 2048, 8
 SPARSE_TILE, SPARSE_WARPS = 128, 1
+# A tensor's last, partial tile is done in a loop, with one element for each thread. Done at once,
+# it would need twice the registers of a whole tile, and so halve the tasks that run together.
+RAGGED_TILE = 256
+# The sorted entries of a sparse gradient are divided into pieces of this length. A piece whose
+# entries all list the same row is summed by a task of its own.
+PIECE = 128
 
 
 class KernelKey(NamedTuple):
     """A kind of job. Jobs with the same program and the same key share kernels and launches.
 
     Attributes:
-        walk: ``flat`` over all elements, ``rows`` over whole rows, ``listed`` over the rows of a
-            sparse gradient, or ``sweep`` over every row although the gradient is sparse.
+        walk: ``flat`` over all elements, ``rows`` over whole rows, ``blocks`` over the blocks of
+            long rows that are encoded, ``listed`` over the rows of a sparse gradient, or ``sweep``
+            over every row although the gradient is sparse.
         rank: The number of axes to loop over, once neighbouring axes that are contiguous in every
             array are merged. If the walk is by rows, only the axes inside a row count.
         columns: How many elements of a row a task takes at a time.
         wide: Whether a row may have more elements than ``columns``.
-        aligned: Whether every row of every array is made of whole, aligned 16-byte vectors.
+        aligned: Whether every row of every array is made of whole, aligned 16-byte vectors. A dense
+            gradient does not count.
+        gradient_aligned: Whether that holds for the gradient too.
         compute: The type of the arithmetic.
         operands: The dtype and stride pattern of each array that the kernels are given. The
             program's operands come first. Then come any arrays that receive new values when the
@@ -45,6 +54,7 @@ class KernelKey(NamedTuple):
     columns: int
     wide: bool
     aligned: bool
+    gradient_aligned: bool
     compute: str
     operands: tuple[Operand, ...]
     outputs: tuple[int, ...]
@@ -90,6 +100,7 @@ class Arguments(NamedTuple):
     order: int  # Address of each sorted entry's row among the gradient's values.
     weights: int  # Address of each sorted entry's float64 factor, or 0 if there are none.
     entries: int  # The number of entries.
+    pieces: int  # Address of a row of sums for each PIECE of the entries, in the compute type.
 
 
 class Decision(Words):
@@ -125,6 +136,8 @@ class Mail(Words):
 
 
 Field = tuple[str | int, ...]
+# Both factors are unsigned and have 32 bits, so their product takes one instruction.
+_RECORD = "job * record_words.to(tl.uint32).to(tl.int64)"
 
 
 class JobRecord:
@@ -142,7 +155,7 @@ class JobRecord:
     def read(self, f: Function, *field: str | int) -> str:
         """Load a field of the record of the kernel's ``job``."""
         offset = self.fields.setdefault(field, len(self.fields))
-        return f.let(f"tl.load({pointer('records')} + job * record_words + {offset})")
+        return f.let(f"tl.load({pointer('records')} + {_RECORD} + {offset})")
 
 
 def scalar_inputs(program: Program, one: Pass) -> list[int]:

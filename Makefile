@@ -6,6 +6,10 @@ BENCH := .venv-bench
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # timm needs torchvision, which does not load beside a CPU build of torch. Its optimizers do not.
 TIMM := --quiet --no-deps --upgrade timm==1.0.32
+# These only run in child processes of tests. bitsandbytes must not find the package `kernels`, or it
+# would try to download one, and torchtune needs an older torchao.
+TRAINERS := --quiet --no-deps --upgrade bitsandbytes==0.51.0 axolotl==0.19.0 addict==2.4.0 \
+	torchtune==0.6.1 torchao==0.14.1 torchdata==0.11.0 sentencepiece==0.2.3 tiktoken==0.14.0
 # TorchRec asks for FBGEMM's CUDA build, in place of the CPU one.
 TORCHREC := --quiet --no-deps torchrec==1.8.0
 # The kernels are also compiled by the oldest Triton that we support, and by that of torch's CUDA build.
@@ -58,6 +62,7 @@ $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
 	$(BIN)/pip install $(TIMM) --target .venv/apart
+	$(BIN)/pip install $(TRAINERS) --target .venv/trainers
 	for version in $(TRITONS); do \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton-$$version \
 			"triton==$$version; sys_platform == 'linux'" || exit 1; \

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import stepwell as sw
 import stepwell.torch
 from benchmarks import first_step, floor, iterations, peers, ranks, workloads
 from benchmarks.harness import Case, Method, Times, starting_peer
 from benchmarks.table import FLOOR
 from benchmarks.timing import Step
-from stepwell import ops
+from stepwell import dialects, ops
 from stepwell.backends.llvm import cache, jit
 
 FUSED, LOOP, FOREACH = {"fused": True}, {"foreach": False}, {"foreach": True}
@@ -56,6 +57,20 @@ def _int8_beside(library: str, method: Method) -> Times:
     params = method.dense("blocks")
     ours = stepwell.torch.AdamW(params, state_dtype="int8", **ON_KERNELS)
     return method.race(ours.step, peers.eight_bit_adamw(library, params))
+
+
+def _beside_original(name: str, workload: str, method: Method) -> Times:
+    params = method.dense(workload)
+    if name == "transformers.Adafactor":
+        ours = stepwell.torch.RecipeOptimizer(
+            params, dialects.transformers.Adafactor(), **ON_KERNELS
+        )
+    elif name == "cautious_decay":
+        ours = stepwell.torch.RecipeOptimizer(params, sw.cautious_decay(sw.adamw()), **ON_KERNELS)
+    else:
+        ours = getattr(stepwell.torch, name)(params, **ON_KERNELS)
+    getattr(ours, "train", lambda: None)()
+    return method.race(ours.step, peers.original(name, params))
 
 
 def _monitored(method: Method) -> Times:
@@ -260,6 +275,8 @@ def _dense_cases() -> Iterator[Case]:
         "SOAP small-lm, no basis for tokens", "pytorch-optimizer", None, partial(_soap, 1024)
     )
     yield Case("Prodigy resnet18", "prodigyopt", 3.0, _prodigy)
+    for (name, peer), workload in itertools.product(peers.ORIGINALS.items(), ("gpt2", "deep")):
+        yield Case(f"{name} {workload}", peer, 2.0, partial(_beside_original, name, workload))
     yield Case("cautious AdamW gpt2", "timm", 3.0, _cautious)
 
 

@@ -59,6 +59,37 @@ def eight_bit_adamw(library: str, params: list[torch.Tensor]) -> Step:
     return optimizer.step
 
 
+ORIGINALS = {
+    "transformers.Adafactor": "transformers",
+    "CAME": "came_pytorch",
+    "AdamWScheduleFree": "schedulefree",
+    "cautious_decay": "a mask, then torch fused",
+}
+
+
+@starting_peer()
+def original(name: str, params: list[torch.Tensor]) -> Step:
+    """Return the step of the library that one of ``ORIGINALS`` comes from."""
+    if name == "cautious_decay":  # Its paper has no package.
+        return _with_cautious_decay(torch.optim.AdamW(params, weight_decay=0, fused=True))
+    kind = getattr(importlib.import_module(ORIGINALS[name]), name.rpartition(".")[2])
+    optimizer = kind(params, **({"lr": 2e-4} if name == "CAME" else {}))
+    getattr(optimizer, "train", lambda: None)()
+    optimizer.step()
+    return optimizer.step
+
+
+def _with_cautious_decay(optimizer: torch.optim.AdamW) -> Step:
+    @torch.no_grad()
+    def step() -> None:
+        for param, state in optimizer.state.items():
+            param.addcmul_(param, (param * state["exp_avg"]).ge_(0), value=-1e-5)
+        optimizer.step()
+
+    step()
+    return step
+
+
 @starting_peer()
 def optax_adamw(params: list[torch.Tensor]) -> Step:
     """JAX cannot update a tensor in place, so it gets copies, and donates them to each step."""

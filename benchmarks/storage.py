@@ -32,15 +32,20 @@ SETTINGS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
 }
 
 
-def train(name: str, seed: int, steps: int) -> list[float]:
+RATES = {"AdamW": 2e-3, "Lion": 5e-4}
+
+
+def train(name: str, seed: int, steps: int, kind: str) -> list[float]:
     """Return the held-out loss at even intervals."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     (text, held_out), (dtype, options) = load(), SETTINGS[name]
     model = Transformer().bfloat16().to(dtype)  # Every setting starts from the same values.
-    optimizer = stepwell.torch.AdamW(model.parameters(), lr=2e-3, seed=seed, **options)
+    optimizer = getattr(stepwell.torch, kind)(
+        model.parameters(), lr=RATES[kind], seed=seed, **options
+    )
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 2e-3, steps, pct_start=0.05, cycle_momentum=False
+        optimizer, RATES[kind], steps, pct_start=0.05, cycle_momentum=False
     )
 
     def loss_on(batch: Tensor) -> Tensor:
@@ -82,11 +87,15 @@ def main() -> None:
     parser.add_argument(
         "--plot", type=Path, default=Path(__file__).parent.parent / "docs/storage.png"
     )
+    parser.add_argument("--optimizer", choices=RATES, default="AdamW", help="Lion tries only int8")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(torch.get_num_threads(), multiprocessing.get_context("spawn")) as pool:
         started = {
-            name: [pool.submit(train, name, seed, arguments.steps) for seed in SEEDS]
-            for name in SETTINGS
+            name: [
+                pool.submit(train, name, seed, arguments.steps, arguments.optimizer)
+                for seed in SEEDS
+            ]
+            for name in (SETTINGS if arguments.optimizer == "AdamW" else [*SETTINGS][:2])
         }
         runs = {name: [run.result() for run in seeds] for name, seeds in started.items()}
     print("| Setting | Held-out loss | Above float32 | For each seed |\n|---|---|---|---|")
@@ -95,7 +104,8 @@ def main() -> None:
         each = [ours[-1] / wide[-1] - 1 for ours, wide in pairs]
         loss, seeds = statistics.mean(c[-1] for c in curves), ", ".join(f"{x:+.2%}" for x in each)
         print(f"| {name} | {loss:.4f} | {statistics.mean(each):+.2%} | {seeds} |")
-    plot(runs, arguments.steps, arguments.plot)
+    if arguments.optimizer == "AdamW":
+        plot(runs, arguments.steps, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import came_pytorch
 import prodigyopt
 import pytorch_optimizer
+import schedulefree
 import torch
+import transformers
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 import stepwell as sw
 import stepwell.torch as optim
@@ -23,6 +27,8 @@ _ADDITIONS: dict[str, Make] = {
     "LARS": partial(pytorch_optimizer.LARS, momentum=0.9),
     "AdEMAMix": pytorch_optimizer.AdEMAMix,
     "AdaBelief": pytorch_optimizer.AdaBelief,
+    "CAME": partial(came_pytorch.CAME, lr=2e-4),
+    "AdamWScheduleFree": schedulefree.AdamWScheduleFree,
     "Lion": pytorch_optimizer.Lion,
     "Prodigy": prodigyopt.Prodigy,
     "ScheduleFreeAdamW": pytorch_optimizer.ScheduleFreeAdamW,
@@ -74,7 +80,7 @@ def _classes() -> Iterator[Row]:
     for name, peer in _ADDITIONS.items():
         for size in SIZES:
             build = race(sized(size), getattr(optim, name), peer)
-            yield Row(f"{name}, {size}", "its library", AHEAD, [name], build)
+            yield Row(f"{name}, {size}", "its library", AHEAD, [name, name.lower()], build)
     build = race(_matrices, optim.Muon, torch.optim.Muon)
     yield Row("Muon", "torch", LEVEL, ["Muon", "muon"], build)
 
@@ -103,15 +109,36 @@ def _of_recipe(constructor: Callable[..., sw.Recipe], params: list[Tensor]) -> A
     )
 
 
+def _functional(size: str, draw: Draw) -> list[Side]:
+    params = [param.detach() for param in sized(size)(draw)]
+    options = {"beta1": 0.9, "beta2": 0.999, "lr": 1e-3, "weight_decay": 0.01, "eps": 1e-8}
+
+    def side(function: Callable[..., None], **more: bool) -> Side:
+        grads, *slots = (
+            [make(x) for x in params] for make in (torch.randn_like, *[torch.zeros_like] * 2)
+        )
+        lists = params, grads, *slots, [], [torch.tensor(0.0) for _ in params]
+        return partial(function, *lists, amsgrad=False, maximize=False, **options, **more)
+
+    return [side(optim.functional.adamw), *(side(adamw, foreach=x) for x in (False, True))]
+
+
 def _recipes() -> Iterator[Row]:
     """Most recipes have no torch class. AdamW in foreach ops stands for one written by hand."""
     named = _constructors(sw)
-    for name in sorted(named.keys() - {"muon", "matched_muon", "soap"}):
+    for name in sorted(named.keys() - {"muon", "matched_muon", "soap", "came"}):
         for size in ("many", "large"):
             build = race(sized(size), partial(_of_recipe, named[name]), _FOREACH)
             covers = [name, "RecipeOptimizer", "Recipe"]
             yield Row(f"sw.{name}, {size}", "foreach AdamW", AHEAD, covers, build)
-    for system in dialects.__all__:
+    for size in SIZES:
+        ours = partial(_of_recipe, dialects.transformers.Adafactor)
+        build = race(sized(size), ours, transformers.Adafactor)
+        yield Row(f"transformers.Adafactor, {size}", "its library", AHEAD, ["transformers"], build)
+        build = partial(_functional, size)
+        target = _target(size, is_fused=False)
+        yield Row(f"functional.adamw, {size}", "torch, unfused", target, ["functional"], build)
+    for system in (name for name in dialects.__all__ if name != "transformers"):
 
         def build(draw: Draw, system: str = system) -> Sequence[Side]:
             chosen = draw.rng.choice([*_constructors(getattr(dialects, system)).values()])

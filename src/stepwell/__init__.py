@@ -30,6 +30,7 @@ from stepwell.rules.adan import adan
 from stepwell.rules.ademamix import ademamix
 from stepwell.rules.adopt import adopt
 from stepwell.rules.asgd import asgd
+from stepwell.rules.came import came
 from stepwell.rules.layerwise import lamb, lars
 from stepwell.rules.lion import lion
 from stepwell.rules.mars import mars
@@ -50,7 +51,7 @@ from stepwell.rules.sgd import sgd
 from stepwell.rules.slots import Slot
 from stepwell.rules.soap import soap
 from stepwell.rules.wrapper import wrapper
-from stepwell.rules.wrappers import cautious, lookahead
+from stepwell.rules.wrappers import cautious, cautious_decay, lookahead
 
 __version__ = "0.3.0"
 
@@ -75,7 +76,9 @@ __all__ = [
     "adopt",
     "asgd",
     "call",
+    "came",
     "cautious",
+    "cautious_decay",
     "clip",
     "exp",
     "explain",

@@ -27,17 +27,14 @@ class Twins:
         self.reference = sw.Optimizer(self.plain, recipe, **{**options, "backend": "interpret"})
 
     def normal(self, shape):
-        return self.rng.normal(size=shape).astype(np.float32)
+        """Draw eighths, whose squares a GPU's float32 tiles sum exactly."""
+        return np.round(8 * self.rng.normal(size=shape)).astype(np.float32) / 8
 
     def put(self, array, device=0):
         if device is None:
             return array.copy()
         with self.cupy.cuda.Device(device):
             return self.cupy.asarray(array)
-
-    def eighths(self, size):
-        """Draw values whose squares a GPU's float32 tiles sum exactly."""
-        return np.round(8 * self.rng.normal(size=size)) / 8
 
     def grads(self, ids=None, absent=()):
         """Make gradients for both. With ``ids``, the first is sparse."""

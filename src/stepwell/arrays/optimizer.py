@@ -22,6 +22,7 @@ from stepwell.lifecycle.deferral import Deferral, check_deferrable
 from stepwell.lifecycle.lifecycle import Lifecycle
 from stepwell.lifecycle.operations import Op
 from stepwell.plan.options import OPTIONS, BackendName, Options, split_options
+from stepwell.plan.storage import check_saves_memory
 from stepwell.plan.totals import check_alike
 from stepwell.rules.matched_muon import saved_layout
 from stepwell.rules.recipe import Recipe, require_recipe
@@ -97,6 +98,8 @@ class Optimizer:
             if not describe(entries[-1].framework, param, entries[-1].label).writable:
                 raise ValueError(f"{entries[-1].label} is read-only")
         self._lifecycle = _new_lifecycle(entries, tree, backend)
+        if given.get("state_dtype"):
+            check_saves_memory(param.setting for param in self._lifecycle.params.all())
 
     def step(self, grads: Iterable[Array] | Mapping[Any, Array]) -> None:
         """Update every parameter, or raise an error and change nothing.

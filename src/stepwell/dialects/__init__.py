@@ -3,6 +3,24 @@
 Each module imitates one framework. A slot is one named array of the optimizer state.
 """
 
-from stepwell.dialects import arrayfire, caffe2, chainer, keras, optax, paddle, tensorflow
+from stepwell.dialects import (
+    arrayfire,
+    caffe2,
+    chainer,
+    keras,
+    optax,
+    paddle,
+    tensorflow,
+    transformers,
+)
 
-__all__ = ["arrayfire", "caffe2", "chainer", "keras", "optax", "paddle", "tensorflow"]
+__all__ = [
+    "arrayfire",
+    "caffe2",
+    "chainer",
+    "keras",
+    "optax",
+    "paddle",
+    "tensorflow",
+    "transformers",
+]

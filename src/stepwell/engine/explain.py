@@ -1,6 +1,8 @@
 """``explain``, which tells users what their optimizer runs and why."""
 
 import math
+import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -10,9 +12,12 @@ from stepwell.formats.format import Format
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.jobs.job import Job
+from stepwell.plan.deferred.plans import LENGTH, REACHED
 from stepwell.plan.listing import listing
 from stepwell.plan.settings import Setting
 from stepwell.types import Array
+
+_MOST_LINES = 8  # Of a list that grows with the model, in the short report.
 
 
 class Summary(NamedTuple):
@@ -58,7 +63,7 @@ def _summary(job: Job, count: int) -> Summary:
 
 @dataclass(frozen=True)
 class Explanation:
-    """What :func:`explain` returns. Print it for the whole story.
+    """What :func:`explain` returns. Print it to read the report.
 
     Attributes:
         backends: The back ends that ran the last step: any of ``"cpu"``, ``"cuda"``,
@@ -72,13 +77,40 @@ class Explanation:
     state_bytes: int
     _text: str = field(repr=False)
     planned_steps: int = 0
+    _details: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         return self._text
 
-    def followed_by(self, lines: Sequence[str]) -> "Explanation":
-        """Return a copy whose text ends with these lines, which a front end supplies."""
-        return replace(self, _text="\n".join([self._text, "", *lines])) if lines else self
+    def followed_by(self, lines: Sequence[str], brief: Sequence[str] = ()) -> "Explanation":
+        """Return a copy whose text ends with these lines, which a front end supplies.
+
+        The short report gets the first few of ``brief``, or if that is empty, of ``lines``. An
+        entry may have several lines of text.
+        """
+        if not lines:
+            return self
+        text, details = [self._text, "", *_first(brief or lines)], [self._details, "", *lines]
+        return replace(self, _text="\n".join(text), _details="\n".join(details))
+
+    def in_detail(self) -> "Explanation":
+        return replace(self, _text=self._details)
+
+
+def _first(lines: Sequence[str]) -> Sequence[str]:
+    if len(lines) <= _MOST_LINES:
+        return lines
+    rest = f"... and {len(lines) - _MOST_LINES + 1} more, which details=True shows"
+    return [*lines[: _MOST_LINES - 1], rest]
+
+
+def in_brief(names: Iterable[str]) -> str:
+    """Join parameters' names, with one name such as ``layers.*.weight`` for numbered layers."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
+    text = ", ".join(found[0] if len(found) == 1 else pattern for pattern, found in alike.items())
+    return textwrap.shorten(text, 400, placeholder=" ...")
 
 
 @runtime_checkable
@@ -88,8 +120,12 @@ class Explained(Protocol):
     def __explain__(self) -> Explanation: ...
 
 
-def explain(optimizer: object) -> Explanation:
-    """Describe an optimizer: its passes, state and memory traffic, and why anything fell back.
+def explain(optimizer: object, *, details: bool = False) -> Explanation:
+    """Report what ran where, the size of the state, who got which rule, and why anything is slow.
+
+    Args:
+        optimizer: A stepwell optimizer, or Accelerate's or Lightning's wrapper of one.
+        details: Also list each kernel's operations, and every group, name and table.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -105,7 +141,8 @@ def explain(optimizer: object) -> Explanation:
         raise TypeError(
             f"explain takes a stepwell optimizer, got {kind.__module__}.{kind.__name__}"
         )
-    return optimizer.__explain__()
+    found = optimizer.__explain__()
+    return found.in_detail() if details else found
 
 
 def explanation(
@@ -122,22 +159,27 @@ def explanation(
         f"back ends of the last step: {', '.join(sorted(ran)) or 'none'}",
         f"state: {state_bytes:,} bytes",
     ]
+    details, last_title = lines.copy(), None
     planned = (s for s in settings if s.plan.ndim is not None or not s.plan.by_ndim)
     everything = [*(summary.setting for summary in summaries), *planned]
     for name, plan in dict.fromkeys((s.recipe.name, s.plan) for s in everything):
         passes = len(plan.program.passes) + bool(plan.program.measure)
-        names = ", ".join(f"{key} (per {plan.level_of(key).name})" for key in plan.slots)
+        own = (key for key in plan.slots if key not in (REACHED, LENGTH))
+        names = ", ".join(f"{key} (per {plan.level_of(key).name})" for key in own)
         title = name if plan.ndim is None else f"{name}, {plan.ndim}-D"
         noun = "passes" if passes > 1 else "pass"
-        lines += ["", f"{title}: {passes} {noun}; slots: {names or 'none'}"]
+        part = [f"{title}: {passes} {noun}; slots: {names or 'none'}"]
         kinds: dict[tuple[object, ...], list[Summary]] = {}
         for summary in summaries:
             if (summary.setting.recipe.name, summary.setting.plan) == (name, plan):
                 kinds.setdefault(summary[1:7], []).append(summary)
         for alike in kinds.values():
-            lines += [f"  {_describe(alike)}", *(f"    {line}" for line in _storage(alike[0]))]
-        lines += [f"  {line}" for line in listing(plan)]
-    return Explanation(ran, state_bytes, "\n".join(lines), planned_steps)
+            part += [f"  {_describe(alike)}", *(f"    {line}" for line in _storage(alike[0]))]
+        if kinds or name not in {summary.setting.recipe.name for summary in summaries}:
+            lines += part[1:] if part[0] == last_title else ["", *part]
+            last_title = part[0]
+        details += ["", *part, *(f"  {line}" for line in listing(plan))]
+    return Explanation(ran, state_bytes, "\n".join(lines), planned_steps, "\n".join(details))
 
 
 def _describe(alike: Sequence[Summary]) -> str:

@@ -128,6 +128,10 @@ class StateBuilder:
             return spec
         return spec.of_whole(placement.shape, is_elsewhere=placement.is_owned_elsewhere)
 
+    @property
+    def _is_split(self) -> bool:
+        return bool(self.placement and self.placement.split and len(self.described.shape) > 1)
+
     def why_no_blocks(self, setting: Setting, sparse_axes: int = 0) -> str | None:
         """Return why this parameter's slots cannot be quantized in blocks, as ``state_dtype`` asks.
 
@@ -137,7 +141,9 @@ class StateBuilder:
         if (encoding := ENCODINGS.get(setting.values["state_dtype"])) is None:
             return None
         if self.placement and self.placement.split:
-            return "its rows are split among ranks"
+            return (
+                f"its rows are split among ranks, but not at multiples of {encoding.block} columns"
+            )
         if sparse_axes > 1:
             return "the gradient is sparse in several axes"
         by_row = bool(sparse_axes) or setting.plan.program.by_row
@@ -197,7 +203,15 @@ class StateBuilder:
         """
         plan, dtype, changes = setting.plan, self.described.dtype, Changes()
         types = [(k, x is None or getattr(x, "dtype", None), type(x)) for k, x in state.items()]
-        kind = _Change, storage.storage_key(setting, dtype), dtype, blocks, whole, *types
+        kind = (
+            _Change,
+            storage.storage_key(setting, dtype),
+            dtype,
+            blocks,
+            self._is_split,
+            whole,
+            *types,
+        )
         if (needed := plan.cache.get(kind)) is None:
             needed = [*self._slot_changes(setting, state, blocks, whole)]
             needed = plan.remember(kind, [*needed, *self._residual_changes(setting, state, whole)])
@@ -221,7 +235,9 @@ class StateBuilder:
             if state.get(name) is not None:
                 label = f"slot {name!r} of {self.label}"
                 found = describe(self.framework, state[name], label).dtype
-            wanted = storage.wanted_dtype(setting, name, dtype, found, blocks=blocks)
+            wanted = storage.wanted_dtype(
+                setting, name, dtype, found, blocks=blocks, is_split=self._is_split
+            )
             found = encoding.name if encoding else found
             if found and operand not in stored and (blocks or not encoding):
                 wanted = found  # A slot that is only read may stay in any format.

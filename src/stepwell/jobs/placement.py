@@ -69,7 +69,7 @@ class Placement(NamedTuple):
         position: The parameter's position in its optimizer.
         shape: The shape of the whole tensor, of which this process may hold only a shard.
         offsets: Where this process's shard starts along each axis. Empty if it is not sharded.
-        split: True if a shard holds only a part of each row, which rules out 8-bit blocks.
+        split: True if a shard's edge would cut through an 8-bit block, which rules those out.
         cuts: The groups of ranks that shard the parameter.
         holders: The ranks that hold the parameter, as a shard or as a copy. ``None`` if every rank
             of the step does. A holder that no cut separates from this rank has a copy of its shard.

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any, Literal, TypedDict, get_args
 
 from stepwell.formats.registry import STATE_DTYPES
@@ -23,6 +24,30 @@ OPTIONS = (*PER_PARAMETER, *SHARED)  # Stored and saved in each group, beside it
 _CHOICES = {"rounding": get_args(Rounding), "state_dtype": STATE_DTYPES}
 # The cutoff for "did you mean". At difflib's default, weight_decay would suggest ema_decay.
 _LIKENESS = 0.75
+# What to do in place of other libraries' keywords.
+_ADVICE = {
+    name: advice
+    for names, advice in (
+        ("max_grad_norm max_norm global_clipnorm grad_clip clip_grad_norm", "Use clip_norm."),
+        ("clipvalue clip_grad_value", "Use clip_value."),
+        ("optim_bits", 'For 8-bit state, pass state_dtype="int8".'),
+        ("momentum_dtype variance_dtype mu_dtype", "Use state_dtype."),
+        ("kahan_sum use_kahan_summation", 'Pass rounding="compensated".'),
+        (
+            "bf16_stochastic_round stochastic_rounding",
+            "Leave it out: that rounding is the default.",
+        ),
+        ("is_paged min_8bit_size block_wise block_size", "Leave it out: it has no counterpart."),
+        ("ema_momentum use_ema", "Use ema_decay."),
+        ("learning_rate", "The learning rate is called lr."),
+        (
+            "relative_step scale_parameter warmup_init",
+            "transformers' Adafactor has it: pass stepwell.dialects.transformers.Adafactor(...) to "
+            "stepwell.torch.RecipeOptimizer.",
+        ),
+    )
+    for name in names.split()
+}
 NORM_EPS = 1e-6  # Added to the norm that clipping divides by, as in torch's clip_grad_norm_.
 
 
@@ -77,6 +102,8 @@ def clean_option(name: str, value: Any) -> Any:
             raise TypeError(f"seed must be an integer, got {value!r}") from None
     if name in ("lazy", "skip_nonfinite", "monitor"):
         return flag(name, value)
+    if name in CLIPPING and isinstance(value, Real) and value <= 0:
+        raise ValueError(f"{name} must be above 0, got {value}. To turn it off, pass {name}=None")
     return number(name, value, FRACTION if name == "ema_decay" else (POSITIVE[0], float("inf")))
 
 
@@ -139,6 +166,8 @@ def split_options(
             raise TypeError(
                 f"{name!r} belongs to the recipe, not to {owner}: recipe.using({name}=...)"
             )
+        if name in _ADVICE:
+            raise TypeError(f"{owner} has no option {name!r}. {_ADVICE[name]}")
         raise TypeError(unknown_name(owner, "option", name, Options.__annotations__, _LIKENESS))
     backend = options.get("backend")
     if backend not in (None, *get_args(BackendName)):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from stepwell.graph.floats import ON_FLOATS
 from stepwell.graph.levels import Level, Shaped
@@ -41,7 +41,6 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
     }
     lasting = {k for k, kept in shares.items() if kept > _ALL and names[k - FIRST_SLOT] != AVERAGE}
     feeding = {source for k in lasting if stores[k] not in from_weight for source in sources[k]}
-    by_sign = sources[PARAM] - _loads(nodes, stores[PARAM], stop=_signs(nodes))
     for operand, kept in shares.items():
         name, node = names[operand - FIRST_SLOT], stores[operand]
         if name == AVERAGE:
@@ -64,8 +63,6 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             reasons[name] = "it is a clock or a schedule, not a statistic of the gradients"
         elif operand in feeding:
             reasons[name] = "it feeds a slot that never forgets, which would keep an outlier's harm"
-        elif operand in by_sign:
-            reasons[name] = "only its sign matters, and a small value beside a large one loses that"
     return dict.fromkeys(amplified_slots(plan), _AMPLIFIED) | reasons
 
 
@@ -155,21 +152,9 @@ def steering_slots(plan: Plan) -> set[str]:
     return {name for k, name in enumerate(plan.slots, FIRST_SLOT) if k in operands}
 
 
-def _loads(nodes: Sequence[Node], *roots: int, stop: Container[int] = ()) -> set[int]:
+def _loads(nodes: Sequence[Node], *roots: int) -> set[int]:
     """Return the operands (parameter, gradient or slots) that the nodes ``roots`` read."""
-    return {nodes[i].index for i in ancestors(nodes, roots, stop) if nodes[i].op == "load"}
-
-
-def _signs(nodes: Sequence[Node]) -> set[int]:
-    """Find nodes that discard magnitude: comparisons, and the inner ``where`` of ``sw.sign``."""
-    signs = {i for i, node in enumerate(nodes) if node.op in PREDICATES}
-    for node in (node for node in nodes if node.op == "where"):
-        outer, inner = nodes[node.args[0]], nodes[node.args[2]]
-        if outer.op == "less" and inner.op == "where":
-            mirrored = nodes[inner.args[0]] == outer._replace(args=outer.args[::-1])
-            if mirrored and not nodes[inner.args[1]].args:
-                signs.add(node.args[2])
-    return signs
+    return {nodes[i].index for i in ancestors(nodes, roots) if nodes[i].op == "load"}
 
 
 def _scalars(plan: Plan, numbers: Sequence[float]) -> dict[int, float]:

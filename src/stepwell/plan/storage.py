@@ -1,6 +1,6 @@
 """Chooses the arrays, dtypes and rounding of a parameter's state, from the storage options."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES, compute_type
@@ -118,12 +118,19 @@ def slot_dtype(param: str, level: Level, given: str | None = None) -> str:
 
 
 def wanted_dtype(
-    setting: Setting, name: str, param: str, found: str | None, *, blocks: bool
+    setting: Setting,
+    name: str,
+    param: str,
+    found: str | None,
+    *,
+    blocks: bool,
+    is_split: bool = False,
 ) -> str:
     """Return the dtype, or the quantized format, in which a step should store a slot.
 
     ``param`` is the parameter's dtype, and ``found`` the slot's present one, if it exists.
-    ``blocks`` says whether the slot may be quantized in blocks.
+    ``blocks`` says whether the slot may be quantized in blocks. ``is_split`` says that it may not
+    because ranks share the blocks of a matrix.
     """
     option, level = setting.values.get("state_dtype"), setting.plan.level_of(name)
     if level is not Level.ELEMENT:
@@ -134,6 +141,8 @@ def wanted_dtype(
         return compute_type(param)
     if option in ENCODINGS and blocks and name not in setting.fragile:
         return str(option)
+    if option in ENCODINGS and is_split and name not in setting.fragile:
+        return "bfloat16"  # Half a tensor at 16 bits is as small as the whole of it at 8.
     if option in FLOAT_TYPES:
         return str(option)
     if name == average.AVERAGE:  # The weight average moves too slowly for 16 bits.
@@ -221,3 +230,24 @@ def arrange_state(
     if setting.plan.program.catch_up:
         companion(HISTORY)
     return slots | companions, tuple(formats)
+
+
+def check_saves_memory(settings: Iterable[Setting]) -> None:
+    """Raise ``ValueError`` if 8-bit state is asked for, but no slot can have it."""
+    wide: list[tuple[Setting, str]] = []
+    for setting in (x for x in settings if x.values["state_dtype"] in ENCODINGS):
+        for name, slot in setting.plan.slots.items():
+            if (
+                name != average.AVERAGE
+                and slot.per == "element"
+                and not (slot.reduced or slot.shape)
+            ):
+                if name not in setting.fragile:
+                    return
+                wide.append((setting, name))
+    for setting, name in wide[:1]:
+        raise ValueError(
+            f"state_dtype={setting.values['state_dtype']!r} would save no memory with "
+            f"{setting.recipe.name}: its state {name!r} must stay wider than 8 bits, because "
+            f'{setting.fragile[name]}. Pass state_dtype="bfloat16" to halve it'
+        )

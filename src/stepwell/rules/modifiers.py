@@ -30,7 +30,10 @@ class Update:
     Attributes:
         weight: The new weight: the old one minus ``step`` and ``decay``.
         grad: The gradient as the rule saw it, after ``maximize`` and coupled weight decay.
+        has_mixed_decay: True if the recipe has weight decay that ``decay`` does not show.
     """
+
+    has_mixed_decay = False
 
     def __init__(
         self, p: Term, grad: Term, result: Term, share: Term = None, inner: "Update | None" = None

@@ -1,6 +1,7 @@
 """The formulas that several rules share."""
 
-from stepwell.graph.ops import Term, clip, is_single, minimum, sqrt, where
+from stepwell.graph.ops import Term, clip, is_single, maximum, minimum, sqrt, where
+from stepwell.graph.reductions import mean
 
 _SPLITTER = 2.0**29 + 1  # float64 has 29 more bits than float32.
 
@@ -82,3 +83,23 @@ def held(x: Term, t: Term) -> Term:
     argument.
     """
     return where(is_single(t), single(x), x)
+
+
+def factored_inverse_root(rows: Term, columns: Term) -> Term:
+    """Estimate ``1 / sqrt(v)`` for a matrix ``v``, from its means along its last two axes."""
+    return (rows / mean(rows, axis=-2)) ** -0.5 * columns**-0.5
+
+
+def normalized_by_factors(p: Term, g: Term, s: Term, decay: Term, eps: Term, most: Term) -> Term:
+    """Divide ``g`` by the root of its second moment, and clip the result to an rms of ``most``.
+
+    This updates ``s.exp_avg_sq_row`` and ``s.exp_avg_sq_col``, or for a vector ``s.exp_avg_sq``.
+    """
+    if p.ndim < 2:
+        s.exp_avg_sq = v = average(s.exp_avg_sq, decay, g * g + eps)
+        u = g / sqrt(v)
+    else:
+        s.exp_avg_sq_row = r = average(s.exp_avg_sq_row, decay, mean(g * g, axis=-1) + eps)
+        s.exp_avg_sq_col = c = average(s.exp_avg_sq_col, decay, mean(g * g, axis=-2) + eps)
+        u = g * factored_inverse_root(r, c)
+    return u * (1 / maximum(1, sqrt(mean(u * u)) / most))

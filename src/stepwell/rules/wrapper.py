@@ -99,8 +99,10 @@ class Wrapped(Rule):
         own |= {"lr": rest["lr"]} if wrapper.reads_rate else {}
 
         def inner(p: Term, g: Term) -> Update:
-            seen.append(self._inner.update(p, g, s, t, rest))
-            return seen[-1]
+            seen.append(found := self._inner.update(p, g, s, t, rest))
+            if rest.get("weight_decay") is not None:
+                found.has_mixed_decay = type(found.decay) is float and not found.decay
+            return found
 
         with calling(self, t):
             result = wrapper.function(inner, p, g, _Prefixed(s, self.prefix), t, **own)

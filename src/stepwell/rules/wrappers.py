@@ -1,4 +1,4 @@
-"""The built-in wrappers, ``lookahead`` and ``cautious``, which modify any recipe."""
+"""The built-in wrappers, such as ``lookahead``, which modify any recipe."""
 
 from stepwell.graph.ops import Term, maximum, where
 from stepwell.graph.reductions import mean
@@ -25,6 +25,18 @@ def _cautious(update: Term, p: Term, g: Term, s: Term, t: Term, *, rescale: bool
     mask = where(agrees, 1.0, 0.0)
     step = u.step * mask  # Multiply rather than select, so that a NaN step is not hidden.
     return (step * (1 / maximum(mean(mask), _LEAST_SHARE)) if rescale else step) + u.decay
+
+
+@wrapper
+def _cautious_decay(update: Term, p: Term, g: Term, s: Term, t: Term) -> Term:
+    u = update(p, g)
+    if u.has_mixed_decay:
+        raise ValueError(
+            "cautious_decay masks only decoupled weight decay, such as AdamW's and Lion's. This "
+            "recipe's weight_decay is a part of its gradient or its step, so it cannot be masked"
+        )
+    opposed = ((u.step > 0) & (p < 0)) | ((u.step < 0) & (p > 0))
+    return u.step + where(opposed, 0.0, u.decay)
 
 
 def lookahead(recipe: Recipe, k: int = 5, alpha: float = 0.5) -> Recipe:
@@ -83,3 +95,28 @@ def cautious(recipe: Recipe, rescale: bool = True) -> Recipe:
     Liang et al., "Cautious optimizers: improving training with one line of code", 2024.
     """
     return _cautious(recipe, rescale=rescale)
+
+
+def cautious_decay(recipe: Recipe) -> Recipe:
+    """Cautious weight decay: do not decay a weight that the step is moving away from zero.
+
+    ::
+
+        p = p - step - (lr * weight_decay * p if step * p >= 0 else 0)
+
+    It needs no state and no extra pass over memory.
+
+    Args:
+        recipe: Any recipe whose weight decay is decoupled, such as :func:`adamw` or :func:`lion`.
+
+    Example:
+        >>> import numpy as np, stepwell as sw
+        >>> w = np.ones(2)
+        >>> recipe = sw.cautious_decay(sw.lion(lr=0.1, weight_decay=0.5))
+        >>> sw.Optimizer([w], recipe).step([np.array([5.0, -20.0])])
+        >>> w
+        array([0.85, 1.1 ])
+
+    Chen et al., "Cautious weight decay", 2025.
+    """
+    return _cautious_decay(recipe)

@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
+from stepwell.torch import functional
 from stepwell.torch.additions import (
+    CAME,
     LAMB,
     LARS,
     SOAP,
     AdaBelief,
+    AdamWScheduleFree,
     AdEMAMix,
     Lion,
     Prodigy,
@@ -39,6 +42,7 @@ from stepwell.torch.tables.sharding import shard_tables
 
 __all__ = [
     "ASGD",
+    "CAME",
     "LAMB",
     "LARS",
     "LBFGS",
@@ -51,6 +55,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "Lion",
     "Muon",
@@ -64,6 +69,7 @@ __all__ = [
     "Rprop",
     "ScheduleFreeAdamW",
     "SparseAdam",
+    "functional",
     "lr_scheduler",
     "shard_tables",
     "swa_utils",

@@ -9,13 +9,14 @@ from torch.optim.optimizer import ParamsT
 
 from stepwell.rules.adabelief import adabelief
 from stepwell.rules.ademamix import ademamix
+from stepwell.rules.came import came
 from stepwell.rules.hyperparams import POSITIVE, number
 from stepwell.rules.layerwise import lamb, lars
 from stepwell.rules.lion import lion
 from stepwell.rules.prodigy import prodigy
 from stepwell.rules.schedule_free import schedule_free_adamw
 from stepwell.rules.soap import soap
-from stepwell.torch.arguments import TorchOptions, plain_values
+from stepwell.torch.arguments import DropInOptions, TorchOptions, plain_values
 from stepwell.torch.dropins import DropIn
 from stepwell.torch.modes import WithModes
 from stepwell.torch.stepping.update import Update
@@ -156,6 +157,50 @@ class ScheduleFreeAdamW(Addition, WithModes):
         warmup_steps: float = 0,
         r: float = 0.0,
         weight_lr_power: float = 2.0,
+        *,
+        maximize: bool = False,
+        **options: Unpack[TorchOptions],
+    ) -> None:
+        self._start(locals())
+
+
+class AdamWScheduleFree(ScheduleFreeAdamW):
+    """:class:`ScheduleFreeAdamW` with the name and the arguments of the ``schedulefree`` package.
+
+    Some trainers, such as sd-scripts, call ``eval()`` only if the class's name ends in this way.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2.5e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        warmup_steps: float = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        *,
+        maximize: bool = False,
+        **options: Unpack[DropInOptions],
+    ) -> None:
+        self._start({**locals(), "options": {**options, "foreach": foreach}})
+
+
+class CAME(Addition):
+    """Runs :func:`stepwell.came`, which describes the arguments."""
+
+    _recipe = came()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-4,
+        eps: tuple[float, float] = (1e-30, 1e-16),
+        clip_threshold: float = 1.0,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        weight_decay: float = 0.0,
         *,
         maximize: bool = False,
         **options: Unpack[TorchOptions],

@@ -19,6 +19,7 @@ from stepwell.jobs.job import prefix_errors
 from stepwell.lifecycle.operations import Op
 from stepwell.plan.options import OPTIONS, BackendName, check_agreement, restored, split_options
 from stepwell.plan.settings import Setting, SettingReader
+from stepwell.plan.storage import check_saves_memory
 from stepwell.plan.totals import check_alike
 from stepwell.rules.recipe import RESERVED, Recipe
 from stepwell.torch import compat, encoded
@@ -167,7 +168,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             for name, value in given.items():
                 group.setdefault(name, value)
         params.reader.forget()
-        self._check_groups(params.read_groups().of_groups)
+        self._check_groups(settings := params.read_groups().of_groups)
+        check_saves_memory(settings)
         if self.defaults.get("fused"):
             self._step_supports_amp_scaling = True
         trainer.check_arguments(self)
@@ -402,6 +404,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             lambda group: SettingReader(self._recipe_of(group)).read(self._hyperparams_of(group)),
             lifecycle.given_out,
             [],
+            [],
         )
         with lifecycle.settled(Op.LOAD), uninterrupted(), CollectorPause():
             held = in_place.held_arrays(
@@ -413,7 +416,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             with (
                 self.register_load_state_dict_pre_hook(lambda _, given: loader.vetted(given)),
                 self.register_load_state_dict_post_hook(
-                    lambda _: saving.finish_load(lifecycle, held, loader.borrowed), prepend=True
+                    lambda _: saving.finish_load(lifecycle, held, loader), prepend=True
                 ),
             ):
                 try:

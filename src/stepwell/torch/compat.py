@@ -5,6 +5,7 @@ No other file reads a private name of torch's, so a new version is checked again
 
 import ctypes
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -429,3 +430,9 @@ AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 def hollow(kind: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
     """Make a tensor with no memory, all of whose ops go to its class's ``__torch_dispatch__``."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def functional(name: str) -> Any:
+    """Return a function of ``torch.optim.functional``, which torch lacks before version 2.15."""
+    private = {"adafactor": "_adafactor", "muon": "_muon", "sparse_adam": "_functional"}
+    return getattr(importlib.import_module(f"torch.optim.{private.get(name, name)}"), name)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.lifecycle.lifecycle import Lifecycle
-from stepwell.lifecycle.operations import Op
+from stepwell.lifecycle.operations import SKIPPED, Op, Precondition
 from stepwell.torch import compat, encoded, sharing
 from stepwell.torch.checkpoint import manifests
 from stepwell.torch.checkpoint.state_dicts import GivenOut
@@ -53,6 +53,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         is_built: False until the optimizer's constructor has added its groups and options.
         given_out: Recognises the last plain state dict, if a distributed load fills it.
         has_lent_state: True once a state dict has been given the state's own tensors.
+        awaiting_weights: As in the ``Loader`` of the last load, until the weights are first used.
         state_has_twin: True if ``copy.copy`` has given another optimizer the same state tensors.
     """
 
@@ -63,6 +64,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         self.counted, self.is_built, self.state_has_twin = counted, False, False
         self.given_out: GivenOut | None = None
         self.has_lent_state = False
+        self.awaiting_weights: list[tuple[Tensor, Callable[[Tensor], State]]] = []
         self._stepper: Stepper | None = None
         self._parts: Parts | None = None
         self._has_warned_of_frozen = False
@@ -74,6 +76,14 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         return Stepper(
             backend, counted=self.counted, partition=partition, parts=parts, shapes=shapes
         )
+
+    def _settle(self, op: Op) -> None:
+        if self.awaiting_weights and Precondition.MODE_KNOWN not in SKIPPED.get(op, ()):
+            with uninterrupted():
+                for param, compute in self.awaiting_weights:
+                    self.params.reference().state[param].update(compute(param))
+                self.awaiting_weights = []
+        super()._settle(op)
 
     def _start_stepping(self) -> None:
         with uninterrupted():

@@ -6,11 +6,12 @@ from typing import Any, Unpack
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from stepwell.engine.explain import Explanation
+from stepwell.engine.explain import Explanation, in_brief
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.jobs.job import prefix_errors
 from stepwell.lifecycle.operations import Op
 from stepwell.plan.settings import Setting
+from stepwell.rules import hyperparams
 from stepwell.rules.adam import adamw
 from stepwell.rules.matched_muon import cuts, matched_muon, read_layout
 from stepwell.rules.recipe import Recipe
@@ -21,16 +22,17 @@ from stepwell.torch.groups import label, listed
 from stepwell.torch.interop import callers, trainer
 from stepwell.torch.interop.cycles import with_cycled_momentum
 from stepwell.torch.muon import layouts
-from stepwell.torch.muon.roles import Roles, Split
+from stepwell.torch.muon.roles import VECTORS, Roles, Split
 from stepwell.types import Group, GroupView
 
 _MUON, _ADAMW = matched_muon(), adamw()
 _FIXED = {"decoupled_weight_decay": True, "amsgrad": False}
+_FOR_ADAMW = "adamw_lr", "vector_weight_decay"
 _SHARED = (_MUON.hyperparams.keys() | _ADAMW.hyperparams.keys()) - {*_FIXED, "layout", "split"}
 
 
 class MuonAdamW(FusedOptimizer):
-    """Runs :func:`stepwell.matched_muon` and :func:`stepwell.adamw`, with one learning rate.
+    """Runs :func:`stepwell.matched_muon` and :func:`stepwell.adamw`, on one model.
 
     Muon gets the weights of a model's hidden linear layers, attention projections and convolutions,
     and its stacked experts. Everything else gets AdamW: embeddings, heads, routers, vectors, and
@@ -43,6 +45,10 @@ class MuonAdamW(FusedOptimizer):
         lr: The learning rate of both Muon and AdamW. Start from the rate that you use for AdamW.
         betas: AdamW's decay rates.
         eps: AdamW's epsilon.
+        adamw_lr: Another learning rate for the parameters that get AdamW. A group's own ``lr``
+            takes precedence.
+        vector_weight_decay: The weight decay of biases, norm layers' gains and other vectors. They
+            get a group of their own, unless theirs sets ``weight_decay`` or ``use_muon``.
         model: The model that ``params`` belong to. Groups that are added later use it too.
         adamw: Name suffixes of parameters or modules that must get AdamW, such as a head with an
             unusual name: ``["value"]``.
@@ -84,6 +90,8 @@ class MuonAdamW(FusedOptimizer):
         polar_express: bool = False,
         normuon: bool = False,
         normuon_beta: float = 0.95,
+        adamw_lr: float | None = None,
+        vector_weight_decay: float = 0.0,
         model: nn.Module | None = None,
         adamw: Iterable[str] | None = None,
         layout: Mapping[str, str] | None = None,
@@ -109,7 +117,13 @@ class MuonAdamW(FusedOptimizer):
         self._roles.check_usable(groups, needs_muon=undecided and not is_part)
         if any(isinstance(param, tuple) for group in groups for param in group["params"]):
             groups = [_with_names(group, number) for number, group in enumerate(groups)]
-        super().__init__(groups, plain_values(given, [name for name in given if name in _SHARED]))
+        defaults = plain_values(given, [name for name in given if name in _SHARED])
+        for name in _FOR_ADAMW:
+            if given[name] is not None:
+                defaults[name] = hyperparams.number(
+                    f"MuonAdamW: {name}", given[name], hyperparams.NON_NEGATIVE
+                )
+        super().__init__(groups, defaults)
         self._take_options(options)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -138,7 +152,13 @@ class MuonAdamW(FusedOptimizer):
         param_group |= {name: plain(param_group.get(name)) for name in ("layout", "split")}
         if "ns_dtype" in param_group:
             param_group["ns_dtype"] = _MUON.clean("ns_dtype", param_group["ns_dtype"])
+        if param_group.pop(VECTORS, False):
+            param_group["weight_decay"] = self.defaults.get("vector_weight_decay", 0.0)
+        if "adamw_lr" in self.defaults and not param_group["use_muon"]:
+            param_group.setdefault("lr", self.defaults["adamw_lr"])
         super().add_param_group(param_group)
+        for name in _FOR_ADAMW:  # torch copies every default, but only new groups read these.
+            param_group.pop(name, None)
 
     def _check_groups(self, settings: Sequence[Setting], first: int = 0) -> None:
         super()._check_groups(settings, first)
@@ -216,7 +236,7 @@ class MuonAdamW(FusedOptimizer):
         return {name: live[name] for name in _SHARED} | super()._restore_group(live, group)
 
     def __explain__(self) -> Explanation:
-        lines = []
+        lines, brief = [], []
         for number, group in enumerate(self.param_groups):
             params, how = (
                 group["params"],
@@ -224,10 +244,10 @@ class MuonAdamW(FusedOptimizer):
             )
             title = ", ".join(["Muon" if group["use_muon"] else "AdamW", *how])
             names = ", ".join(group.get("param_names", ())) or f"{len(params)} tensors"
-            lines.append(
-                f"group {number}: {title}; {sum(p.numel() for p in params):,} elements: {names}"
-            )
-        return super().__explain__().followed_by(lines)
+            start = f"group {number}: {title}; {sum(p.numel() for p in params):,} elements: "
+            lines.append(start + names)
+            brief.append(start + (in_brief(group.get("param_names", ())) or names))
+        return super().__explain__().followed_by(lines, brief)
 
 
 def _as_groups(params: nn.Module | Iterable[object]) -> list[Group]:

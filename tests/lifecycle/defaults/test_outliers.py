@@ -10,6 +10,12 @@ from tests.cuda.rigs import interpreted
 from tests.helpers import assert_same, assert_same_state
 
 
+@sw.rule(state="m")
+def compared(p, g, s, t, *, lr):
+    s.m = 0.9 * s.m + g
+    return lr * g * (s.m * g > 0)
+
+
 def gradient(first, rest):
     return np.array([first, *[rest] * 127], np.float32)
 
@@ -36,6 +42,12 @@ def spike(size, steps):
         (sw.adamw(), spike(1e4, 200)),
         (sw.adamw(), spike(1e7, 2000)),
         (sw.rmsprop(momentum=0.9), spike(1e4, 200)),
+        (sw.lion(), spike(1e4, 200)),
+        (sw.lion(), [gradient(-100, 1e-3)] * 200),
+        # Here only the momentum knows the way.
+        (sw.lion(), [gradient(-100, 4e-3 if t % 3 == 0 else -1e-3) for t in range(600)]),
+        (sw.lion(), [gradient(-1e8, 1e-3)] * 200),
+        (compared.using(lr=0.1), spike(1e4, 200)),
         # Beyond even a wide block's range, momentum is still right on average.
         (sw.sgd(momentum=0.9), [gradient(-1e8, 1e-3)] * 3000),
     ],
@@ -58,18 +70,10 @@ def peaked(p, g, s, t, *, lr):
     return lr * s.m / s.peak
 
 
-@sw.rule(state="m")
-def compared(p, g, s, t, *, lr):
-    s.m = 0.9 * s.m + g
-    return lr * g * (s.m * g > 0)
-
-
 @pytest.mark.parametrize(
     ("recipe", "reason"),
     [
         (peaked.using(lr=0.1), "m: float32.*feeds a slot that never forgets"),
-        (compared.using(lr=0.1), "m: float32.*only its sign matters"),
-        (sw.lion(), "exp_avg: float32.*only its sign matters"),
     ],
 )
 def test_the_graph_shows_which_slots_cannot_share_a_scale(recipe, reason):

@@ -18,7 +18,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.cuda.rigs import interpreted
 from tests.torch.common import assert_equal, random
-from tests.torch.distributed.common import Twins, mesh_of, whole
+from tests.torch.distributed.common import Twins, mesh_of, spread, whole
 from tests.torch.distributed.ranks import on_ranks, run
 
 BY_ROWS = [((5, 150), [Shard(0)]), ((1, 16), [Shard(0)]), ((20,), [Replicate()]), ((9,), None)]
@@ -51,7 +51,7 @@ def test_shards_draw_the_whole_tensors_noise(layout, options, backend):
 
 
 @on_ranks(2)
-def test_rows_that_are_split_keep_wide_state_and_load_coded_state():
+def test_blocks_that_are_split_keep_wider_state_and_load_coded_state():
     twins = Twins(functools.partial(adamw, state_dtype="int8"), SPLIT)
     twins.feed()
     twins.theirs.step()
@@ -59,9 +59,48 @@ def test_rows_that_are_split_keep_wide_state_and_load_coded_state():
     decoded = adamw(twins.wholes, state_dtype="float32")
     decoded.load_state_dict(twins.theirs.state_dict())
     for param, other in zip(twins.params, twins.wholes, strict=True):
-        assert_equal(whole(twins.ours.state[param]["exp_avg"]), decoded.state[other]["exp_avg"])
+        found = whole(twins.ours.state[param]["exp_avg"])
+        assert found.dtype is (torch.bfloat16 if param.ndim == 2 else torch.float32)
+        assert_equal(found.float(), decoded.state[other]["exp_avg"])
     twins.ours.step()
     assert "split among ranks" in str(sw.explain(twins.ours))
+
+
+@on_ranks(2)
+def test_a_matrix_that_is_sharded_between_blocks_of_its_rows_has_8_bit_state():
+    layout = [((5, 512), [Shard(1)])]
+    twins = Twins(functools.partial(optim.AdamW, lr=0.01, state_dtype="int8"), layout)
+    for _ in range(2):
+        twins.step(2)
+        twins.check(exactly=True)
+        state = twins.ours.state_dict()["state"][0]
+        assert [state[f"exp_avg:{key}"].to_local().shape for key in ("codes", "scales")] == [
+            (5, 256),
+            (5, 2),
+        ]
+        twins.ours.load_state_dict(twins.theirs.state_dict())
+
+
+@on_ranks(2)
+def test_a_distributed_checkpoint_with_wide_state_loads_into_such_8_bit_state(tmp_path):
+    def build(**options):
+        model = nn.ParameterDict({"w": nn.Parameter(spread(random(5, 512), [Shard(1)]))})
+        return model, optim.AdamW(model.parameters(), **options)
+
+    model, wide = build()
+    model["w"].grad = spread(random(5, 512, seed=1), [Shard(1)])
+    wide.step()
+    wide.param_groups[0]["state_dtype"] = "int8"  # As 0.2.0 saved it.
+    dcp.save({"optimizer": get_optimizer_state_dict(model, wide)}, checkpoint_id=tmp_path)
+    other, narrow = build(state_dtype="int8")
+    saved = {"optimizer": get_optimizer_state_dict(other, narrow)}
+    dcp.load(saved, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(other, narrow, saved["optimizer"])
+    assert "exp_avg:codes" in narrow.state[other["w"]]
+    decoded = build(state_dtype="float32")[1]
+    decoded.load_state_dict(narrow.state_dict())
+    found, expected = (whole(x.state_dict()["state"][0]["exp_avg"]) for x in (decoded, wide))
+    torch.testing.assert_close(found, expected, rtol=0.13, atol=1e-4)
 
 
 def network():

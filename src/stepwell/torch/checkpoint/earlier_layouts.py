@@ -2,9 +2,9 @@
 
 torch.distributed.checkpoint loads into the keys that the optimizer's state dict has now, and fails
 on any key that the checkpoint lacks. Earlier releases did not save starting weights, and used 8
-bits for some slots that are now stored as floats. So each parameter's state switches to the
-checkpoint's keys just before it is filled. ``load_state_dict`` then converts the state as it does
-for any other checkpoint.
+bits for some slots that are now stored as floats, or the reverse. So each parameter's state
+switches to the checkpoint's keys just before it is filled. ``load_state_dict`` then converts the
+state as it does for any other checkpoint.
 """
 
 from collections import OrderedDict
@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 
 import torch
 
-from stepwell.formats.registry import ENCODINGS, every_key
+from stepwell.formats.registry import ENCODINGS, encoding_of, every_key
 from stepwell.plan.settings import Setting
 from stepwell.rules.slots import StartingWeights
 from stepwell.torch import compat
@@ -41,6 +41,10 @@ class _AdaptingState(OrderedDict[str, Array]):
                 del self[slot]
             for key, entry in encoded.items():
                 self[key] = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+        for slot in [key.partition(":")[0] for key in self if stored and key not in stored]:
+            if slot in stored and (encoding := encoding_of(self, slot)):
+                codes, _ = map(self.pop, encoding.keys(slot))
+                self[slot] = torch.empty_like(codes, dtype=stored[slot].properties.dtype)
         return super().items()
 
     def copy(self) -> Any:

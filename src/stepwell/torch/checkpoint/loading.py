@@ -146,7 +146,7 @@ def vet_shard(
     specs, parts, split = (
         specs_of(setting.plan, len(_real_shape(param))),
         dict(saved),
-        shards.splits_rows(param),
+        shards.splits_blocks(param),
     )
     for key, value in saved.items():
         if isinstance(value, Tensor) and key in specs and specs[key].level.axes:

@@ -58,16 +58,17 @@ def finish_state_dict(
 
 
 def finish_load(
-    lifecycle: TorchLifecycle, held: list[in_place.Held], borrowed: list[tuple[Tensor, State]]
+    lifecycle: TorchLifecycle, held: list[in_place.Held], loader: state_dicts.Loader
 ) -> None:
     """Complete ``load_state_dict``, after torch has installed the loaded state.
 
     The loaded values are copied, where they fit, into ``held``, the optimizer's state tensors from
-    before the load. ``borrowed`` is the ``Loader``'s. Then the lifecycle is told of the load.
+    before the load. Then the lifecycle is told of the load.
     """
     states = lifecycle.params.reference().state
     loading.unwrap(states)  # For a subclass whose __setstate__ does not call ours.
-    in_place.put_back(states, held, borrowed)
+    in_place.put_back(states, held, loader.borrowed)
+    lifecycle.awaiting_weights = loader.awaiting_weights
     lifecycle.state_has_twin = False
     projections = {
         id(param): float(state.pop(PROJECTION))

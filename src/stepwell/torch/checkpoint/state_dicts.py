@@ -20,7 +20,8 @@ from stepwell.formats.registry import encoding_of, every_key, keys_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL
 from stepwell.rules.recipe import Recipe
-from stepwell.torch.checkpoint import conversions, foreign, in_place, loading, manifests
+from stepwell.torch.checkpoint import foreign, in_place, libraries, loading, manifests
+from stepwell.torch.checkpoint.libraries.conversion import Conversion
 from stepwell.torch.checkpoint.types import SavedStates, StateDict
 from stepwell.torch.distributed import shards
 from stepwell.torch.groups import label
@@ -121,6 +122,8 @@ class Loader(NamedTuple):
 
     Attributes:
         borrowed: Receives each parameter with the checkpoint's tensors that are not yet copied.
+        awaiting_weights: Receives each parameter of which some state depends on the weights that
+            are yet to be loaded, with the function that computes that state.
     """
 
     optimizer: torch.optim.Optimizer
@@ -130,6 +133,7 @@ class Loader(NamedTuple):
     setting_of: Callable[[Group], Setting]
     given_out: GivenOut | None
     borrowed: list[tuple[Tensor, State]]
+    awaiting_weights: list[tuple[Tensor, Callable[[Tensor], State]]]
 
     def vetted(self, state_dict: StateDict) -> StateDict:
         """Return a checked copy of a state dict, for torch to install."""
@@ -146,7 +150,9 @@ class Loader(NamedTuple):
         limits: list[float | None] = []
         for number, (live, given) in enumerate(zip(live_groups, saved_groups, strict=True)):
             saved = manifests.detach(number, given, arrived, distributed=distributed)
-            saved = conversions.converted(self.recipe_of(live), live, saved, arrived)
+            own = [arrived[key] for key in saved["params"] if key in arrived]
+            if conversion := libraries.conversion_of(self.recipe_of(live), live, saved, own):
+                saved = conversion.group
             groups.append(group := self.restore_group(live, saved))
             limits.append(saved.get("clip_norm"))
             setting = self.setting_of(group)
@@ -154,12 +160,12 @@ class Loader(NamedTuple):
             slots = {slot for ndim in ndims for slot in setting.for_ndim(ndim).plan.slots}
             if slots and filled:
                 _check_had_places(number, live, [bool(arrived.get(key)) for key in saved["params"]])
-            own = [arrived[key] for key in saved["params"] if key in arrived]
-            foreign.check_rule(setting.recipe, saved, own)
+            if not conversion:
+                foreign.check_rule(setting.recipe, saved, own)
             if (distributed or filled) and any(param.requires_grad for param in live["params"]):
                 had = (self.setting_of(live).for_ndim(ndim).plan.slots for ndim in ndims)
                 manifests.check_arrived(number, slots.difference(*had), own)
-            states |= self._states_of(number, live, saved, setting, arrived)
+            states |= self._states_of(number, live, saved, setting, arrived, conversion)
         for group, limit in zip(groups, limits, strict=True):
             # The saved run clipped only the groups that had a clip_norm, so restore each one.
             if any(limits) and "clip_norm" in group:
@@ -167,7 +173,13 @@ class Loader(NamedTuple):
         return {**state_dict, "state": arrived | states, "param_groups": groups}
 
     def _states_of(
-        self, number: int, live: Group, saved: Group, setting: Setting, arrived: SavedStates
+        self,
+        number: int,
+        live: Group,
+        saved: Group,
+        setting: Setting,
+        arrived: SavedStates,
+        conversion: Conversion | None,
     ) -> SavedStates:
         """Validate the states of one group's parameters, and return them as torch is to get them.
 
@@ -183,6 +195,10 @@ class Loader(NamedTuple):
                 continue
             given = arrived[key]
             kind = (*given, *map(form_of, (param, *given.values())))
+            if conversion and given:
+                given, kind = conversion.state(name, given, param), (None,)
+                if conversion.from_weights:
+                    self.awaiting_weights.append((param, conversion.from_weights(arrived[key])))
             if kind in usable:
                 read_count(name, given.get("step", 0))
                 state: State = {slot: loading.Borrowed(value) for slot, value in given.items()}

@@ -40,7 +40,7 @@ def place(
         cuts = tuple(Cut(axis, group) for axis, group in shards.cutting_groups(param))
         pieces = math.prod(cut.group.size() for cut in cuts)
         placement = Placement(
-            position, shape, offsets, shards.splits_rows(param), cuts, None, pieces
+            position, shape, offsets, shards.splits_blocks(param), cuts, None, pieces
         )
         own = mesh_ranks(param.device_mesh) if parts is not None else own
     if zero is not None:

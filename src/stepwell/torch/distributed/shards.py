@@ -6,6 +6,7 @@ torch.distributed.tensor is slow to import, so it is used only once the program 
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
+from stepwell.formats.registry import ENCODINGS
 from stepwell.plan.storage import ELEMENTS, ArraySpec
 from stepwell.torch import compat
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor import Placement as AxisPlacement
+
+_BLOCK = math.lcm(*(encoding.block for encoding in ENCODINGS.values()))
 
 
 def _api() -> Any:
@@ -109,15 +113,24 @@ def cutting_groups(param: DTensor) -> list[tuple[int, ProcessGroup]]:
     ]
 
 
-def splits_rows(param: Tensor) -> bool:
-    """Return True if a DTensor's shards hold only parts of its rows. A vector is one row."""
+def splits_blocks(param: Tensor) -> bool:
+    """Return True if an edge between a DTensor's shards would cut through an 8-bit block.
+
+    A block is a part of one row, and a vector is one row.
+    """
     cut = cut_axes(param) if is_dtensor(param) else set()
+    if param.ndim == 2 and 1 in cut and is_dtensor(param):
+        pairs = zip(param.placements, param.device_mesh.shape, strict=True)
+        parts = [n if one == _api().Shard(1) else 0 for one, n in pairs if axis_of(one) in (1, -1)]
+        return not all(parts) or param.shape[1] % (math.prod(parts) * _BLOCK) != 0
     return bool(cut - {0} if param.ndim > 1 else cut)
 
 
 def _axes_of(param: Tensor, spec: ArraySpec) -> frozenset[int]:
-    """Return the parameter's axes along which a slot varies. A vector's 8-bit scales have none."""
-    return frozenset() if spec.block and param.ndim < 2 else spec.level.axes
+    """Return the parameter's axes along which a slot is sharded as the parameter is."""
+    if spec.block and param.ndim <= 2:  # These are 8-bit scales.
+        return frozenset({0, 1} if param.ndim == 2 else ())
+    return spec.level.axes
 
 
 def placements_for(param: DTensor, spec: ArraySpec) -> tuple[AxisPlacement, ...]:
@@ -139,6 +152,7 @@ def wrap(param: Tensor, part: Tensor, spec: ArraySpec = ELEMENTS) -> Tensor:
         return part
     shared = _axes_of(param, spec).intersection(range(param.ndim))
     shape = tuple(param.shape[axis] if axis in shared else n for axis, n in enumerate(part.shape))
+    shape = spec.shape(param.shape) if spec.block and param.ndim == 2 else shape
     strides = param.stride() if shape == param.shape else torch.empty(shape, device="meta").stride()
     with torch.inference_mode(False):
         return compat.dtensor(part, param, placements_for(param, spec), shape, strides)

@@ -24,14 +24,18 @@ _EXAMPLES = {
 
 
 class Role(NamedTuple):
-    """How a parameter is optimized: by Muon or AdamW, with Muon's ``layout`` and ``split``."""
+    """How a parameter is optimized: by Muon or AdamW, with Muon's ``layout`` and ``split``.
+
+    ``is_vector`` marks a bias or a norm layer's gain that is to get ``vector_weight_decay``.
+    """
 
     use_muon: bool
     layout: str | None = None
     split: Split | None = None
+    is_vector: bool = False
 
 
-ADAMW = Role(use_muon=False)
+VECTORS = "of_vectors"  # A key by which `Roles` marks a group for `MuonAdamW`, which removes it.
 
 
 @dataclass
@@ -146,9 +150,10 @@ class Roles:
             parts.setdefault(self._role(group, member), []).append(member)
         shared = {key: value for key, value in group.items() if key != "param_names"}
         divided = []
-        for role in sorted(parts, key=lambda role: not role.use_muon):
+        for role in sorted(parts, key=lambda role: (not role.use_muon, role.is_vector)):
             params = [(x.name, x.param) if x.name is not None else x.param for x in parts[role]]
-            divided.append(shared | role._asdict() | {"params": params})
+            keys = {"use_muon": role.use_muon, "layout": role.layout, "split": role.split}
+            divided.append(shared | keys | {"params": params, VECTORS: role.is_vector})
             if "name" in group and len(parts) > 1:  # Lightning logs each group under its name.
                 divided[-1]["name"] = f"{group['name']}/{_describe(role)}"
         return divided
@@ -186,9 +191,10 @@ class Roles:
         return bool(place.matrix or has_layout) and not self._is_excluded(place)
 
     def _role(self, group: Group, member: Member) -> Role:
-        name, _, place = member
+        name, param, place = member
         if not group.get("use_muon", self._suits_muon(place, group.get("layout"))):
-            return ADAMW
+            is_ours_to_choose = group.keys().isdisjoint({"use_muon", "weight_decay"})
+            return Role(False, is_vector=is_ours_to_choose and param.ndim < 2)
         if any(map(place.is_within, self._adamw)):
             raise ValueError(f"adamw names parameter {name!r}, but its group says use_muon=True")
         matrix = place.matrix or layers.Matrix()
@@ -258,7 +264,7 @@ def _members(group: Group, places: Mapping[int, Place]) -> list[Member]:
 
 
 def _describe(role: Role) -> str:
-    words = ["muon" if role.use_muon else "adamw", role.layout]
+    words = ["muon" if role.use_muon else "adamw", role.layout, "vectors" * role.is_vector]
     if role.split is not None:
         shares = role.split if isinstance(role.split, tuple) else (role.split,)
         words += ["split", *(f"{share:g}" for share in shares)]

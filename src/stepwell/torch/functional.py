@@ -1,0 +1,163 @@
+"""The functions of ``torch.optim.functional``, which step lists of tensors that the caller keeps.
+
+Each has the arguments of torch's function of that name, and updates the tensors in place, one
+parameter after another, with :func:`stepwell.ops.apply`. As in the optimizer classes, ``foreach``,
+``fused`` and ``capturable`` choose no kernel, and 16-bit tensors are rounded stochastically.
+
+Example:
+    >>> import torch
+    >>> from stepwell.torch import functional
+    >>> w, total, step = torch.ones(2), torch.zeros(2), torch.tensor(0.0)
+    >>> functional.adagrad(
+    ...     [w], [torch.tensor([5.0, -20.0])], [total], [step],
+    ...     lr=0.1, weight_decay=0, lr_decay=0, eps=0, maximize=False,
+    ... )
+    >>> w, step
+    (tensor([0.9000, 1.1000]), tensor(1.))
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from stepwell import ops
+from stepwell.rules import adadelta as _adadelta
+from stepwell.rules import adafactor as _adafactor
+from stepwell.rules import adagrad as _adagrad
+from stepwell.rules import adam as _adam
+from stepwell.rules import adamax as _adamax
+from stepwell.rules import asgd as _asgd
+from stepwell.rules import muon as _muon
+from stepwell.rules import nadam as _nadam
+from stepwell.rules import radam as _radam
+from stepwell.rules import rmsprop as _rmsprop
+from stepwell.rules import rprop as _rprop
+from stepwell.rules import sgd as _sgd
+from stepwell.rules.lazy_adam import lazy_adam
+from stepwell.rules.recipe import Recipe
+from stepwell.torch import compat
+from stepwell.torch.arguments import plain
+from stepwell.torch.distributed import shards
+from stepwell.types import Group
+
+__all__ = [
+    "adadelta",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "asgd",
+    "muon",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "sgd",
+    "sparse_adam",
+]
+
+# The slot that each of torch's lists holds, where that is not the list's name without its "s".
+_SLOTS = {
+    "state_sums": "sum",
+    "momentum_buffer_list": "momentum_buffer",
+    "muon_momentum_bufs": "momentum_buffer",
+}
+# The pairs of hyperparameters that torch's functions take as two arguments.
+_PAIRS = {
+    "betas": ("beta1", "beta2"),
+    "eps": ("eps1", "eps2"),
+    "etas": ("etaminus", "etaplus"),
+    "step_sizes": ("step_size_min", "step_size_max"),
+}
+
+
+@functools.lru_cache(maxsize=64)
+def _recipe(base: Recipe, values: tuple[tuple[str, object], ...]) -> Recipe:
+    return base.using(**dict(values))
+
+
+def _hyperparams(base: Recipe, given: Group) -> Group:
+    values = {name: given[name] for name in base.hyperparams if name in given}
+    values |= {name: (given[a], given[b]) for name, (a, b) in _PAIRS.items() if a in given}
+
+    def number(value: Any) -> Any:
+        return value.item() if isinstance(value, Tensor) else plain(value)
+
+    return {
+        name: tuple(map(number, x)) if isinstance(x, tuple | list) else number(x)
+        for name, x in values.items()
+    }
+
+
+def _step(base: Recipe, given: Group, list_names: Sequence[str]) -> None:
+    """Take one step. ``given`` has a function's arguments, of which ``list_names`` are lists."""
+    params, grads, *_ = lists = [given[name] for name in list_names]
+    for name, tensors in zip(list_names, lists, strict=True):
+        if len(tensors) != len(params) and (tensors or tensors is grads or name == "state_steps"):
+            raise ValueError(f"{name} has {len(tensors)} tensors, but params has {len(params)}")
+    recipe = _recipe(base, tuple(_hyperparams(base, given).items()))
+    if given.get("found_inf") is not None and given["found_inf"].item():
+        return
+    if given.get("grad_scale") is not None:
+        compat.foreach("div_")(grads, given["grad_scale"].item())
+    counts = given.get("state_steps")
+    names = (name for name in list_names[2:] if name != "state_steps" and given[name])
+    slots = {_SLOTS.get(name, name[:-1]): given[name] for name in names}
+    for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
+        state = {slot: tensors[i] for slot, tensors in slots.items() if tensors[i] is not None}
+        if counts is None:  # SGD and Muon. The version counter gives each step its own noise.
+            step = 2 + (compat.version(param) or 0)
+        else:  # The caller of sparse_adam has counted this step, in a plain number.
+            step = counts[i].item() + 1 if isinstance(counts[i], Tensor) else counts[i]
+        ops.apply(recipe, param, grad, state, step=step, out=(param, state))
+        for slot, tensors in slots.items():
+            if tensors[i] is None:
+                tensors[i] = state.get(slot)
+        if counts is not None and isinstance(counts[i], Tensor):
+            counts[i].add_(1)
+
+
+def _like_torchs(name: str, recipe: Recipe) -> Callable[..., None]:
+    theirs = compat.functional(name)
+    signature = inspect.signature(theirs)
+    defaults = {k: x.default for k, x in signature.parameters.items() if x.default is not x.empty}
+    lists = [k for k, x in signature.parameters.items() if x.kind is not x.KEYWORD_ONLY]
+    lists = [k for k in lists if k not in defaults]
+
+    def function(*args: Any, **kwargs: Any) -> None:
+        given = defaults | signature.bind(*args, **kwargs).arguments
+        if given.get("differentiable") or shards.any_dtensor(given["params"]):
+            warnings.warn(
+                f"stepwell: functional.{name} runs torch's own unfused code with "
+                "differentiable=True or on DTensors. For DTensors, use the optimizer class",
+                stacklevel=2,
+            )
+            theirs(*args, **kwargs)
+        else:
+            _step(recipe, given, lists)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"``torch.optim.functional.{name}``, on stepwell's kernels."
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    return function
+
+
+adadelta = _like_torchs("adadelta", _adadelta.adadelta())
+adafactor = _like_torchs("adafactor", _adafactor.adafactor())
+adagrad = _like_torchs("adagrad", _adagrad.adagrad())
+adam = _like_torchs("adam", _adam.adam())
+adamax = _like_torchs("adamax", _adamax.adamax())
+adamw = _like_torchs("adamw", _adam.adamw())
+asgd = _like_torchs("asgd", _asgd.asgd())
+muon = _like_torchs("muon", _muon.muon())
+nadam = _like_torchs("nadam", _nadam.nadam())
+radam = _like_torchs("radam", _radam.radam())
+rmsprop = _like_torchs("rmsprop", _rmsprop.rmsprop())
+rprop = _like_torchs("rprop", _rprop.rprop())
+sgd = _like_torchs("sgd", Recipe(_sgd.sgd_first_replaces, _sgd.sgd().hyperparams, "sgd"))
+sparse_adam = _like_torchs("sparse_adam", lazy_adam.using(lr=1e-3, betas=(0.9, 0.999), eps=1e-8))

@@ -1,4 +1,4 @@
-"""Write the tables of dialects.md from the dialects' own. Run it after changing a dialect."""
+"""Write the tables of dialects.md from the dialects' code. Run it after changing a dialect."""
 
 import inspect
 import re
@@ -16,6 +16,7 @@ PAGE = Path(__file__).with_name("dialects.md")
 Constructor = Callable[..., sw.Recipe]
 
 # Each family's modules in stepwell.rules, and the recipes that have torch's maths.
+# transformers.Adafactor is in no family: its section of the page is not generated.
 FAMILIES = {
     "SGD and momentum": (("sgd",), [sw.sgd]),
     "Adagrad": (("adagrad",), [sw.adagrad]),
@@ -25,8 +26,8 @@ FAMILIES = {
     "Rules with an l1 penalty": (("regularized",), []),
 }
 DECAYS = {"gradient": "`g += λw`", "weight": "`w -= λw`", "weight_by_rate": "`w -= lr·λw`"}
-MISSING = {"skip": "skipped", "zeros": "zeros", "error": "error"}
-COUNTS = {"tensor": "own steps", "global": "all steps", "shared": "all updates"}
+MISSING = {"skip": "skipped", "zeros": "zero gradient", "error": "error"}
+COUNTS = {"tensor": "this parameter", "global": "the optimizer", "shared": "all updates"}
 
 
 class Row:
@@ -37,7 +38,7 @@ class Row:
         required = {k: 0.1 for k, p in self.parameters.items() if p.default is p.empty}
         self.recipe = constructor(**required)
         self.rule = rule = self.recipe.rule
-        # A built-in recipe is as a dialect that renames nothing.
+        # A built-in recipe is treated as a dialect that renames nothing.
         self.table = rule if isinstance(rule, Dialect) else None
         self.base = rule.base if self.table else rule
         self.fixed = rule.fixed if self.table else {}
@@ -63,12 +64,13 @@ class Row:
         if self.family == "adam":
             return "`√v + ε`" if self.fixed.get("eps_hat") else "`√v̂ + ε`"
         if self.family == "adadelta":
-            return "under both roots"
+            return "inside both square roots"
         if self.family == "smorms3":
             return "`√v + ε` and `v + ε`"
         option = self.arguments.get("eps_in_root")
         inside = self.recipe.hyperparams[option] if option else self.fixed.get("eps_in_root")
-        return ("`√(v + ε)`" if inside else "`√v + ε`") + (f"; `{option}` moves it" * bool(option))
+        default, other = ("`√(v + ε)`", "`√v + ε`") if inside else ("`√v + ε`", "`√(v + ε)`")
+        return f"{default}, or {other} with `{option}={not inside}`" if option else default
 
     def momentum(self) -> str:
         if "momentum" not in self.arguments:
@@ -83,7 +85,7 @@ class Row:
         def describe(name: str, slot: sw.Slot) -> str:
             start = self.recipe.hyperparams.get(slot.init, slot.init)
             shown = bool(start) and slot.per != "tensor"  # A power's 1 only means "not yet set".
-            return f"`{name}`" + f" = {start:g}" * shown + " a row" * (slot.per == "row")
+            return f"`{name}`" + f" = {start:g}" * shown + " per row" * (slot.per == "row")
 
         return (
             ", ".join(
@@ -106,7 +108,7 @@ class Row:
         if self.rule.policy.lazy:
             return "left alone"
         idle = plan(self.recipe, self.recipe.hyperparams, Guards()).program.ignores_zeros
-        return "zeros (no effect)" if idle else "zeros"
+        return "zero gradient (no effect)" if idle else "zero gradient"
 
     def missing_gradient(self) -> str:
         return MISSING[self.rule.policy.missing]
@@ -120,11 +122,11 @@ COLUMNS = {
     "Constructor": Row.constructor,
     "Epsilon": Row.epsilon,
     "Momentum": Row.momentum,
-    "Slots": Row.slots,
-    "Decay": Row.decay,
+    "State": Row.slots,
+    "Weight decay": Row.decay,
     "Unlisted rows": Row.unlisted_rows,
     "No gradient": Row.missing_gradient,
-    "t counts": Row.count,
+    "Step count": Row.count,
 }
 
 

@@ -7,8 +7,9 @@ import pytest
 import stepwell.torch
 from docs import porting_tables
 from examples import sparse_logistic
+from stepwell.dialects import transformers
 from stepwell.plan.settings import SettingReader
-from tests.dialects.catalogue import BUILT_IN, DIALECTS, make, name_of
+from tests.dialects.catalogue import BUILT_IN, DIALECTS, WRAPPERS, make, name_of
 from tests.helpers import ROOT
 
 
@@ -16,6 +17,19 @@ def test_the_porting_tables_are_fresh_and_complete():
     page = porting_tables.PAGE.read_text(encoding="utf-8")
     assert porting_tables.updated(page) == page, "run: python docs/porting_tables.py"
     assert [name for name in map(name_of, DIALECTS) if f"| **{name}** " not in page] == []
+
+
+def test_the_row_that_is_not_generated_has_adafactors_arguments_and_slots():
+    page, row = porting_tables.PAGE.read_text(encoding="utf-8"), "| **transformers.Adafactor** "
+    (line,) = (line for line in page.splitlines() if line.startswith(row))
+    expected = porting_tables.Row(transformers.Adafactor)
+    assert re.findall("`.*`", expected.constructor())[0] in line
+    assert [name for name in expected.rule.state if f"`{name}`" not in line] == []
+
+
+def test_every_wrapper_is_listed():
+    page = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
+    assert [name for name in map(name_of, WRAPPERS) if f"| `sw.{name}` |" not in page] == []
 
 
 @pytest.mark.parametrize("constructor", BUILT_IN, ids=name_of)

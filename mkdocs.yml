@@ -16,6 +16,7 @@ nav:
   - Guides:
       - Switch from torch.optim: pytorch.md
       - Trainer, Accelerate and Lightning: stacks.md
+      - Move a fine-tune in: finetuning.md
       - Speed up embeddings: embeddings.md
       - Embedding tables in production: production.md
       - Save memory: memory.md

@@ -18,6 +18,20 @@ _STYLE = {
     "font.sans-serif": ["DejaVu Sans", "Arial", "Helvetica"],
 }
 
+# The rows of the README's chart, by work and peer, each with a label that needs no key.
+HEADLINES = {
+    (
+        "deferred AdamW table, whole iteration",
+        "torch fused",
+    ): "AdamW on a table of 2M rows, with defer",
+    ("Adagrad table", "torch"): "Sparse Adagrad on that table",
+    ("AdamW deep", "torch fused"): "AdamW on 292 small tensors",
+    ("RMSprop gpt2", "torch loop or foreach"): "RMSprop on GPT-2",
+    ("MovieLens, whole run", "torch.optim"): "The demo's whole run",
+    ("AdamW gpt2, bf16", "torch fused bf16"): "AdamW on GPT-2 in bf16",
+    ("AdamW gpt2", "torch fused"): "AdamW on GPT-2 in float32",
+}
+
 
 def _draw(axes: Axes, rows: Sequence[Row], labels: list[str], base: float) -> None:
     for y, row in enumerate(rows):
@@ -60,4 +74,15 @@ def save(rows: Sequence[Row], path: Path) -> None:
     column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (draw, members) in zip(column, panels.items(), strict=True):
         draw(axes, members)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+@matplotlib.rc_context(_STYLE)
+def save_headlines(rows: Sequence[Row], path: Path) -> None:
+    chosen = [row for key in HEADLINES for row in rows if row[:2] == key]
+    figure = Figure((7.5, 2.4), layout="constrained")
+    axes = figure.subplots()
+    _draw(axes, chosen, [HEADLINES[row[:2]] for row in chosen], base=0)
+    axes.set_xlim(0, 1.15 * max([1, *(row.ratio or 0 for row in chosen)]))
+    axes.set_title("Times as fast as torch.optim, on two CPU cores", loc="left")
     figure.savefig(path, metadata={"Date": None, "Creator": None})

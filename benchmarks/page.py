@@ -30,4 +30,5 @@ def write(path: Path, machine: str, rows: Sequence[table.Row]) -> None:
         before, _, after = _split(text, region)
         text = before + content + after
     chart.save(rows, path.with_suffix(".svg"))
+    chart.save_headlines(rows, path.with_name("headlines.svg"))
     path.write_text(text, encoding="utf-8")

@@ -53,6 +53,7 @@ def deepspeed_adamw(params: list[torch.Tensor]) -> Step:
 
 @starting_peer()
 def eight_bit_adamw(library: str, params: list[torch.Tensor]) -> Step:
+    sys.modules["kernels"] = None  # Or bitsandbytes would try to download a kernel.
     module = importlib.import_module(f"{library}.optim")
     optimizer = module.AdamW8bit(params, **_ADAMW)
     optimizer.step()

@@ -13,7 +13,7 @@ import torch
 import stepwell as sw
 import stepwell.torch
 from benchmarks import __main__ as command
-from benchmarks import counts, floor, harness, page, peers, table
+from benchmarks import chart, counts, floor, harness, page, peers, table
 from benchmarks.cases import cases
 from benchmarks.harness import Case, Method, MissingPeer, in_fresh_process
 from tests.dialects.catalogue import BUILT_IN, make
@@ -195,3 +195,7 @@ def test_the_counts_of_one_rank():
     assert sharded["flops"] == counts.plain_flops(shapes) / 4
     # Three quarters of its shards go to their owners, and as much comes back from its own two.
     assert 0 < sharded["sent"] - 2 * (6 * 4 * 64 * 2) < 100
+
+
+def test_each_row_of_the_readmes_chart_is_measured():
+    assert chart.HEADLINES.keys() <= {case[:2] for case in cases()}

@@ -17,7 +17,7 @@ from stepwell.plan.listing import listing
 from stepwell.plan.settings import Setting
 from stepwell.types import Array
 
-_MOST_LINES = 8  # Of a list that grows with the model, in the short report.
+_MOST_LINES = 5  # The most entries of a list that grows with the model, in the short report.
 
 
 class Summary(NamedTuple):

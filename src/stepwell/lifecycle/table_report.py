@@ -27,6 +27,10 @@ class TableReport:
     def note_catch_up(self, cause: str) -> None:
         self._catch_ups, self._why_caught_up = self._catch_ups + 1, cause
 
+    @property
+    def slow_steps(self) -> int:
+        return self._dense_steps + self._catch_ups
+
     def describe(self, kernels: RowKernels | None, chooser: Chooser) -> str:
         """Return the table's lines in ``sw.explain``."""
         if self._last_was_dense:

@@ -243,7 +243,9 @@ class DeferredTables:
                     table.follow_strategy()
 
     def describe(self) -> list[str]:
-        return [t.report.describe(t.deferral.kernels, t.chooser) for t in self._by_id.values()]
+        """Describe each table, the slowest first, since a short report shows only a few."""
+        tables = sorted(self._by_id.values(), key=lambda table: -table.report.slow_steps)
+        return [t.report.describe(t.deferral.kernels, t.chooser) for t in tables]
 
     def step(self, states: States, step: Step, run: Callable[[Step], None]) -> None:
         """Run a step in which the tables may update only the rows that their gradients list.

@@ -96,11 +96,12 @@ def test_a_distributed_checkpoint_with_wide_state_loads_into_such_8_bit_state(tm
     saved = {"optimizer": get_optimizer_state_dict(other, narrow)}
     dcp.load(saved, checkpoint_id=tmp_path)
     set_optimizer_state_dict(other, narrow, saved["optimizer"])
+    assert_equal(
+        whole(narrow.state[other["w"]]["exp_avg"]), whole(wide.state[model["w"]]["exp_avg"])
+    )
+    other["w"].grad = model["w"].grad
+    narrow.step()
     assert "exp_avg:codes" in narrow.state[other["w"]]
-    decoded = build(state_dtype="float32")[1]
-    decoded.load_state_dict(narrow.state_dict())
-    found, expected = (whole(x.state_dict()["state"][0]["exp_avg"]) for x in (decoded, wide))
-    torch.testing.assert_close(found, expected, rtol=0.13, atol=1e-4)
 
 
 def network():

@@ -85,7 +85,7 @@ def test_gradient_that_overlaps_what_is_written(run):
     run.refuses([GOOD, run.params["b"]], ValueError, "overlap in memory")
     run.refuses([GOOD, sw.Rows([0], run.params["a"][3:])], ValueError, "overlap in memory")
     if run.opt.state["a"]:
-        run.refuses([GOOD, run.opt.state["a"]["exp_avg"]], ValueError, "slot 'exp_avg' of")
+        run.refuses([GOOD, run.opt.state["a"]["exp_avg"]], ValueError, "state 'exp_avg' of")
 
 
 def test_parameter_changed_in_place(run, warm_up):
@@ -100,7 +100,7 @@ def test_parameter_changed_in_place(run, warm_up):
 def test_state_changed_in_place():
     run = Run("cpu", GOOD)
     run.opt.state["b"]["exp_avg"].resize((2, 3), refcheck=False)
-    run.refuses([GOOD, GOOD], ValueError, r"slot 'exp_avg' of parameter 'b' has shape \(2, 3\)")
+    run.refuses([GOOD, GOOD], ValueError, r"state 'exp_avg' of parameter 'b' has shape \(2, 3\)")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -121,7 +121,7 @@ def test_only_the_kind_that_does_not_compile_falls_back(monkeypatch):
     rig = SimulatedCuPy(monkeypatch)
     failures = fail_to_compile(monkeypatch, lambda source: source.name == "update_listed")
     twins = test_cupy.Twins(rig, MOMENTUM, lazy=True, clip_norm=1.0)
-    with one_warning(r"cuda:0 \(RuntimeError: of which this is the end\)$"):
+    with one_warning(r"cuda:0 \(RuntimeError: of which this is the end\)\. Training"):
         twins.run(["cuda", "interpret"], ids=[4, 0, 4])
     twins.ours.load_state_dict(twins.ours.state_dict())
     twins.run(["cuda", "interpret"], ids=[1])

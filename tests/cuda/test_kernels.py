@@ -69,7 +69,7 @@ def assert_near(ours, params, reference, plain):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:stepwell.*sweeps the whole table")
+@pytest.mark.filterwarnings("ignore:stepwell.*updates the whole table")
 @pytest.mark.parametrize("case", replay.REPRODUCED, ids=replay.name_of)
 def test_recordings(case):
     replay.assert_reproduces(case, replay.OnArrays(case, "cuda"))

@@ -385,7 +385,7 @@ def test_what_cannot_be_captured(gpu):
     with pytest.raises(RuntimeError, match="capturable=True"):
         gpu.capture(plain.step)
     twins.feed()
-    with pytest.raises(RuntimeError, match="makes state"):
+    with pytest.raises(RuntimeError, match="creates optimizer state"):
         gpu.capture(fresh.step)
     assert twins.here[2] not in fresh.state
 

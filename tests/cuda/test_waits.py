@@ -54,7 +54,7 @@ def test_a_graph_cannot_keep_the_temporaries_of_cupys_ops(cupy_gpu, recipe):
     optimizer = sw.Optimizer([param], recipe)
     optimizer.step([grad])
     assert_ran_on(optimizer, "cuda")
-    with pytest.raises(RuntimeError, match=r"cannot capture .* a library call, a total or a"):
+    with pytest.raises(RuntimeError, match=r"cannot capture .* matrix products, sums over"):
         cupy_gpu.capture(lambda: optimizer.step([grad]))
 
 
@@ -64,5 +64,5 @@ def test_a_graph_cannot_capture_a_wait(gpu):
     twins.feed()
     optimizer.step()
     assert_ran_on(optimizer, "cuda")
-    with pytest.raises(RuntimeError, match=r"cannot capture a step .* the host must wait"):
+    with pytest.raises(RuntimeError, match=r"cannot capture a step that must wait for the GPU"):
         gpu.capture(optimizer.step)

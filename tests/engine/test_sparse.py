@@ -203,7 +203,7 @@ def test_the_proof_is_never_wrong(seed):
 def test_a_default_sweep_warns_once():
     rows = sw.Rows([1], [[1.0]])
     optimizer = sw.Optimizer([np.zeros((3, 1))], sw.adam())
-    with pytest.warns(UserWarning, match=r"sweeps the whole table. defer.*lazy=True"):
+    with pytest.warns(UserWarning, match=r"updates the whole table.*defer.*lazy=True"):
         optimizer.step([rows])
     optimizer.hyperparams["amsgrad"] = True
     optimizer.step([rows])  # The suite turns any further warning into an error.

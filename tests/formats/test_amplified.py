@@ -70,7 +70,7 @@ def test_an_operator_and_optax_keep_it_wide_too():
 def test_explain_says_why():
     optimizer = sw.Optimizer([np.ones((16, 16))], sw.soap(), state_dtype="int8")
     optimizer.step([np.eye(16)])
-    assert "not 8 bits, because a call mixes its elements" in str(sw.explain(optimizer))
+    assert "not 8 bits, because a matrix operation mixes its elements" in str(sw.explain(optimizer))
 
 
 def mix(x):

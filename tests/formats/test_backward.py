@@ -149,7 +149,7 @@ def test_options_that_need_every_gradient_are_refused(option):
 
 def test_what_else_needs_every_gradient_is_refused():
     model = make()
-    with pytest.raises(ValueError, match="have none"):
+    with pytest.raises(ValueError, match="have no gradient"):
         optim.RecipeOptimizer(model.parameters(), chainer.Adam()).step_in_backward(loss_of(model))
     hooked = optim.SGD(model.parameters())
     hooked.register_step_pre_hook(lambda *_: None)
@@ -161,7 +161,7 @@ def test_what_else_needs_every_gradient_is_refused():
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             super().step()
 
-    with pytest.raises(RuntimeError, match=r"pass by Clipping\.step"):
+    with pytest.raises(RuntimeError, match=r"bypass Clipping\.step"):
         Clipping(model.parameters()).step_in_backward(loss_of(model))
     with pytest.warns(UserWarning, match="duplicate"):
         twice = optim.SGD([model[4].bias] * 2)

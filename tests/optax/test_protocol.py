@@ -168,7 +168,7 @@ def test_a_momentum_injected_into_the_recipe_is_sent_to_transform():
     make = optax.inject_hyperparams(lambda momentum: transform(sw.sgd(0.1, momentum)))
     tx = make(optax.linear_schedule(0.0, 0.9, 2))
     state = tx.update(ONES, tx.init(ONES))[1]
-    with pytest.raises(ValueError, match=r"lacks slot 'momentum_buffer'.*transform\(recipe"):
+    with pytest.raises(ValueError, match=r"lacks the entry 'momentum_buffer'.*transform\(recipe"):
         tx.update(ONES, state)
 
 

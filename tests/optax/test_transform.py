@@ -162,11 +162,11 @@ def update(recipe, grads, params=W, made_by=None, **schedules):
         (lambda: update(sw.adam(), {"w": jnp.ones(3)}), ValueError, r"of params\['w'\] has shape"),
         (lambda: update(sw.adam(), {"w": sw.Rows([0], [1.0])}), TypeError, "not a dense array"),
         (lambda: update(arrayfire.SGDOptimizer(0.1), {"w": None}), ValueError, "has no gradient"),
-        (lambda: update(sw.adam(), W, made_by=transform(sw.sgd())), ValueError, "lacks slot"),
+        (lambda: update(sw.adam(), W, made_by=transform(sw.sgd())), ValueError, "lacks the entry"),
         (
             lambda: update(sw.adagrad(), W, made_by=transform(sw.rowwise_adagrad())),
             ValueError,
-            "slot 'sum'",
+            "state 'sum'",
         ),
     ],
 )

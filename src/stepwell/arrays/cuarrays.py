@@ -113,7 +113,10 @@ class CuPy(NumPy):
         ids: Array = value.ids if self._is_cupy(value.ids) else np.asarray(value.ids)
         check_rows(ids, values, param.shape)
         if self._is_cupy(ids) and ids.device.id != values.device.id:
-            raise ValueError(f"has row numbers on cuda:{ids.device.id}, apart from their values")
+            raise ValueError(
+                f"has row numbers on cuda:{ids.device.id}, apart from their values; put both on "
+                "the same device"
+            )
         with values.device:
             return Sparse(
                 cupy.ascontiguousarray(cupy.asarray(ids), np.int64),

@@ -107,7 +107,7 @@ class Entry:
         if (spec := storage.specs_of(self.setting().plan, self.param.ndim).get(name)) is None:
             known = [*self.recipe.rule.state, "step"]
             raise KeyError(unknown_name(self.recipe.name, "slot", name, known))
-        builder, what = self.builder, f"slot {name!r} of {self.label}"
+        builder, what = self.builder, f"state {name!r} of {self.label}"
         if np.isscalar(value) and not isinstance(value, str):
             dtype = storage.slot_dtype(builder.described.dtype, spec.level)
             dtype = dtype if dtype in spec.dtypes else spec.dtypes[0]

@@ -164,7 +164,10 @@ class NumPy:
 
     def allocate(self, param: Array, spec: ArraySpec, dtype: str, value: float) -> Array:
         if dtype == "bfloat16" and not sys.modules.get("ml_dtypes"):
-            raise ModuleNotFoundError("bfloat16 state for NumPy arrays needs the ml_dtypes package")
+            raise ModuleNotFoundError(
+                "bfloat16 state for NumPy arrays needs the ml_dtypes package; run pip install "
+                "ml_dtypes"
+            )
         shape = spec.shape(param.shape)
         order = np.arange(len(shape))
         if spec.level is Level.ELEMENT and not param.flags.c_contiguous:

@@ -82,7 +82,8 @@ class Optimizer:
             raise ValueError("params is empty")
         if len(set(map(str, named))) < len(leaves):
             raise ValueError(
-                "two parameters' keys read the same, so a checkpoint would mix them up"
+                "two parameters' keys read the same, so a checkpoint would mix them up. Give them "
+                "keys that differ as strings"
             )
         listed = [recipe] * len(named)
         if isinstance(recipe, Mapping | list | tuple):

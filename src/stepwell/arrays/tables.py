@@ -81,7 +81,8 @@ class DeferredEntry(DeferredTable):
     def before_replacement(self, new: Array) -> None:
         if self.deferral.behind:  # The new array may have been made from rows that were stale.
             raise RuntimeError(
-                f"{self.entry.label} is behind; call catch_up() before you copy its rows"
+                f"{self.entry.label} is behind: defer() has postponed updates to some of its rows; "
+                "call catch_up() before you copy its rows"
             )
 
     def move_to(self, new: Array) -> None:

@@ -75,7 +75,10 @@ class Backends:
         backend = self.forced or ("cuda" if param.on_gpu else "cpu")
         if reason := self._refusal(backend, framework, job):
             if self.forced:
-                raise ValueError(f"backend={backend!r} cannot update {job.label}: {reason}")
+                raise ValueError(
+                    f"backend={backend!r} cannot update {job.label}: {reason}. Leave out backend= "
+                    "to let stepwell choose one"
+                )
             backend = _FALLBACK
             if param.device != "cpu" and _foreach(framework):
                 if (cause := self._refusal("foreach", framework, job)) is None:

@@ -88,13 +88,17 @@ def _sharing(regions: Sequence[overlap.Region], may_share: MayShare) -> list[tup
     pairs = []
     for first, second in overlap.clashes(regions):
         if not may_share(first, second):
-            raise ValueError(f"{first.name} and {second.name} overlap in memory")
+            raise ValueError(
+                f"{first.name} and {second.name} overlap in memory, so updating one would change "
+                "the other. Give each its own memory, for example by copying it"
+            )
         if first.job is not second.job:
             if first.job.early_passes or second.job.early_passes:
                 raise ValueError(
-                    f"{first.name} and {second.name} overlap in memory, or are one that is listed "
-                    "twice. They would be updated in turn, but library calls, totals, sums along "
-                    "axes and norms over several ranks are taken for all parameters at once"
+                    f"{first.name} and {second.name} overlap in memory, or are one parameter that "
+                    "is listed twice. This optimizer computes its norms, sums or matrix products "
+                    "for all parameters at once, so it cannot update them one after the other. "
+                    "List each parameter once, and give each its own memory"
                 )
             pairs.append((first.job.index, second.job.index))
     return pairs

@@ -90,7 +90,7 @@ class Binding:
             if averages and grad is not None and id(param) in self._made:
                 raise ValueError(
                     f"{self._owner.label(index)} is listed twice, so ema_decay would count each "
-                    "step twice"
+                    "step twice; list it only once"
                 )
             keeps_time = rule.policy.count != "tensor" or (averages and AVERAGE in state)
             if grad is not None or keeps_time or index in keepers:
@@ -309,8 +309,9 @@ def _check_same_shapes(setting: Setting, label: str, state: StateView) -> None:
         is_changed = slot.shape and (name in state) != (name in setting.plan.slots)
         if is_changed and state.keys() - {"step", SALT}:  # Otherwise it has taken no step yet.
             raise ValueError(
-                f"an option of {setting.recipe.name} has changed whether {label} has the slot "
-                f"{name!r}, which it must have from the start or never; clear its state first"
+                f"an option of {setting.recipe.name} was changed in a way that adds or removes the "
+                f"optimizer state {name!r} of {label}, which it must have from the start or never. "
+                "Restore the option, or build a new optimizer"
             )
 
 
@@ -326,7 +327,10 @@ def _check_names(setting: Setting, label: str, state: StateView, shape: tuple[in
             check_complete(setting, label, state, counted=False)
     except ValueError as error:
         name = setting.recipe.name
-        raise ValueError(f"{error}, and {name} has no slot named {strangers[0]!r}") from None
+        raise ValueError(
+            f"{error}. Also, {name} has no state named {strangers[0]!r}, so this state may come "
+            "from another optimizer"
+        ) from None
 
 
 def _for_gradient(setting: Setting, label: str, state: StateView, sparse: Sparse | None) -> Setting:
@@ -343,6 +347,7 @@ def _for_gradient(setting: Setting, label: str, state: StateView, sparse: Sparse
     if setting.skips_unlisted_rows or VISITS[0] in state:
         raise ValueError(
             f"the gradient of {label} is sparse in {len(sparse.leading)} axes, but ema_decay "
-            "catches up whole rows; make it sparse in the first axis only, or pass lazy=False"
+            "tracks its average for whole rows; make it sparse in the first axis only, or pass "
+            "lazy=False"
         )
     return setting

@@ -141,7 +141,9 @@ class Engine:
         )
         if binding.makes_state:
             for queued in bound.queued:
-                queued.refuse_capture("a step that makes state; take one before the capture")
+                queued.refuse_capture(
+                    "a step that creates optimizer state; take one step before the capture"
+                )
         active = [job for job in jobs if job.live.active]
         for job in (job for job in active if job.fallback_reason or job.live.sparse):
             self._slow_paths.check(job, is_deferred=job.index in step.deferred)
@@ -154,7 +156,10 @@ class Engine:
         written = [job.live.arrays[k] for job in compiled for k in job.written]
         written += [job.live.count for job in compiled if job.live.count is not None]
         if not self._run(bound, step, written, binding):
-            raise RuntimeError("a gradient or a step count changed while the step was checking it")
+            raise RuntimeError(
+                "a gradient or a step count changed while the step was checking it. Make sure that "
+                "no other thread or process changes them during step()"
+            )
         if binding.committed:
             self._seen |= {
                 job.index: job.live.sparse and self._emptied(job.live.sparse) for job in active
@@ -246,7 +251,10 @@ class Engine:
     def _stand_in(self, label: str, param: Array, setting: Setting) -> Array:
         """Return zeros for a missing gradient, or raise an error if the rule demands a real one."""
         if setting.recipe.rule.policy.missing == "error":
-            raise ValueError(f"{label} has no gradient, and {setting.recipe.name} needs one")
+            raise ValueError(
+                f"{label} has no gradient, and {setting.recipe.name} needs one. Give it a gradient "
+                "(zeros if it is unused), or leave it out of the optimizer"
+            )
         # A full array of zeros has a real gradient's layout, so a replay still fits. For a large
         # parameter, one broadcast zero saves the memory instead.
         return self._framework.zeros(param, shared=math.prod(param.shape) > _MOST_ZEROS)

@@ -8,7 +8,10 @@ import numpy as np
 from stepwell.jobs.job import Job
 from stepwell.jobs.sums import Sums
 
-NOT_MONITORED = "there are no norms; set the option monitor=True"
+NOT_MONITORED = (
+    "there are no norms, because the optimizer does not record them; set the option monitor=True "
+    "and take a step"
+)
 
 
 class Norms(NamedTuple):

@@ -35,7 +35,7 @@ class OptimizerSlots:
             for name, key in keys[setting].items():
                 self._members.setdefault(key, []).append(index)
                 if (array := (step.states[index] or {}).get(name)) is not None:
-                    self._note(f"slot {name!r} of {owner.label(index)}", key, array)
+                    self._note(f"state {name!r} of {owner.label(index)}", key, array)
                     self._holders.append((index, name, key, array))
 
     def keepers(self, step: Step) -> set[int]:
@@ -68,7 +68,7 @@ class OptimizerSlots:
             if repr(ours) != repr(theirs):  # Compared as text, so that NaN equals NaN.
                 raise ValueError(
                     f"{label} is {ours}, but the parameters share it, and another has {theirs}; "
-                    "change it in place"
+                    "change it in place, as with fill_(), and do not assign a new tensor"
                 )
         known.setdefault(device, array)
 

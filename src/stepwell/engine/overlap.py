@@ -70,8 +70,9 @@ def clashes(sorted_regions: Sequence[Region]) -> Iterator[tuple[Region, Region]]
     for region in sorted_regions:
         if region.written and _overlaps_itself(region.buffer[:3]):
             raise ValueError(
-                f"{region.name} has elements that overlap in memory, as a broadcast view does, "
-                "or axes that interleave"
+                f"{region.name} has elements that overlap in memory, as a broadcast view does, or "
+                "axes that interleave, so it cannot be updated in place. Use a contiguous copy of "
+                "it"
             )
     for cluster in _clusters(sorted_regions):
         for first, second in _suspects([_Span(r.low, r.high, r) for r in cluster], 0):

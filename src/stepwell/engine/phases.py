@@ -190,7 +190,10 @@ class BoundSchedule:
             return self._lone.check()
         if self._on_host:
             for queued in self.queued:
-                queued.refuse_capture("a step of which a part does not run on the CUDA kernels")
+                queued.refuse_capture(
+                    "a step of which a part does not run on the CUDA kernels; call step() outside "
+                    "the graph"
+                )
         for batch in self.batches:
             if not batch.check():
                 return False

@@ -65,5 +65,8 @@ def read_salt(label: str, value: Any) -> int:
     try:
         salt = float(value)
     except (TypeError, ValueError, RuntimeError):
-        raise ValueError(f"the {noise.SALT!r} of {label} must be a single number") from None
+        raise ValueError(
+            f"the {noise.SALT!r} of {label} must be a single number. That entry of the optimizer "
+            "state seeds stochastic rounding; restore it from a checkpoint, or delete it"
+        ) from None
     return int(salt) % 2**noise.SALT_BITS if math.isfinite(salt) else 0

@@ -58,12 +58,14 @@ class SlowPathWarnings:
             ].fallback_reason:  # On a device without kernels, foreach ops are the normal path.
                 self._warn(
                     job.fallback_reason,
-                    f"{job.label} runs on unfused foreach ops: {job.fallback_reason}",
+                    f"{job.label} runs on unfused foreach ops: {job.fallback_reason}. Training is "
+                    "still correct, but slower than with a fused kernel",
                 )
         elif job.fallback_reason:
             self._warn(
                 job.fallback_reason,
-                f"{job.label} runs on the slow interpreter: {job.fallback_reason}",
+                f"{job.label} runs on the slow interpreter: {job.fallback_reason}. Training is "
+                "still correct, but much slower than with a fused kernel",
             )
         if (
             job.sweeps
@@ -77,12 +79,14 @@ class SlowPathWarnings:
         remedy, by_rows = "Pass lazy=True", job.live.sparse and len(job.live.sparse.leading) == 1
         if self._defers and by_rows and not why_not_deferred(job.setting.plan):
             remedy = (
-                "defer() gives the same result at the cost of the rows listed. Or pass lazy=True"
+                "The optimizer's defer() gives the same result, and updates only the rows in use. "
+                "Or pass lazy=True"
             )
         return (
             f"{job.label} has a sparse gradient, but {_why_swept(job.setting)} also changes the "
-            f"rows that it does not list, so each step sweeps the whole table. {remedy} to leave "
-            "those rows alone, which changes the result, or lazy=False to sweep with no warning"
+            "rows that have no gradient, so each step updates the whole table, which is slow. "
+            f"{remedy} to leave those rows alone, if this optimizer supports it; that changes the "
+            "result. Pass lazy=False to keep updating every row with no warning"
         )
 
     def note_replanning(self) -> None:
@@ -93,7 +97,8 @@ class SlowPathWarnings:
                 "replanning",
                 f"each of the last {PATIENCE} steps had to be planned anew, which is slow for many "
                 "small tensors. An option, or an array's dtype, strides or sparsity, keeps "
-                "changing; or parameters keep moving while some overlap or are on a GPU",
+                "changing; or parameters keep moving while some overlap or are on a GPU. Keep "
+                "those the same between steps, and change parameters in place",
             )
 
     def _warn(self, key: str, message: str) -> None:

@@ -184,7 +184,7 @@ class StateBuilder:
         """Return a slot's values, decoded if they are stored in 8 bits."""
         keys = keys_of(state, name)
         for key in keys:
-            self._check(self.spec(setting, key), f"slot {key!r} of {self.label}", state.get(key))
+            self._check(self.spec(setting, key), f"state {key!r} of {self.label}", state.get(key))
         arrays = [state[key] for key in keys]
         encoding = encoding_of(state, name)
         with computing(self.framework, self.param, self.described):
@@ -233,7 +233,7 @@ class StateBuilder:
         for operand, name in enumerate(setting.plan.slots, FIRST_SLOT):
             found = encoding.dtype if (encoding := encoding_of(state, name)) else None
             if state.get(name) is not None:
-                label = f"slot {name!r} of {self.label}"
+                label = f"state {name!r} of {self.label}"
                 found = describe(self.framework, state[name], label).dtype
             wanted = storage.wanted_dtype(
                 setting, name, dtype, found, blocks=blocks, is_split=self._is_split
@@ -344,5 +344,8 @@ def check_complete(setting: Setting, label: str, saved: StateView, counted: bool
     if counted:
         needed.append("step")
     if missing := [name for name in needed if not holds(saved, name)]:
-        raise ValueError(f"the state of {label} lacks {missing[0]!r}")
+        raise ValueError(
+            f"the state of {label} lacks {missing[0]!r}. Load a complete checkpoint from the same "
+            "kind of optimizer, or clear this parameter's state to start it again"
+        )
     planned.remember(kind, True)

@@ -41,7 +41,7 @@ class _Names(Sequence[str]):
     def __getitem__(self, k: Any) -> Any:
         if k == GRAD:
             return f"the gradient of {self._label}"
-        return self._label if (key := self._keys[k]) is None else f"slot {key!r} of {self._label}"
+        return self._label if (key := self._keys[k]) is None else f"state {key!r} of {self._label}"
 
 
 class _Template(NamedTuple):

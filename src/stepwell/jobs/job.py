@@ -261,7 +261,7 @@ def setting_for(setting: Setting, label: str, param: Array) -> Setting:
         raise RuntimeError(f"{name} does not support complex parameters: {label}")
     for name, slot in setting.plan.slots.items():
         if slot.shape:
-            prefix_errors(f"slot {name!r} of {label}:", slot.shape, tuple(param.shape))
+            prefix_errors(f"state {name!r} of {label}:", slot.shape, tuple(param.shape))
     return setting
 
 
@@ -378,7 +378,7 @@ def why_no_kernels(job: Job) -> str | None:
         if buffer and buffer.fallback_reason:
             return buffer.fallback_reason
     if len({buffer.device for buffer in job.buffers}) > 1:
-        return "a slot is not on the parameter's device"
+        return "its optimizer state is not on the parameter's device"
     return None
 
 
@@ -386,7 +386,9 @@ def _check_rows(job: Job, gradient: Sparse) -> None:
     """Refuse a sparse gradient that does not suit the parameter's shape or its rule."""
     name, shape, leading = job.name(GRAD), job.buffers[PARAM].shape, gradient.leading
     if not shape:
-        raise ValueError(f"{name} is sparse, but a parameter without axes has no rows")
+        raise ValueError(
+            f"{name} is sparse, but a 0-D parameter has no rows; give it a dense gradient"
+        )
     if shape[: len(leading)] != leading:
         raise ValueError(f"{name} indexes axes of shape {leading}, but the parameter has {shape}")
     if len(leading) > 1 and job.program.by_row and not job.sweeps:
@@ -396,8 +398,8 @@ def _check_rows(job: Job, gradient: Sparse) -> None:
         )
     if not job.sweeps and any(slot.shape for slot in job.setting.plan.slots.values()):
         raise ValueError(
-            f"{name} is sparse, but {job.setting.recipe.name} has state that is not by rows, so it "
-            "cannot leave rows alone; pass lazy=False"
+            f"{name} is sparse, but {job.setting.recipe.name} does not keep separate state for "
+            "each row, so it cannot skip the rows that have no gradient; pass lazy=False"
         )
     height, count = math.prod(leading), math.prod(gradient.ids.shape)
     if not keys_fit(height, count):

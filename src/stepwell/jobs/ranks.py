@@ -39,7 +39,10 @@ class FailedElsewhere(RuntimeError):
     """Raised on the ranks that did not fail themselves, when a step fails on another."""
 
     def __init__(self, note: str = "") -> None:
-        super().__init__(note or "the step failed on another rank, so it was taken on none")
+        super().__init__(
+            note
+            or "the step failed on another rank, so it was taken on none. See that rank's error"
+        )
 
 
 class Parcel(NamedTuple):

@@ -25,7 +25,8 @@ class Skips:
         if in_a_row >= MOST_IN_A_ROW:
             raise FloatingPointError(
                 f"{in_a_row} steps in a row were skipped, because their gradients held an inf or a "
-                "NaN; the run has stopped training"
+                "NaN; the run has stopped training. Look for the cause in the loss or the data, or "
+                "resume from a checkpoint with a lower learning rate"
             )
         if not self._warned:
             self._warned = True

@@ -167,7 +167,10 @@ class Averaged(ContextDecorator):
         params, arrays = self._params.all(), self._params.arrays()
         self._params.check_reaches_model(arrays, "averaged()")
         if not any(AVERAGE in param.setting.plan.slots for param in params):
-            raise RuntimeError("there is no average of the weights; set the option ema_decay")
+            raise RuntimeError(
+                "there is no average of the weights; set the option ema_decay, such as "
+                "ema_decay=0.999, before you train"
+            )
         if self._access.swapped:  # An outer averaged() block has swapped them already.
             return
         self._params.before_weights_change(arrays)

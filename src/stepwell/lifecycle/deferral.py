@@ -27,12 +27,18 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
     if not param.ndim:
         cause = "it has no rows"
     elif setting.differentiable:
-        cause = "differentiable=True must see every row's step"
+        cause = "differentiable=True needs every row to be updated at every step"
     elif not setting.plan.program.ignores_zeros:
-        lazy = "it is lazy, and so does not give the dense result; pass lazy=False"
+        lazy = (
+            "it is lazy (it skips rows that have no gradient), and defer() is only for optimizers "
+            "that update every row; pass lazy=False"
+        )
         cause = lazy if setting.skips_unlisted_rows else why_not_deferred(setting.plan)
     if cause:
-        raise ValueError(f"{label} cannot be deferred under {setting.recipe.name}: {cause}")
+        raise ValueError(
+            f"{label} cannot be deferred under {setting.recipe.name}: {cause}. This table can "
+            "still be trained without defer()"
+        )
 
 
 class TableStep(NamedTuple):
@@ -171,8 +177,8 @@ class Deferral:
         if self.is_capturing(weight):
             raise RuntimeError(
                 f"{self.label} is deferred, so a CUDA graph cannot capture a read or a step of it: "
-                "replays would not catch its rows up. Leave out defer(), or keep the table's "
-                "lookups and the optimizer's step outside the graph"
+                "replaying the graph would miss the postponed updates of its rows. Leave out "
+                "defer(), or keep the table's lookups and the optimizer's step outside the graph"
             )
 
     def is_capturing(self, weight: Array) -> bool:

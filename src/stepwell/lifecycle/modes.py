@@ -28,9 +28,9 @@ from stepwell.rules.rule import EvaluationPoint, Rule, rule
 MODE = "train_mode"
 _NOT_TRAINING = (
     "this schedule-free optimizer is in eval mode, as it is at the start and after eval(). Call "
-    "the optimizer's train() before you compute gradients and step, which puts the point to train "
-    "at in the weights. Call its eval() before you validate or save the model, which puts their "
-    "average there"
+    "the optimizer's train() before you compute gradients and step. Call its eval() before you "
+    "validate or save the model. They switch the model between its training weights and their "
+    "average"
 )
 # How far loaded weights may be from where they are expected, as a share of the distance between
 # the two modes. It is this large because 16-bit weights round that distance.

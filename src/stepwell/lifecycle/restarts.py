@@ -130,7 +130,7 @@ class Restart:
         """Raise an error unless the slots fit this parameter with ``height`` rows."""
         shape, builder = (height, *self._shape[1:]), self._builder
         for key in (key for name in self._names for key in keys_of(self._state, name)):
-            spec, what = builder.spec(self._setting, key), f"slot {key!r} of {builder.label}"
+            spec, what = builder.spec(self._setting, key), f"state {key!r} of {builder.label}"
             found = describe(self._framework, self._state.get(key), what, spec.dtypes)
             if spec.follows_shards and found.shape != spec.shape(shape):
                 raise ValueError(f"{what} has shape {found.shape}, expected {spec.shape(shape)}")
@@ -157,7 +157,8 @@ class Restart:
         if any(self._framework.is_shared(self._state[key]) for key in dropped):
             raise ValueError(
                 f"{self._setting.recipe.name} would have to make {dropped[0]!r} of "
-                f"{self._builder.label} anew at the next step, but it is in shared memory"
+                f"{self._builder.label} anew at the next step, but it is in shared memory, and "
+                "other processes would not see the new tensor. Build a new optimizer and share that"
             )
 
         def writes() -> Iterator[Write]:

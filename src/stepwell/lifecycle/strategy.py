@@ -23,7 +23,10 @@ _TRIAL_STEPS, _LAG_STEPS, _SWEEP_STEPS, _PLAIN_STEPS = 4, 16, 256, 512
 # A replay does a dense step's arithmetic without its memory traffic. But each of its steps waits
 # for the last, so it is faster only if a row has at least this many elements to work on meanwhile.
 _REPLAYED_WIDTH = 64
-SLOW_REPLAY = "under this rule a row must replay every step that it misses, which is no faster"
+SLOW_REPLAY = (
+    "with this optimizer, updating a row later means repeating every step that it missed, which is "
+    "no faster"
+)
 
 
 class Strategy(Enum):

@@ -241,7 +241,10 @@ def _setting(recipe: Recipe, **values: object) -> Setting:
     """Return the setting for a recipe, with ``values`` overriding its own."""
     setting = replays.read(recipe, values)
     if setting.rounding == "compensated":
-        raise ValueError("an operator keeps no residual, so its rounding cannot be 'compensated'")
+        raise ValueError(
+            "an operator keeps no residual (the rounding error carried between steps), so its "
+            "rounding cannot be 'compensated'; use 'stochastic' or 'nearest'"
+        )
     return setting
 
 

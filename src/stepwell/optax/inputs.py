@@ -103,7 +103,9 @@ def read_leaf(
     like = _like(label, weight, None if grad is None else as_model(name, grad), slots)
     if grad is None and not is_fixed:
         if recipe.rule.policy.missing == "error":
-            raise ValueError(f"{label} has no gradient, and {recipe.name} needs one")
+            raise ValueError(
+                f"{label} has no gradient, and {recipe.name} needs one; give it a gradient of zeros"
+            )
         if recipe.rule.policy.missing == "zeros" and like is not None:
             grad = jnp.zeros_like(like)
     if grad is not None:
@@ -119,7 +121,7 @@ def _like(label: str, weight: Array, grad: Array, slots: list[Array]) -> Array:
     """
     if weight is not None:
         return as_model(label, weight)
-    held = [as_model(f"a slot of {label}", slot) for slot in slots]
+    held = [as_model(f"the optimizer state of {label}", slot) for slot in slots]
     if grad is None:
         return max(held, key=lambda slot: (slot.ndim, slot.size), default=None)
     return next((slot for slot in held if jnp.iscomplexobj(slot)), grad)

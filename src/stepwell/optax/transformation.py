@@ -80,7 +80,10 @@ def transform(
         {'w': Array([0.5, 1.5], dtype=float32)}
     """
     if (rounding := clean_option("rounding", rounding)) == "compensated":
-        raise ValueError("an optax transformation keeps no residual, so it cannot be 'compensated'")
+        raise ValueError(
+            "an optax transformation keeps no residual (the rounding error carried between steps), "
+            "so its rounding cannot be 'compensated'; use 'stochastic' or 'nearest'"
+        )
     # inject_hyperparams cannot see the names in `**schedules`.
     if isinstance(schedules.get("schedules"), dict):
         raise TypeError(
@@ -157,7 +160,7 @@ class _Transformation:
         grads = trees.at_leaves(outline, updates, "updates")
         weights = trees.at_leaves(outline, params, "params", may_have_more=True)
         slots = {
-            k: trees.at_leaves(outline, held, f"slot {k!r}") for k, held in state.slots.items()
+            k: trees.at_leaves(outline, held, f"state {k!r}") for k, held in state.slots.items()
         }
         recipe = self._schedules.recipe
         given = [
@@ -277,8 +280,9 @@ class _Transformation:
         may_start = is_derivable or self._schedules.is_idle(name, needer.like.ndim)
         if not may_start or any(one.like is None for one in given):
             raise ValueError(
-                f"the state lacks slot {name!r}, which {self._name} needs. Give a hyperparameter "
-                "that changes during a run to transform(recipe, name=...), not to the recipe"
+                f"the state lacks the entry {name!r}, which {self._name} needs. Give a "
+                "hyperparameter that changes during a run to transform(recipe, name=...), not to "
+                "the recipe"
             )
         made = [self._start(name, one.label, one.like) for one in given]
         from_zero = isinstance(self._rule.state[name], StartingWeights)
@@ -294,5 +298,5 @@ class _Transformation:
         arrays = [one.weight, one.grad]
         for (name, slot), value in zip(planned.slots.items(), slots, strict=True):
             spec = spec_of(slot, one.like.ndim)
-            arrays.append(read_slot(f"slot {name!r} of {one.label}", value, one.like, spec))
+            arrays.append(read_slot(f"state {name!r} of {one.label}", value, one.like, spec))
         return [pairs.split(x) if jnp.iscomplexobj(x) else x for x in arrays]

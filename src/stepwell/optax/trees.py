@@ -31,7 +31,10 @@ def at_leaves(
     def walk(like: object, given: object, label: str) -> Iterator[object]:
         if like is None:
             if not may_have_more and jax.tree.leaves(given):
-                raise ValueError(f"{label} is not None, as it was when the state was made")
+                raise ValueError(
+                    f"{label} is not None, but it was None when the state was made; call init with "
+                    "the new parameters"
+                )
             return
         node: Any
         children, node = jax.tree.flatten_with_path(like, is_leaf=lambda x: x is not like)

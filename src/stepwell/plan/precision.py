@@ -19,7 +19,10 @@ _NO_DECAY = 1 - 1e-6  # At _LATE_STEP, a plain mean over all steps has a decay a
 _LATE_STEP = 1e9  # The step at which decays are evaluated: after any warm-up.
 # A larger factor on the weight is taken to copy the weight, not to be weight decay.
 _MOST_WEIGHT_DECAY = 0.5
-_AMPLIFIED = "a call mixes its elements, and dividing by other state would amplify their rounding"
+_AMPLIFIED = (
+    "a matrix operation mixes its elements, and dividing by other state would amplify their "
+    "rounding"
+)
 
 
 def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
@@ -46,7 +49,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
         if name == AVERAGE:
             reasons[name] = "it holds weights"
         elif operand in lasting:
-            reasons[name] = "it never forgets, so rounding errors would pile up"
+            reasons[name] = "it accumulates without decay, so rounding errors would pile up"
         elif node in from_weight:
             reasons[name] = "it holds weights"
         elif math.isnan(kept):
@@ -55,14 +58,18 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             reasons[name] = f"its decay is above {SLOWEST_DECAY}, so rounding errors would pile up"
         elif operand in cancelling:
             reasons[name] = (
-                "the step divides by a difference with state on both sides, which could cancel"
+                "the update divides by a difference of two state values, which rounding could make "
+                "zero"
             )
         elif assigned and operand in sources[PARAM]:
             reasons[name] = "the weights are computed from it, and would be as coarse"
         elif not sources[operand] - {operand}:
-            reasons[name] = "it is a clock or a schedule, not a statistic of the gradients"
+            reasons[name] = "it is a counter or a schedule, not a statistic of the gradients"
         elif operand in feeding:
-            reasons[name] = "it feeds a slot that never forgets, which would keep an outlier's harm"
+            reasons[name] = (
+                "it is added into state that never decays, so one large rounding error would stay "
+                "for good"
+            )
     return dict.fromkeys(amplified_slots(plan), _AMPLIFIED) | reasons
 
 

@@ -238,7 +238,10 @@ class SettingReader:
         if self._differentiable and (
             setting.rounding == "compensated" or setting.values["state_dtype"] in ENCODINGS
         ):
-            raise ValueError("differentiable=True cannot see through a residual or encoded state")
+            raise ValueError(
+                'differentiable=True cannot backpropagate through rounding="compensated" or an '
+                "8-bit state_dtype; leave those options out"
+            )
         if hidden:
             self._hidden = hidden
             # No key goes stale: a number that leaves the GPU makes a new setting.

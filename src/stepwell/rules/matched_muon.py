@@ -98,7 +98,10 @@ def cuts(length: int, *split: float) -> list[int]:
     shares = (1,) * int(split[0]) if counted else split or (1,)
     if (len(split) == 1 and not counted) or any(x <= 0 or length * x % sum(shares) for x in shares):
         given = ", ".join(f"{x:g}" for x in split)
-        raise ValueError(f"a split of {given} does not divide {length} outputs into whole parts")
+        raise ValueError(
+            f"a split of {given} does not divide {length} outputs into whole parts; change split "
+            "to fit the layer's output size"
+        )
     return [int(length * end // sum(shares)) for end in accumulate(shares, initial=0)]
 
 

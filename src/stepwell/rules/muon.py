@@ -39,7 +39,10 @@ def muon_rule(
     adjust_lr_fn: str | None = None,
 ) -> Term:
     if p.ndim != 2:
-        raise ValueError(f"Muon only supports 2D parameters, got a {p.ndim}D one")
+        raise ValueError(
+            f"Muon only supports 2D parameters, got a {p.ndim}D one. Give that parameter to AdamW; "
+            "stepwell.torch.MuonAdamW(model) does so for you"
+        )
     s.momentum_buffer = m = average(s.momentum_buffer, momentum, g, incremental=True)
     u = average(m, momentum, g, incremental=True) if nesterov else m
     rows, columns = p.shape

@@ -35,7 +35,10 @@ _MATRICES = [Slot(shape=partial(_square, axis)) for axis in range(MOST_AXES)]
 def _read(s: Term, name: str, count: int) -> list[Term]:
     """Read a matrix for each of ``count`` axes from the state, such as ``s.Q0`` and ``s.Q1``."""
     if count > MOST_AXES:
-        raise ValueError(f"SOAP takes at most {MOST_AXES} axes, got {count}")
+        raise ValueError(
+            f"SOAP takes at most {MOST_AXES} axes, got {count}; give this parameter to another "
+            "optimizer, such as AdamW"
+        )
     return [getattr(s, f"{name}{axis}") for axis in range(count)]
 
 

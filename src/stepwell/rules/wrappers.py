@@ -33,7 +33,8 @@ def _cautious_decay(update: Term, p: Term, g: Term, s: Term, t: Term) -> Term:
     if u.has_mixed_decay:
         raise ValueError(
             "cautious_decay masks only decoupled weight decay, such as AdamW's and Lion's. This "
-            "recipe's weight_decay is a part of its gradient or its step, so it cannot be masked"
+            "recipe's weight_decay is a part of its gradient or its step, so it cannot be masked. "
+            "Use a recipe with decoupled decay, or leave out cautious_decay"
         )
     opposed = ((u.step > 0) & (p < 0)) | ((u.step < 0) & (p > 0))
     return u.step + where(opposed, 0.0, u.decay)

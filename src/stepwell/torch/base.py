@@ -90,7 +90,10 @@ def _check_keys(group: Group, backend: BackendName | None) -> None:
     }:
         # Wrappers such as ZeroRedundancyOptimizer copy their keywords into the groups.
         if (name, group[name]) != ("backend", backend):
-            raise ValueError(f"a parameter group cannot set {name!r}")
+            raise ValueError(
+                f"a parameter group cannot set {name!r}; remove it from the group, and pass it to "
+                "the optimizer's constructor"
+            )
 
 
 class FusedOptimizer(torch.optim.Optimizer):

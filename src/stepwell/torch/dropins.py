@@ -92,7 +92,10 @@ class DropIn(FusedOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and "recipe" in param_group:
-            raise ValueError("only a RecipeOptimizer takes a recipe per group")
+            raise ValueError(
+                'only a RecipeOptimizer takes a recipe per group; remove "recipe" from the group, '
+                "or use stepwell.torch.RecipeOptimizer"
+            )
         super().add_param_group(param_group)
 
     def _restore_group(self, live: Group, saved: Group) -> Group:

@@ -103,7 +103,8 @@ class MuonAdamW(FusedOptimizer):
         if model is not None and callers.zero_partition():
             raise ValueError(
                 "ZeroRedundancyOptimizer needs the same groups on every rank, so MuonAdamW cannot "
-                "divide them by a model. Pass groups that say use_muon, and no model"
+                "divide them by a model. Pass parameter groups that set use_muon=True or False, "
+                "and no model"
             )
         groups = _as_groups(params)
         undecided = any("use_muon" not in group for group in groups)
@@ -230,7 +231,11 @@ class MuonAdamW(FusedOptimizer):
 
     def _restore_group(self, live: Group, saved: Group) -> Group:
         if "use_muon" not in saved or bool(saved["use_muon"]) != bool(live["use_muon"]):
-            raise ValueError(f"a group was not saved by MuonAdamW with use_muon={live['use_muon']}")
+            raise ValueError(
+                f"a group was not saved by MuonAdamW with use_muon={live['use_muon']}. Build the "
+                "optimizer with the same class and parameter groups as the one that saved the "
+                "checkpoint"
+            )
         group = foreign.translated(self._recipe_of(live), live, saved)
         group.pop(saved_groups_dcp.CHECK_KEY, None)
         return {name: live[name] for name in _SHARED} | super()._restore_group(live, group)

@@ -160,7 +160,10 @@ class TorchParams:
         old_name, _, state, setting = self.one(position)
         name = f"the replacement of {old_name}"
         if self.partition:
-            raise ValueError("ZeroRedundancyOptimizer would not know of the replacement")
+            raise ValueError(
+                "ZeroRedundancyOptimizer would not know of the replacement; build a new optimizer "
+                "with the new parameter"
+            )
         if not isinstance(new, Tensor) or shards.is_dtensor(new):
             raise TypeError(f"{name} is a {type(new).__name__}, not a plain tensor")
         if not (new.is_leaf or new.retains_grad or setting.differentiable):
@@ -168,7 +171,7 @@ class TorchParams:
         if any(map(TORCH.is_shared, raw_state(state).values())):
             raise ValueError(
                 f"the state of {old_name} is in shared memory, and other processes would go on "
-                "with the old one"
+                "with the old one; build a new optimizer with the new parameter"
             )
 
     def put(self, positions: Sequence[int], new: Array, state: State) -> None:

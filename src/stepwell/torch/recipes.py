@@ -110,7 +110,10 @@ class RecipeOptimizer(WithModes):
         if "recipe" not in saved:
             saved = foreign.translated(recipe, live, saved)
         elif saved["recipe"] != recipe.name:
-            raise ValueError(f"a group was saved by {saved['recipe']}, not by {recipe.name}")
+            raise ValueError(
+                f"a group was saved by {saved['recipe']}, not by {recipe.name}. Load the "
+                "checkpoint into an optimizer with the recipe that saved it"
+            )
         kept = {name: live[name] for name in recipe.hyperparams}
         return {**kept, **super()._restore_group(live, saved), "recipe": recipe}
 

@@ -61,7 +61,10 @@ class Sharing:
 
 def check_shareable(label: str, param: Tensor, setting: Setting, live: StateView) -> None:
     if shards.is_dtensor(param):
-        raise ValueError(f"{label} is a DTensor, whose shards belong to one process each")
+        raise ValueError(
+            f"{label} is a DTensor, whose shards belong to one process each, so share_memory() "
+            "cannot share its state; leave out share_memory()"
+        )
     if not param.requires_grad:
         return
     for name in first_step_slots(setting.for_ndim(param.ndim).plan):

@@ -145,7 +145,7 @@ def test_a_deferred_table_runs_on_the_interpreter(make, look_ups):
     ours, optimizer = train_table(make, DEVICE, look_ups)
     assert_close(ours, train_table(make, "cpu", look_ups)[0])
     assert sw.explain(optimizer).backends == {"interpret"}
-    assert "and foreach ops cannot catch up a deferred table" in str(sw.explain(optimizer))
+    assert "and foreach ops cannot apply the postponed" in str(sw.explain(optimizer))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.dialects.conformance import replay
 from tests.dialects.conformance.replay import REPRODUCED, name_of
 from tests.helpers import assert_ran_on
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:stepwell.*sweeps the whole")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:stepwell.*updates the whole")]
 
 
 class OnTorch:

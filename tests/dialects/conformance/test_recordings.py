@@ -9,7 +9,7 @@ from tests.dialects.conformance.replay import RECORDED, REPRODUCED, OnArrays, as
 from tests.helpers import BACKENDS
 
 # Unasked, a sweep of the whole table warns.
-pytestmark = pytest.mark.filterwarnings("ignore:stepwell.*sweeps the whole table")
+pytestmark = pytest.mark.filterwarnings("ignore:stepwell.*updates the whole table")
 
 
 def test_all_but_two_recordings_are_replayed():

@@ -127,7 +127,7 @@ def test_an_average_that_is_assigned_holds_from_now():
 def test_what_cannot_be_averaged_is_refused():
     param = torch.ones(2, 2)
     param.grad = torch.ones(2, 2).to_sparse()
-    with pytest.raises(ValueError, match="ema_decay catches up whole rows"):
+    with pytest.raises(ValueError, match="its average for whole rows"):
         optim.SparseAdam([param], ema_decay=0.9).step()
     with pytest.warns(UserWarning, match="duplicate"):
         twice = optim.SGD([param, param], ema_decay=0.9, lazy=False)

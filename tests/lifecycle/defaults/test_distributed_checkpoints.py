@@ -193,7 +193,7 @@ def test_a_new_optimizers_plain_state_dict_is_no_template(tmp_path):
     optimizer = Run().optimizer
     optimizer.load_state_dict(optimizer.state_dict())
     dcp.load(state := optimizer.state_dict(), checkpoint_id=tmp_path)
-    with pytest.raises(ValueError, match="found no place in it"):
+    with pytest.raises(ValueError, match="loaded none of its"):
         optimizer.load_state_dict(state)
 
 
@@ -219,7 +219,7 @@ def test_a_torch_whose_checkpoints_cannot_be_recognised_is_reported(monkeypatch)
     optimizer.state_dict()  # This torch's can be, so there is no warning.
     callers._check_recognition.cache_clear()
     monkeypatch.setattr(callers, "_frames", lambda package: ())
-    with pytest.warns(UserWarning, match="cannot be told from other callers"):
+    with pytest.warns(UserWarning, match="cannot be detected"):
         optimizer.state_dict()
 
 

@@ -73,7 +73,7 @@ def peaked(p, g, s, t, *, lr):
 @pytest.mark.parametrize(
     ("recipe", "reason"),
     [
-        (peaked.using(lr=0.1), "m: float32.*feeds a slot that never forgets"),
+        (peaked.using(lr=0.1), "m: float32.*state that never decays"),
     ],
 )
 def test_the_graph_shows_which_slots_cannot_share_a_scale(recipe, reason):

@@ -259,7 +259,7 @@ def test_it_takes_under_8_bytes_a_row_and_a_fixed_history():
     [
         (sw.lamb(), {}, "sums over the whole table"),
         (sw.adamw(), {"lazy": True}, "lazy=False"),
-        (sw.rowwise_adagrad().using(weight_decay=0.1), {}, "a row's mean"),
+        (sw.rowwise_adagrad().using(weight_decay=0.1), {}, "mean over a row"),
     ],
 )
 def test_what_cannot_be_deferred_is_refused(recipe, options, cause):

@@ -293,7 +293,7 @@ def test_a_slot_that_was_carried_in_under_a_wrong_name_is_refused():
     param = nn.Parameter(torch.zeros(3))
     optimizer, param.grad = optim.Adam([param]), torch.ones(3)
     optimizer.state[param] = {"exp_avg": torch.ones(3), "v": torch.ones(3), "step": 1000}
-    with pytest.raises(ValueError, match=r"lacks 'exp_avg_sq', and adam has no slot named 'v'"):
+    with pytest.raises(ValueError, match=r"lacks 'exp_avg_sq'.* adam has no state named 'v'"):
         optimizer.step()
     assert not param.any()
     optimizer.state[param]["exp_avg_sq"] = torch.ones(3)  # The other is then the user's own.

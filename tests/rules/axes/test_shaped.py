@@ -112,7 +112,7 @@ def test_a_change_of_what_decides_a_shape_is_refused_once_there_is_state():
 
 def test_a_lazy_step_is_refused():
     optimizer = sw.Optimizer([np.ones((9, 2))], sw.soap(), lazy=True)
-    with pytest.raises(ValueError, match=r"not by rows.*lazy=False"):
+    with pytest.raises(ValueError, match=r"state for each row.*lazy=False"):
         optimizer.step([sw.Rows([1], np.ones((1, 2)))])
 
 

@@ -225,7 +225,7 @@ def test_a_pickle_leaves_the_model_out():
     model = with_body(extra=Linear(8, 8))
     model.unpicklable = lambda: None
     twin = pickle.loads(pickle.dumps(optim.MuonAdamW(model.body.parameters(), model=model)))
-    with pytest.raises(TypeError, match="say use_muon"):
+    with pytest.raises(TypeError, match="set use_muon"):
         twin.add_param_group({"params": model.extra.parameters()})
     twin.add_param_group({"params": model.extra.weight, "use_muon": True})
     assert len(twin.param_groups) == 3
@@ -271,7 +271,7 @@ def flattened():
         (lambda m: optim.MuonAdamW(flattened()), "'large.weight' was flattened"),
         (lambda m: optim.MuonAdamW(nn.LazyLinear(4)), "run the model once"),
         (lambda m: optim.MuonAdamW(m, ns_dtype=torch.float16), "ns_dtype must be one of"),
-        (lambda m: optim.MuonAdamW(m).add_param_group({"params": torch.ones(2)}), "say use_muon"),
+        (lambda m: optim.MuonAdamW(m).add_param_group({"params": torch.ones(2)}), "sets? use_muon"),
     ],
 )
 def test_a_mistake_is_named(build, cause):

@@ -249,7 +249,7 @@ def test_what_shards_cannot_do_is_refused_on_every_rank():
     state = twins.ours.state[twins.params[0]]
     kept = state["m"]
     for state["m"] in (kept.full_tensor(), kept.redistribute(placements=[Replicate()])):
-        refused(twins, "slot 'm' of parameter 0 of group 0 is not a DTensor that is placed as")
+        refused(twins, "state 'm' of parameter 0 of group 0 is not a DTensor that is placed as")
     state["m"] = kept
     twins.step()
     twins.params[0].grad = twins.wholes[0].grad

@@ -107,7 +107,10 @@ class GpuBatch(Queued):
         self._on_each(DeviceBatch.start)
 
     def wait(self) -> None:
-        self.refuse_capture("a step for whose checks or norm the host must wait")
+        self.refuse_capture(
+            "a step that must wait for the GPU to check its inputs or compute a norm; call step() "
+            "outside the graph"
+        )
         self._on_each(lambda batch: batch.device.wait())
         self._feedback.raise_faults(late=False)
 

@@ -209,18 +209,20 @@ class DeviceBatch:
         self._launcher = launcher = Launcher(self.device)
         if launcher.capturing and self._has_periodic_call:
             raise RuntimeError(
-                "a CUDA graph cannot capture a step of SOAP, or of any rule with a call that runs "
-                "only on some steps, because the host decides which; call step() outside the graph"
+                "a CUDA graph cannot capture a step of SOAP, or of any optimizer that does part of "
+                "its work only on some steps, because the CPU decides which; call step() outside "
+                "the graph"
             )
         if launcher.capturing and self._counts.kept.any():
             raise RuntimeError(
-                "a CUDA graph cannot capture a step whose counts are on the host; set "
+                "a CUDA graph cannot capture a step whose step counts are on the CPU; set "
                 f"capturable=True in every parameter group, and {WARM_UP}"
             )
         if launcher.capturing and self._needs_ops and not self.device.captures_ops:
             raise RuntimeError(
                 "a CUDA graph cannot capture a step with sparse CuPy gradients, nor one of CuPy "
-                "arrays whose rule has a library call, a total or a reduction along axes"
+                "arrays whose optimizer uses matrix products, sums over all parameters or "
+                "reductions along axes; call step() outside the graph"
             )
         # The allocator reuses freed memory in the order of the stream that allocated it, so the
         # tables are safe only on that stream. Tables allocated during a capture belong to the

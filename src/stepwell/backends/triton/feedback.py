@@ -98,8 +98,8 @@ class Feedback:
             mailbox[Mail.CODE] = mailbox[Mail.ELSEWHERE] = 0
         if not code:
             raise FailedElsewhere(
-                "no rank took an earlier step, nor this one. Either that step failed on another "
-                f"rank, or {DIFFERENT_GRADIENTS}"
+                "every rank skipped an earlier step, and this one too. Either that step failed on "
+                f"another rank, or {DIFFERENT_GRADIENTS}"
             )
         try:
             self._complaints[code](np.int64(value))

@@ -80,7 +80,7 @@ def why_not_deferred(plan: Plan) -> str | None:
         return "its step depends on sums over the whole table, or on matrix products"
     graph, changes = _idle_step(program)
     if any(graph.nodes[i].op in REDUCTIONS for i in ancestors(graph.nodes, changes.values())):
-        return "its step takes a row's mean of more than the gradient"
+        return "its step takes the mean over a row of a value that changes even without a gradient"
     return None
 
 

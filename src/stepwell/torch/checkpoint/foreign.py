@@ -57,7 +57,10 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
             and name not in saved
             and not isinstance(recipe.declared(name).default, bool)
         ):
-            raise ValueError(f"a saved group lacks {name!r}, so it is not from {recipe.name}")
+            raise ValueError(
+                f"a saved group lacks {name!r}, so it is not from {recipe.name}. Load the "
+                "checkpoint into the kind of optimizer that saved it"
+            )
     if _DECOUPLED not in saved:
         for name in saved.keys() & _RENAMED.keys() - live.keys():
             group[_RENAMED[name]] = bool(group.pop(name))
@@ -70,7 +73,8 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
         if known and not scheduled and bool(value) != _NEUTRAL.get(name, False):
             raise ValueError(
                 f"a saved group has {name}={value!r}, which {recipe.name} lacks, so the run would "
-                "go on by other maths. If it does not matter, delete that key from the checkpoint"
+                "continue with a different update rule. If it does not matter, delete that key "
+                "from the checkpoint"
             )
     return group
 
@@ -79,8 +83,9 @@ def check_decay(group: Group) -> None:
     """Reject a group with coupled (L2) weight decay, for a class whose decay is decoupled."""
     if group.get("weight_decay") and not group.get(_DECOUPLED, True):
         raise ValueError(
-            f"a saved group has {_DECOUPLED}=False, as Adam's do, so its weight_decay would "
-            "mean something else here. To switch on purpose, set that key in the checkpoint"
+            f"a saved group has {_DECOUPLED}=False, as Adam's do, so its weight_decay would mean "
+            "something else here. To switch on purpose, set that key to True in the checkpoint's "
+            "param_groups"
         )
 
 
@@ -93,7 +98,10 @@ def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> Non
     if other := _better_match(
         recipe if recipe.rule.is_built_in else recipe.name, slots, frozenset(saved)
     ):
-        raise ValueError(f"a group was saved by {other}, not by {recipe.name}")
+        raise ValueError(
+            f"a group was saved by {other}, not by {recipe.name}. Load the checkpoint into the "
+            "kind of optimizer that saved it"
+        )
 
 
 @functools.lru_cache(maxsize=64)

@@ -139,7 +139,9 @@ class Loader(NamedTuple):
         """Return a checked copy of a state dict, for torch to install."""
         if not {"state", "param_groups"} <= state_dict.keys():
             raise ValueError(
-                "the state dict is not a torch optimizer's: it lacks state or param_groups"
+                "the state dict is not a torch optimizer's: it lacks state or param_groups. Pass "
+                "what optimizer.state_dict() returned, not the model's state dict or the whole "
+                "checkpoint"
             )
         live_groups, saved_groups = self.optimizer.param_groups, state_dict["param_groups"]
         if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in live_groups]:
@@ -225,9 +227,9 @@ def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> N
         if not has_state[position] and (param.requires_grad or not isinstance(param, Parameter)):
             raise ValueError(
                 "this is the optimizer's own state_dict() from before its first step of "
-                f"{label(number, group, position)}, so torch.distributed.checkpoint found no place "
-                "in it for any saved state of that parameter; pass the optimizer itself to its "
-                "load(), or use get_state_dict"
+                f"{label(number, group, position)}. It has no entries for that parameter, so "
+                "torch.distributed.checkpoint loaded none of its saved state; pass the optimizer "
+                "itself to torch.distributed.checkpoint.load(), or use get_state_dict"
             )
 
 

@@ -58,7 +58,8 @@ class OriginalShapes:
             wrapper = self.flattener(params) or "a wrapper"
             raise RuntimeError(
                 f"{what} would not reach the model, since {wrapper} has given the optimizer "
-                "tensors of its own in place of the model's weights"
+                "tensors of its own in place of the model's weights. Use DistributedDataParallel "
+                "or fully_shard in place of that wrapper"
             )
 
 
@@ -74,13 +75,25 @@ def refuse_flattened(wrapper: str, owner: Owner, settings: Sequence[Setting]) ->
     for index, setting in enumerate(settings):
         plan, program, name = setting.plan, setting.plan.program, setting.recipe.name
         if plan.guards.measures:
-            cause = "clip_norm and skip_nonfinite would see only a piece; have the wrapper clip"
+            cause = (
+                "clip_norm and skip_nonfinite would see only a piece of the gradients; leave them "
+                "out, and have the wrapper clip"
+            )
         elif plan.guards.monitor:
-            cause = "monitor would give the norms of pieces; use fully_shard"
+            cause = (
+                "monitor would give the norms of pieces of parameters; leave it out, or use "
+                "fully_shard (FSDP2)"
+            )
         elif plan.by_ndim or program.cuts or program.sums or program.by_row:
-            cause = f"{name} cannot see the tensors whose norms or axes it needs; use fully_shard"
+            cause = (
+                f"{name} cannot see the original shapes, which it needs for norms or matrix "
+                "operations; use fully_shard (FSDP2)"
+            )
         elif setting.recipe.rule.policy.count == "shared":
-            cause = f"{name} cannot count the tensors; use fully_shard"
+            cause = (
+                f"{name} cannot count the tensors of the model, as its step count requires; use "
+                "fully_shard (FSDP2)"
+            )
         elif AVERAGE in plan.slots or has_modes(setting.recipe):
             cause = "an average of the weights could not reach the model; use fully_shard"
         else:

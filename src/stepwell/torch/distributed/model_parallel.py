@@ -153,7 +153,10 @@ class ModelParallel:
         """
         if self._is_given or not has_other_ranks():
             return
-        need = "clip_norm, skip_nonfinite and totals such as Prodigy's must cover the whole model"
+        need = (
+            "clip_norm, skip_nonfinite and sums over all parameters (as in Prodigy) must cover the "
+            "whole model"
+        )
         if self._lost:
             raise ValueError(
                 f"{need}, but a pickle cannot hold this optimizer's {KEY}. Set "

@@ -150,7 +150,10 @@ class TorchRanks:
     ) -> None:
         meshes = list(dict.fromkeys(p.device_mesh for p in params if is_dtensor(p)))
         if partition and meshes:
-            raise ValueError("ZeroRedundancyOptimizer cannot share out DTensor parameters")
+            raise ValueError(
+                "ZeroRedundancyOptimizer cannot share out DTensor parameters, which are "
+                "distributed already. Use the optimizer without ZeroRedundancyOptimizer"
+            )
         self._params, self.placements = list(params), placements
         sharded = [plan.program for plan, p in zip(plans, placements, strict=True) if p.cuts]
         joint = measures or any(plan.totals for plan in plans)  # Whether all ranks add to one sum.
@@ -315,9 +318,9 @@ def _spanning(meshes: Sequence[DeviceMesh], *, related: bool) -> list[dist.Proce
     roots = {mesh_ranks(compat.root_mesh(mesh)) for mesh in meshes}
     if related and len(roots) > 1:
         raise ValueError(
-            "clip_norm, skip_nonfinite and sw.total need every DTensor parameter on the same "
-            "ranks, or on slices of one mesh, but there are meshes of ranks "
-            f"{sorted(map(sorted, roots))}"
+            "clip_norm, skip_nonfinite and sums over all parameters (as in Prodigy) need every "
+            "DTensor parameter on the same ranks, or on slices of one mesh, but there are meshes "
+            f"of ranks {sorted(map(sorted, roots))}. Slice all the meshes from one DeviceMesh"
         )
     meshes = [mesh for mesh in meshes if mesh.get_coordinate() is not None]
     if any(mesh.ndim > 1 and mesh.size() == dist.get_world_size() for mesh in meshes):

@@ -216,16 +216,24 @@ def _check(param: DTensor, setting: Setting, listed_before: bool) -> None:
     """Refuse a DTensor that cannot be updated shard by shard. All ranks decide alike."""
     program, name, cut = setting.plan.program, setting.recipe.name, shards.cut_axes(param)
     if any(placement.is_partial() for placement in param.placements):
-        raise ValueError(f"is placed {param.placements}, and a partial sum cannot be updated")
+        raise ValueError(
+            f"is placed {param.placements}, and a partial sum cannot be updated; redistribute it "
+            "to Shard or Replicate placements"
+        )
     if setting.differentiable:
-        raise ValueError("is a DTensor, and differentiable=True cannot follow a step on its shards")
+        raise ValueError(
+            "is a DTensor, and differentiable=True cannot follow a step on its shards; pass "
+            "differentiable=False"
+        )
     if program.by_row and not program.cuts and cut - {0}:
         raise ValueError(
             f"is sharded along axis {max(cut)}, but {name} works on whole rows; shard it along "
-            "axis 0 only, or give it another rule"
+            "axis 0 only, or give it another optimizer"
         )
     if listed_before and cut and len(program.passes) > 1:
-        raise ValueError(f"is listed twice, but {name} takes the norms of all shards at once")
+        raise ValueError(
+            f"is listed twice, but {name} takes the norms of all shards at once; list it only once"
+        )
 
 
 def _is_sharded(value: object) -> bool:
@@ -244,12 +252,18 @@ def _local_gradient(
     spec, given = compat.spec_of(param), compat.spec_of(grad)
     if given is not spec and not (given and _is_placed(given, spec.mesh, spec.placements)):
         if given is None or given.mesh != spec.mesh:
-            raise ValueError(f"the gradient of {owner.label(index)} is not a DTensor on its mesh")
+            raise ValueError(
+                f"the gradient of {owner.label(index)} is not a DTensor on its mesh; give it a "
+                "gradient that is a DTensor on the parameter's device_mesh"
+            )
         with torch.no_grad():  # Tensor parallelism leaves some gradients as partial sums.
             grad = grad.redistribute(spec.mesh, spec.placements)
     part = shards.local(grad)
     if part.is_sparse:
-        raise ValueError(f"the gradient of {owner.label(index)} is sparse, but it is a DTensor")
+        raise ValueError(
+            f"the gradient of {owner.label(index)} is sparse, but it is a DTensor; build its layer "
+            "with sparse=False"
+        )
     # Only the gradient of a sparse layer may make a lazy rule leave the other rows alone.
     if type(part) is TableGradient and (vars(param).get(IS_SPARSE) or not setting.lazy):
         return part.rows() or part.dense()
@@ -281,7 +295,8 @@ def _local_state(owner: Owner, index: int, param: DTensor, state: State, setting
             fits = _is_placed(given, spec.mesh, placements)
         if not fits:
             raise ValueError(
-                f"slot {name!r} of {owner.label(index)} is not a DTensor that is placed as its "
-                f"parameter is, {spec.placements}; load_state_dict would shard it"
+                f"state {name!r} of {owner.label(index)} is not a DTensor that is placed as its "
+                f"parameter is, {spec.placements}; set the state with the optimizer's "
+                "load_state_dict(), which shards it"
             )
     return parts

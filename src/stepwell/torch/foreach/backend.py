@@ -25,12 +25,15 @@ class Foreach(Backend):
         if job.setting.differentiable:
             return NEEDS_AUTOGRAD
         if job.program.catch_up:
-            return "foreach ops cannot catch up a deferred table"
+            return "foreach ops cannot apply the postponed updates of a deferred table"
         if job.live.sparse:
             return "foreach ops cannot take the rows of a sparse gradient"
         shape = job.buffers[PARAM].shape
         if job.noisy and (shape[1:] != job.placement.shape[1:] or math.prod(shape) > MOST_ELEMENTS):
-            return "foreach ops cannot number its elements for stochastic rounding"
+            return (
+                "foreach ops cannot round it stochastically, because of its size or the way it is "
+                "sharded"
+            )
         return None
 
     def needs_library(self, job: Job) -> bool:

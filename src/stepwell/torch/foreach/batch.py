@@ -82,8 +82,8 @@ class ForeachBatch(Batch):
             with gpu.current():
                 if gpu.capturing():
                     raise RuntimeError(
-                        "a CUDA graph cannot capture a step on the foreach back end, which works "
-                        "out its scalars on the host"
+                        "a CUDA graph cannot capture a step on the foreach back end, which "
+                        "computes its scalars on the CPU; call step() outside the graph"
                     )
         # Binding has already validated the first step's arrays.
         checked, self._checked = self._checked, False

@@ -102,8 +102,9 @@ def _check_recognition() -> None:
     sys.modules[f"{_CHECKPOINT}.state_dict"].get_optimizer_state_dict(model, optimizer)
     if not any(seen):
         warnings.warn(
-            f"stepwell: this torch's {_CHECKPOINT} cannot be told from other callers, so it will "
-            "load only the state that the optimizer has already; load a full state dict",
+            f"stepwell: with this version of torch, calls from {_CHECKPOINT} cannot be detected, "
+            "so it will load only the state that the optimizer has already; load a full state dict "
+            "with the optimizer's load_state_dict()",
             stacklevel=1,
         )
 

@@ -122,22 +122,24 @@ class Roles:
         for end in self._adamw:
             if not any(place.is_within(end) for place in [*later, *(m.place for _, m in members)]):
                 raise ValueError(
-                    f"adamw names {end!r}, but no parameter's or module's name ends so"
+                    f"adamw names {end!r}, but no parameter's or module's name ends with that; "
+                    "check it against model.named_parameters()"
                 )
         for argument, ends in (("layout", self._layouts), ("split", self._splits)):
             for end in ends:
                 if not any(place.is_named(end) for place in hidden):
                     raise ValueError(
-                        f"{argument} names {end!r}, but no hidden matrix's name ends so. To give "
-                        "Muon a weight that gets AdamW by default, put it in a group with "
+                        f"{argument} names {end!r}, but no hidden matrix's name ends with that. To "
+                        "give Muon a weight that gets AdamW by default, put it in a group with "
                         "use_muon=True"
                     )
         if needs_muon and not hidden:
             raise ValueError(
                 "no weight of this model would get Muon: apart from its outputs, it has none of "
                 "torch.nn's Linear, attention or convolution layers. Scripted layers, and another "
-                "library's own Linear, are not recognised. Use AdamW, or pass groups that say "
-                "use_muon. If the model is one part of a larger one, pass model_parallel"
+                "library's own Linear, are not recognised. Use AdamW, or pass parameter groups "
+                "that set use_muon=True or False. If the model is one part of a larger one, pass "
+                "model_parallel"
             )
 
     def _divide(self, group: Group, members: Sequence[Member]) -> list[Group]:
@@ -164,13 +166,13 @@ class Roles:
             raise TypeError(
                 "MuonAdamW cannot tell hidden matrices from embeddings by their names or shapes. "
                 "Pass the model, as MuonAdamW(model) or MuonAdamW(params, model=model), or pass "
-                "groups that say use_muon"
+                "parameter groups that set use_muon=True or False"
             )
         for position, (name, param, place) in enumerate(members):
             if not place.matrices:
                 raise ValueError(
-                    f"parameter {name or position!r}, of shape {tuple(param.shape)}, is not in "
-                    "the model; put it in a group, and say use_muon there"
+                    f"parameter {name or position!r}, of shape {tuple(param.shape)}, is not in the "
+                    "model; put it in a parameter group that sets use_muon=True or False"
                 )
         # A frozen stack needs no layout. If it is unfrozen later, it gets AdamW.
         unknown = [
@@ -196,7 +198,10 @@ class Roles:
             is_ours_to_choose = group.keys().isdisjoint({"use_muon", "weight_decay"})
             return Role(False, is_vector=is_ours_to_choose and param.ndim < 2)
         if any(map(place.is_within, self._adamw)):
-            raise ValueError(f"adamw names parameter {name!r}, but its group says use_muon=True")
+            raise ValueError(
+                f"adamw names parameter {name!r}, but its group says use_muon=True; remove one of "
+                "the two"
+            )
         matrix = place.matrix or layers.Matrix()
         layout = place.look_up(self._layouts) or group.get("layout") or matrix.layout
         split = place.look_up(self._splits)

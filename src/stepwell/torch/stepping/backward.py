@@ -144,11 +144,20 @@ def _check(loss: Tensor, update: Update) -> None:
     if not isinstance(loss, Tensor):
         raise TypeError(f"step_in_backward() takes the loss, a tensor, got {type(loss).__name__}")
     if optimizer.defaults.get("differentiable"):
-        raise ValueError("step_in_backward() cannot work with differentiable=True")
+        raise ValueError(
+            "step_in_backward() cannot work with differentiable=True; use loss.backward() and "
+            "step()"
+        )
     if compat.has_pre_hooks(optimizer):
-        raise RuntimeError(f"{_REFUSAL}, so a step pre-hook would see none of them")
+        raise RuntimeError(
+            f"{_REFUSAL}, so a step pre-hook would see none of them. Remove the hook, or use "
+            "loss.backward() and step()"
+        )
     if inspect.unwrap(type(optimizer).step).__module__ != "stepwell.torch.base":
-        raise RuntimeError(f"{_REFUSAL}, so it would pass by {type(optimizer).__name__}.step")
+        raise RuntimeError(
+            f"{_REFUSAL}, so it would bypass {type(optimizer).__name__}.step. Use loss.backward() "
+            "and step()"
+        )
     if is_scaled(loss):
         raise RuntimeError(
             f"{_REFUSAL}, so it cannot work with a GradScaler, which must check them all. If "
@@ -166,7 +175,8 @@ def _check(loss: Tensor, update: Update) -> None:
     for index, param in enumerate(update.params):
         if id(param) in listed:
             raise ValueError(
-                f"{update.label(index)} is listed twice, but step_in_backward() would step it once"
+                f"{update.label(index)} is listed twice, but step_in_backward() would step it "
+                "once; list it only once"
             )
         listed.add(id(param))
         if distributed and param.requires_grad and not shards.is_dtensor(param):
@@ -180,14 +190,18 @@ def _check(loss: Tensor, update: Update) -> None:
 def _check_setting(setting: Setting) -> None:
     for name in ("clip_norm", "skip_nonfinite"):
         if setting.values[name]:
-            raise ValueError(f"{_REFUSAL}, so it cannot work with {name}, which needs them all")
+            raise ValueError(
+                f"{_REFUSAL}, so it cannot work with {name}, which needs them all. Leave out "
+                f"{name}, or use loss.backward() and step()"
+            )
     if setting.plan.totals:
         raise ValueError(
-            f"{_REFUSAL}, so it cannot work with {setting.recipe.name}, which sums over them all"
+            f"{_REFUSAL}, so it cannot work with {setting.recipe.name}, which sums over them all. "
+            "Use loss.backward() and step()"
         )
     policy = setting.recipe.rule.policy
     if (policy.missing, policy.count) != ("skip", "tensor"):
         raise ValueError(
             f"{_REFUSAL}, so it cannot work with {setting.recipe.name}, which has to know the "
-            "parameters that have none"
+            "parameters that have no gradient. Use loss.backward() and step()"
         )

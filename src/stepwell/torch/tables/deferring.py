@@ -25,7 +25,8 @@ def _weights_of(given: nn.Module | Tensor | Iterable[Tensor], stepped: set[int])
         # FSDP2 goes on gathering the small tables that shard_tables has left to it.
         return [weight for weight in weights if not is_gathered_by_fsdp(weight)] or weights
     raise ValueError(
-        "the module has no Embedding or EmbeddingBag whose weight this optimizer steps"
+        "the module has no Embedding or EmbeddingBag whose weight this optimizer steps; pass the "
+        "module that holds those layers, or leave out defer()"
     )
 
 
@@ -42,10 +43,14 @@ def _new_table(
     if cause := why_not_deferrable(weight, len(positions)):
         raise ValueError(f"{label} cannot be deferred: {cause}")
     if params.backend == "foreach":
-        raise ValueError(f"{label} cannot be deferred: foreach ops cannot catch rows up")
+        raise ValueError(
+            f"{label} cannot be deferred: foreach ops cannot apply postponed updates. Leave out "
+            'backend="foreach", or leave out defer()'
+        )
     if params.other_ranks_arrays():
         raise ValueError(
-            f"{label} cannot be deferred: ZeroRedundancyOptimizer sends all of it at each step"
+            f"{label} cannot be deferred: ZeroRedundancyOptimizer sends all of it at each step. "
+            "Leave out defer()"
         )
     check_deferrable(setting, label, weight)
     deferral = Deferral(params.framework, params.backend, label, positions[0], setting)

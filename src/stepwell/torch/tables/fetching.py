@@ -181,7 +181,10 @@ class ShardedLookups(TorchFunctionMode):
     def _check_others(self, owed: list[int], kinds: list[int], group: dist.ProcessGroup) -> None:
         if _BAD_IDS in owed:
             rank = dist.get_global_rank(group, owed.index(_BAD_IDS))
-            raise IndexError(f"rank {rank} has given {self._name} ids that are not its rows")
+            raise IndexError(
+                f"rank {rank} has given {self._name} ids that are not its rows: they are out of "
+                "range, or have the wrong dtype or device. See that rank's error"
+            )
         if len(set(kinds)) > 1:
             raise RuntimeError(
                 f"this rank is looking up {self._name}, but another is looking up a different "

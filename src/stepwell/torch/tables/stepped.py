@@ -36,11 +36,11 @@ def why_not_deferrable(weight: Tensor, times_listed: int) -> str | None:
         return "it is on the meta device; call to_empty() and initialize it first"
     if is_shared_memory(shards.local(weight)):
         return (
-            "it is in shared memory, where other processes would read rows that are behind. "
-            "A table from torch.from_file needs shared=True"
+            "it is in shared memory, where other processes would read rows that are out of date. A "
+            "table from torch.from_file needs shared=True"
         )
     if times_listed > 1:
-        return "it is listed twice"
+        return "it is listed twice; list it only once in the optimizer"
     return "it is not of a real float type" if not weight.is_floating_point() else None
 
 

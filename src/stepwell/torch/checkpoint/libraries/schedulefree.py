@@ -47,9 +47,16 @@ def conversion(
     if not ("z_minus_x" in recipe.rule.state and {*_MOVED, "betas", "train_mode"} <= saved.keys()):
         return None
     if "warmup_steps" not in saved:
-        raise ValueError("schedulefree saved this checkpoint, but not from its AdamWScheduleFree")
+        raise ValueError(
+            "schedulefree saved this checkpoint, but not from its AdamWScheduleFree, which is the "
+            "only one that stepwell can resume. Load only the model's weights, and start a new "
+            "optimizer"
+        )
     if not (share := float(saved["betas"][0]) if saved["train_mode"] else 1.0):
-        raise ValueError("with betas[0] == 0, schedulefree's checkpoint does not hold the average")
+        raise ValueError(
+            "with betas[0] == 0, schedulefree's checkpoint does not hold the average. Load only "
+            "the model's weights, and start a new optimizer"
+        )
     group = without(saved, {*_MOVED, "scheduled_lr"})
     return Conversion(
         "schedulefree", group, partial(_state, saved, share), partial(_from_weights, share)

@@ -21,7 +21,7 @@ def _is_quantized(value: object) -> bool:
 def _dequantized(value: Tensor) -> Tensor:
     values = shards.local(value).dequantize().float()
     if not values.isfinite().all():
-        raise ValueError("a slot holds an inf or a NaN")
+        raise ValueError("a state tensor holds an inf or a NaN")
     return shards.wrap(value, values)
 
 

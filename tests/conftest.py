@@ -98,3 +98,10 @@ def _each_parameter_steps_in_backward(monkeypatch):
     """Make ``step_in_backward`` treat the tests' tiny parameters as it does large ones."""
     if backward := sys.modules.get("stepwell.torch.stepping.backward"):
         monkeypatch.setattr(backward, "MOST_BYTES_KEPT", 0)
+
+
+@pytest.fixture
+def int8_for_any_rule(monkeypatch):
+    """Accept 8-bit state that saves nothing, as in a loaded run or beside a rule that it suits."""
+    for module in ("stepwell.arrays.optimizer", "stepwell.torch.base"):
+        monkeypatch.setattr(f"{module}.check_saves_memory", lambda settings: None)

@@ -25,6 +25,7 @@ CHECKED = {
     *("prodigy" for _ in PRODIGY),
     *("soap" for _ in SOAP),
     "rowwise_adam",  # Row by row, as torch's AdamW.
+    *("came", "transformers.Adafactor"),  # In tests/torch/moving/test_rules.py.
     "matched_muon",  # As MuonAdamW, and as NorMuon.
 }
 PUBLIC = list(map(catalogue.name_of, catalogue.BUILT_IN + catalogue.DIALECTS))

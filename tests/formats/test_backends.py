@@ -12,6 +12,7 @@ from tests.cuda.test_kernels import aligned, beside_interpreter, strided
 from tests.engine.strategies import random_rule, scattered
 from tests.helpers import assert_same, assert_same_state
 
+pytestmark = pytest.mark.usefixtures("int8_for_any_rule")
 BF16 = ml_dtypes.bfloat16
 CASES = {
     "bf16 stochastic": (BF16, {"rounding": "stochastic"}),

@@ -12,6 +12,7 @@ import stepwell.torch as optim
 from tests.helpers import assert_ran_on, run_python
 from tests.torch.common import CONFIGURED, assert_equal, random
 
+pytestmark = pytest.mark.usefixtures("int8_for_any_rule")
 SHAPES = [(6, 3, 7, 7), (300,), (5,), ()]
 OPTIONS = [
     {"rounding": "stochastic", "seed": 7},

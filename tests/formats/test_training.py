@@ -9,6 +9,7 @@ from stepwell.dialects import chainer, keras, tensorflow
 from tests.dialects import catalogue
 from tests.helpers import assert_ran_on, assert_same
 
+pytestmark = pytest.mark.usefixtures("int8_for_any_rule")
 BF16 = ml_dtypes.bfloat16
 
 

@@ -17,8 +17,11 @@ from stepwell.torch.tables.parameter import WAS_DEFERRED
 from tests.lifecycle.histories.model import HYPERPARAMS
 
 RECIPES = {
-    rule: getattr(sw, rule)(**values) for rule, values in HYPERPARAMS.items() if rule != "lookahead"
+    rule: getattr(sw, rule)(**values)
+    for rule, values in HYPERPARAMS.items()
+    if rule not in ("lookahead", "cautious_decay")
 }
+RECIPES["cautious_decay"] = sw.cautious_decay(RECIPES["adamw"])
 RECIPES["lookahead"] = sw.lookahead(RECIPES["sgd"]).using(**HYPERPARAMS["lookahead"])
 TORCH_CLASSES = {
     "sgd": optim.SGD,

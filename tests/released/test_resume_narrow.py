@@ -33,7 +33,14 @@ def resume(key, source):
 @pytest.mark.parametrize("source", ["file", "state_dict"])
 @pytest.mark.parametrize("key", runs.WIDENED)
 def test_a_slot_that_was_in_8_bits_loads_with_its_values(key, source):
-    assert_same(resume(key, source)[2][runs.WIDENED[key][1]], SAVED_BY_0_1[key]["decoded"])
+    _, optimizer, state = resume(key, source)
+    if (key, source) == ("lion", "state_dict"):  # It is 8-bit again, and torch shows only codes.
+        wide = optim.RecipeOptimizer(
+            optimizer.param_groups[0]["params"], sw.lion(), state_dtype="float32"
+        )
+        wide.load_state_dict(optimizer.state_dict())
+        (state,) = wide.state.values()
+    assert_same(state[runs.WIDENED[key][1]], SAVED_BY_0_1[key]["decoded"])
 
 
 @pytest.mark.parametrize("source", ["arrays", "torch"])
@@ -45,7 +52,12 @@ def test_a_pickle_goes_on_as_the_file_does(key, source):
         assert_ran_on(optimizer, "cpu")
     (param, _, state), (expected, _, _) = runs_resumed
     assert_same(param, expected)
-    assert np.asarray(state[runs.WIDENED[key][1]]).dtype == np.float32
+    slot = runs.WIDENED[key][1]
+    assert (
+        f"{slot}:codes" in list(state)
+        if key == "lion"
+        else np.asarray(state[slot]).dtype == np.float32
+    )
 
 
 @pytest.mark.parametrize("source", ["file", "arrays", "state_dict", "torch"])

@@ -12,6 +12,7 @@ import stepwell.torch as optim
 from tests.dialects import catalogue
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.usefixtures("int8_for_any_rule")
 RECIPES = catalogue.BUILT_IN + catalogue.DIALECTS
 CHOICES = {
     "state_dtype": [None, "int8", "int8", "bfloat16", "float32"],

@@ -100,13 +100,13 @@ def run_long(with_torch):
         held = [*params, values, values.dtype, *slots[1:3], type(slots[1])]
         return memory()[1], sys.getallocatedblocks(), list(map(sys.getrefcount, held))
 
-    resident, blocks, references = run(2000)
+    resident, blocks, references = run(16_000)  # By then, each length of gradient is in the caches.
     later = run(100_000)
     print(later, resident, blocks, references)
     assert later[0] - resident < 1 << 19  # 32 bytes in every fourth step would be more.
     assert later[1] - blocks < 250  # Fewer than the 500 new plans.
     assert later[2] == references
-    assert [int(state["step"]) for state in optimizer.state.values()] == [102_000, 25_500]
+    assert [int(state["step"]) for state in optimizer.state.values()] == [116_000, 29_000]
     assert_ran_on(optimizer, "cpu")
 
 

@@ -31,7 +31,7 @@ MOVES = 24  # Besides the steps.
 SHAPES = [(5, 3), (7, 3), (37,), (2, 131)]
 # The kernels' pow, exp and log come from the C library, and may differ from an array library's in
 # the last bit. FTRL takes a power of each element. Sums along axes differ so too.
-_INEXACT = (sw.ftrl, sw.adafactor, sw.muon, sw.matched_muon, sw.soap)
+_INEXACT = (sw.ftrl, sw.adafactor, sw.came, sw.muon, sw.matched_muon, sw.soap)
 RECIPES = [catalogue.make(f) for f in catalogue.BUILT_IN if f not in _INEXACT]
 RECIPES.append(every_level.using(lr=0.125))
 EDITS = {

@@ -82,11 +82,12 @@ class SlowPathWarnings:
                 "The optimizer's defer() gives the same result, and updates only the rows in use. "
                 "Or pass lazy=True"
             )
+        remedy = f"{remedy} to leave those rows alone; that changes the result. "
+        can_be_lazy = not any(slot.shape for slot in job.setting.plan.slots.values())
         return (
             f"{job.label} has a sparse gradient, but {_why_swept(job.setting)} also changes the "
             "rows that have no gradient, so each step updates the whole table, which is slow. "
-            f"{remedy} to leave those rows alone, if this optimizer supports it; that changes the "
-            "result. Pass lazy=False to keep updating every row with no warning"
+            f"{remedy * can_be_lazy}Pass lazy=False to keep updating every row with no warning"
         )
 
     def note_replanning(self) -> None:

@@ -16,7 +16,7 @@ CLASSES = [
     name
     for name in optim.__all__
     if getattr(getattr(optim, name), "__module__", "").startswith("stepwell.")
-    and name not in ("RecipeOptimizer", "MuonAdamW", "shard_tables")
+    and name not in ("RecipeOptimizer", "MuonAdamW", "shard_tables", "AdamWScheduleFree")
 ]
 # Fewer layouts, for fewer kernels to compile.
 FEW = [(5, 7), (4, 9)]

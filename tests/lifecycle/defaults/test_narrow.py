@@ -13,6 +13,7 @@ from stepwell import ops
 from tests.helpers import BACKENDS, assert_ran_on, assert_same
 from tests.torch.common import ADDITIONS, BY_AXES, NAMES, assert_equal, random, ready
 
+pytestmark = pytest.mark.usefixtures("int8_for_any_rule")
 BF16 = ml_dtypes.bfloat16
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 

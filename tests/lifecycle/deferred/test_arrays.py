@@ -17,7 +17,17 @@ from tests.cuda.rigs import interpreted
 from tests.dialects import catalogue
 from tests.helpers import assert_ran_on, assert_same, assert_same_state, skips_steps
 
-WHOLE_TABLE = {"lamb", "lars", "muon", "matched_muon", "adafactor", "soap", "prodigy", "mars"}
+WHOLE_TABLE = {
+    "lamb",
+    "lars",
+    "muon",
+    "matched_muon",
+    "adafactor",
+    "soap",
+    "prodigy",
+    "mars",
+    "came",
+}
 ELEMENTWISE = [f for f in catalogue.BUILT_IN if f.__name__ not in WHOLE_TABLE]
 HEIGHT, WIDTH = 48, 40
 CUDA = pytest.param("cuda", marks=[interpreted, pytest.mark.slow])

@@ -74,12 +74,22 @@ def lookahead(w, g, slots, t, h):
     return slow, {**new, "lookahead_slow": slow}
 
 
+def cautious_decay(w, g, slots, t, h):
+    """Chen et al., "Cautious weight decay", around AdamW."""
+    moved, new = adamw(w, g, slots, t, {**h, "weight_decay": 0})
+    return moved - h["lr"] * h["weight_decay"] * w * ((w - moved) * w >= 0), new
+
+
 _SGD = {"lr": 0.1, "momentum": 0.75, "weight_decay": 0.05}
 _ADAM = {"lr": 0.1, "betas": (0.75, 0.9), "eps": 1e-3, "weight_decay": 0.05}
-RULES = {rule.__name__: rule for rule in (sgd, adamw, adagrad, schedule_free_adamw, lookahead)}
+RULES = {
+    rule.__name__: rule
+    for rule in (sgd, adamw, adagrad, schedule_free_adamw, lookahead, cautious_decay)
+}
 HYPERPARAMS = {
     "sgd": _SGD,
     "adamw": _ADAM,
+    "cautious_decay": _ADAM,
     "adagrad": {"lr": 0.1, "eps": 1e-3, "initial_accumulator_value": 0.25},
     "schedule_free_adamw": _ADAM,
     "lookahead": {**_SGD, "lookahead_k": 3, "lookahead_alpha": 0.5},
@@ -103,7 +113,7 @@ class Parameter:
         match self.rule:
             case "sgd":
                 return {"momentum_buffer": zeros}
-            case "adamw":
+            case "adamw" | "cautious_decay":
                 return {"exp_avg": zeros, "exp_avg_sq": zeros.copy()}
             case "adagrad":
                 return {"sum": zeros + self.hyperparams["initial_accumulator_value"]}

@@ -11,6 +11,7 @@ from tests.helpers import BACKENDS, assert_ran_on, assert_same, assert_same_stat
 from tests.lifecycle.deferred.test_arrays import ELEMENTWISE
 from tests.reliability.cases import Case
 
+pytestmark = pytest.mark.usefixtures("int8_for_any_rule")
 WIDTH = 40
 STORAGE = [
     Case("float32", {}),

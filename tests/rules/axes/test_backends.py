@@ -160,7 +160,7 @@ def test_parameters_of_one_shape_are_stacked_up_to_a_limit(monkeypatch):
     optimizer.step(grads)
     assert [t for *_, t in seen[2:]] == [[2, 2], [2, 1], [2]]
     assert [weight[0, 0] for weight in weights] == [0, -4, -8, -12, -8]
-    text = str(sw.explain(optimizer))
+    text = str(sw.explain(optimizer, details=True))
     assert "then in the array library" in text
     assert "bytes of scratch during a step" in text
 

@@ -82,7 +82,9 @@ def assert_resumes(name, model, optimizer, scheduler):
 def test_a_state_dict_restores_its_groups_for_its_scheduler_and_its_layouts(name, make):
     optimizer = make(model := muon_runs.new_model())
     scheduler, saved = muon_runs.new_scheduler(optimizer), pickle.loads(AXES[name]["states"])[1]
-    assert name != "MuonAdamW" or len(optimizer.param_groups) < len(saved["param_groups"])
+    assert name != "MuonAdamW" or [x["param_names"] for x in optimizer.param_groups] != [
+        x["param_names"] for x in saved["param_groups"]
+    ]
     optimizer.load_state_dict(saved)
     assert_resumes(name, model, optimizer, scheduler)
 
@@ -113,7 +115,7 @@ def test_each_groups_own_schedule_follows_its_parameters():
 
     optimizer = start()
     hidden, head = (lambda step: 1.0), (lambda step: 2.0)
-    scheduler = optim.lr_scheduler.LambdaLR(optimizer, [hidden, hidden, head])
+    scheduler = optim.lr_scheduler.LambdaLR(optimizer, [hidden, hidden, head, head])
     saved = optim.MuonAdamW(
         [
             {

@@ -67,7 +67,9 @@ def test_these_get_adamw(parts):
     assert muon(optimizer) == {"body.weight": None}
     listed = [param for group in optimizer.param_groups for param in group["params"]]
     assert sorted(map(id, listed)) == sorted(map(id, model.parameters()))
-    assert all(name in str(sw.explain(optimizer)) for name, _ in model.named_parameters())
+    assert all(
+        name in str(sw.explain(optimizer, details=True)) for name, _ in model.named_parameters()
+    )
 
 
 def test_linear_layers_attention_and_convolutions_get_muon():
@@ -181,8 +183,9 @@ def test_own_groups_keep_their_settings_and_get_distinct_names():
     assert [(g["name"], g["lr"], g["param_names"]) for g in optimizer.param_groups] == [
         ("body/muon_split_3", 0.1, ["body.qkv.weight"]),
         ("body/muon_filters", 0.1, ["body.conv.weight"]),
-        ("body/adamw", 0.1, ["body.qkv.bias", "body.conv.bias"]),
-        ("head", 0.2, ["head.weight", "head.bias"]),
+        ("body/adamw_vectors", 0.1, ["body.qkv.bias", "body.conv.bias"]),
+        ("head/adamw", 0.2, ["head.weight"]),
+        ("head/adamw_vectors", 0.2, ["head.bias"]),
     ]
     again = optim.MuonAdamW(optimizer.param_groups)
     assert again.state_dict() == optimizer.state_dict()
@@ -203,12 +206,13 @@ def test_later_groups_use_the_model_and_the_constructors_names():
     for layer in (model.qkv, model.value, model.adapter):
         optimizer.add_param_group({"params": layer.parameters(), "lr": 0.5})
     optimizer.add_param_group({"params": torch.ones(2, 2), "use_muon": True})
-    assert [(g["param_names"], g["use_muon"], g["split"]) for g in optimizer.param_groups[1:]] == [
+    assert [(g["param_names"], g["use_muon"], g["split"]) for g in optimizer.param_groups[2:]] == [
         (["qkv.weight"], True, 3),
         (["qkv.bias"], False, None),
-        (["value.weight", "value.bias"], False, None),
+        (["value.weight"], False, None),
+        (["value.bias"], False, None),
         (["adapter.weight"], True, None),
-        (["5.0"], True, None),
+        (["7.0"], True, None),
     ]
     assert [group["lr"] for group in optimizer.param_groups] == [1e-3, *[0.5] * 4, 1e-3]
 
@@ -286,3 +290,14 @@ def test_a_scripted_model_is_refused_by_name():
     scripted = torch.jit.script(Sequential(Linear(4, 8), Linear(8, 8), Linear(8, 2)))
     with pytest.raises(ValueError, match="Scripted layers"):
         optim.MuonAdamW(scripted)
+
+
+def test_the_report_on_a_deep_model_fits_on_a_screen():
+    model = module(layers=ModuleList([Linear(8, 8) for _ in range(100)]), head=Linear(8, 3))
+    optimizer = optim.MuonAdamW(model)
+    sum(param.sum() for param in model.parameters()).backward()
+    optimizer.step()
+    text = str(sw.explain(optimizer))
+    assert "Muon; 6,400 elements: layers.*.weight\n" in text
+    assert len(text.splitlines()) < 24
+    assert "layers.99.weight" in str(sw.explain(optimizer, details=True))

@@ -95,6 +95,7 @@ class Twins:
 
     def __init__(self, make, layout=LAYOUT, *, reference=None, dtype=torch.float32, **options):
         self.layout, self.steps, self.backend = layout, 0, options.get("backend") or "cpu"
+        self.uses_gpu = self.backend == "cuda"
         values = [random(*entry[0], dtype=dtype, seed=i) for i, entry in enumerate(layout)]
         self.wholes = [nn.Parameter(value.clone()) for value in values]
         self.params = [nn.Parameter(spread(v, *e[1:])) for v, e in zip(values, layout, strict=True)]
@@ -123,6 +124,7 @@ class Twins:
 
     def check(self, *, exactly=False):
         compare = assert_equal if exactly else assert_close
+        is_on_gpu = self.uses_gpu  # It adds each tile in float32, so its sums are only that exact.
         for param, other in zip(self.params, self.wholes, strict=True):
             compare(whole(param.detach()), other.detach())
             state, expected = self.ours.state.get(param, {}), self.theirs.state.get(other, {})
@@ -133,7 +135,12 @@ class Twins:
                     assert value.device_mesh == param.device_mesh
                 else:
                     assert not isinstance(value, DTensor)
-                compare(whole(value), expected[name])
+                if is_on_gpu and getattr(value, "dtype", None) is torch.float64 and not value.ndim:
+                    compare(value.float(), expected[name].float())
+                else:
+                    compare(whole(value), expected[name])
         if (norm := getattr(self.theirs, "grad_norm", None)) is not None:
-            torch.testing.assert_close(self.ours.grad_norm, norm, rtol=1e-12, atol=0)
+            torch.testing.assert_close(
+                self.ours.grad_norm, norm, rtol=2e-7 if is_on_gpu else 1e-12, atol=0
+            )
             assert_same_everywhere(self.ours.grad_norm)

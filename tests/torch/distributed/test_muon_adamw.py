@@ -25,7 +25,7 @@ def network():
 def test_ddp_and_fsdp2_keep_the_roles():
     sharded, replicated = fully_shard(network(), mesh=mesh_of()), DistributedDataParallel(network())
     for model, prefix in ((sharded, ""), (replicated, "module.")):
-        muon, _ = optim.MuonAdamW(model).param_groups
+        muon, *_ = optim.MuonAdamW(model).param_groups
         assert muon["param_names"] == [f"{prefix}0.weight", f"{prefix}1.weight"]
 
 

@@ -30,7 +30,8 @@ def test_lightnings_monitor_logs_each_part_of_a_named_group(tmp_path):
     quiet = {"logger": DummyLogger(), "enable_checkpointing": False, "default_root_dir": tmp_path}
     trainer = lightning.Trainer(accelerator="cpu", max_steps=2, callbacks=[monitor], **quiet)
     trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(4, 4)))
-    assert list(monitor.lrs) == [f"lr-MuonAdamW/{x}" for x in ("body/muon", "body/adamw", "head")]
+    names = "body/muon", "body/adamw_vectors", "head/adamw", "head/adamw_vectors"
+    assert list(monitor.lrs) == [f"lr-MuonAdamW/{name}" for name in names]
 
 
 @pytest.mark.parametrize("wrap", [in_lightning, in_fabric, in_accelerate])
@@ -38,4 +39,9 @@ def test_a_group_that_is_added_through_a_wrapper_is_divided(wrap):
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
     wrapper = wrap(optim.MuonAdamW(model[1].parameters(), model=model))
     wrapper.add_param_group({"params": model[0].parameters()})
-    assert [group["use_muon"] for group in wrapper.optimizer.param_groups] == [False, True, False]
+    assert [group["use_muon"] for group in wrapper.optimizer.param_groups] == [
+        False,
+        False,
+        True,
+        False,
+    ]

@@ -118,7 +118,7 @@ def test_one_rank_may_rebind_while_another_replays():
 def test_ranks_may_use_different_back_ends(other):
     """On a skipped step, one knows that it is skipping and the other may not."""
     twins = Twins(recipe_optimizer("trusting", **GUARDED), backend=["cpu", other][dist.get_rank()])
-    twins.uses_gpu = backend == "cuda"
+    twins.uses_gpu = other == "cuda"
     twins.step()
     twins.step(poison=True)
     twins.step()

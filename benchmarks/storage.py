@@ -28,6 +28,7 @@ SETTINGS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
         {"rounding": "compensated", "state_dtype": "int8"},
     ),
     "bf16, stochastic": (torch.bfloat16, {}),
+    "bf16, stochastic, int8 state": (torch.bfloat16, {"state_dtype": "int8"}),
     "bf16, nearest": (torch.bfloat16, {"rounding": "nearest"}),
 }
 

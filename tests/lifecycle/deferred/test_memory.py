@@ -61,6 +61,19 @@ def test_a_slot_gets_huge_pages_once_much_of_it_is_in_use(monkeypatch):
     assert advice.count(mmap.MADV_HUGEPAGE) == 2  # Once for each slot.
 
 
+@on_linux
+def test_a_slot_that_its_first_step_fills_is_never_moved(monkeypatch):
+    advice = []
+    monkeypatch.setattr(pages, "_advise", lambda address, size, given: advice.append(given))
+    monkeypatch.setattr(pages, "_moved", {})
+    for ids, expected in (
+        (np.arange(0, TALL, 64), set()),
+        (np.zeros(TALL // 64, int), {mmap.MADV_NOHUGEPAGE}),
+    ):
+        array_table(TALL)[1](ids)
+        assert set(advice) == expected
+
+
 def test_a_torch_table_and_its_state_in_files(tmp_path):
     def in_file(name):
         path = str(tmp_path / name)

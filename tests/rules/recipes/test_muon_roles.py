@@ -214,7 +214,7 @@ def test_later_groups_use_the_model_and_the_constructors_names():
         (["adapter.weight"], True, None),
         (["7.0"], True, None),
     ]
-    assert [group["lr"] for group in optimizer.param_groups] == [1e-3, *[0.5] * 4, 1e-3]
+    assert [group["lr"] for group in optimizer.param_groups] == [1e-3, 1e-3, *[0.5] * 5, 1e-3]
 
 
 def test_a_refused_group_adds_none_of_its_parts():

@@ -3,7 +3,7 @@
 A sparse step touches each row's page once, so on a large table much of its time goes to page table
 walks, which huge pages reduce. But one row makes a whole huge page of 2 MB resident. So a slot
 keeps small pages while it is mostly zeros, and gets huge ones when a quarter of its pages are in
-use.
+use. If its first step alone uses an eighth of them, it keeps the huge pages that it was made with.
 """
 
 import ctypes
@@ -66,10 +66,20 @@ class LargeSlot:
     def __init__(self, record: np.ndarray, position: int, buffer: Buffer, *, listed: bool) -> None:
         self._record, self._word = record.data, JobWord.ADDRESSES + position
         self._size, self._listed = buffer.extent[1], listed
-        self._is_wide = self._size // buffer.shape[0] >= _WIDE_BYTES
+        self._row_bytes = self._size // buffer.shape[0]
+        self._is_wide = self._row_bytes >= _WIDE_BYTES
         self._rows_written = self._next_look = 0
         if self._record[self._word] in _moved:  # The address may since have become another slot's.
             _moved[self._record[self._word]] = 0
+
+    def _share_listed(self) -> float:
+        """Return the share of the slot's pages that hold the rows which this step lists."""
+        if not (count := self._record[JobWord.ENTRIES]):
+            return 0.0
+        ids = np.ctypeslib.as_array(
+            (ctypes.c_int64 * count).from_address(self._record[JobWord.IDS])
+        )
+        return len(np.unique(ids * self._row_bytes // mmap.PAGESIZE)) * mmap.PAGESIZE / self._size
 
     def before_step(self) -> bool:
         """Change the size of the pages if that is due. Returns False once nothing is left to do."""
@@ -78,6 +88,9 @@ class LargeSlot:
             self._rows_written += self._record[JobWord.ENTRIES]
             if self._rows_written < self._next_look:
                 return True
+            is_first = address not in _moved and not self._is_wide
+            if is_first and self._share_listed() >= _SHARE_IN_USE / 2:
+                return False  # It would soon move back, and moving writes each page again.
             # This comes first, since sampling would otherwise map untouched huge pages.
             _advise(address, size, mmap.MADV_NOHUGEPAGE)
             _moved[address] = 0

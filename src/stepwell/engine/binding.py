@@ -75,7 +75,7 @@ class Binding:
         ``seen`` has the positions of the parameters that were stepped before. The value is an
         empty sparse gradient if the last gradient was sparse, and otherwise ``None``.
         """
-        self._ranks = step.ranks
+        self._ranks, self._converts_state = step.ranks, step.converts_state
         params, grads, settings = step.params, step.grads, step.settings
         self._optimizer_slots = OptimizerSlots(self._framework, self._owner, step)
         keepers = self._optimizer_slots.keepers(step) if step.ranks else ()
@@ -180,6 +180,8 @@ class Binding:
         changes = {}  # A pass that only catches rows up uses the state as it finds it.
         if not catch_up or catch_up.records:
             changes = builder.fit(setting, {**state, **made}, blocks=not no_blocks)
+        if not self._converts_state:
+            changes = {key: x for key, x in changes.items() if state.get(key) is None}
         now = {**state, **made, **changes}
         if self._optimizer_slots.has_any:
             now |= (rejoined := self._optimizer_slots.fit(setting, now, changes))

@@ -48,6 +48,7 @@ class Step:
         options: The options for clipping and skipping. By default they come from ``settings``,
             but a rank may hold no parameter of the group that sets them.
         deferred: The positions of the deferred tables.
+        converts_state: False if a slot must keep its dtype, because the user owns its array.
     """
 
     params: list[Array]
@@ -59,6 +60,7 @@ class Step:
     wrappers: Sequence[Array] = ()
     options: GroupView | None = None
     deferred: Container[int] = ()
+    converts_state: bool = True
 
     @property
     def leading_options(self) -> GroupView:

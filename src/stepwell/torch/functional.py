@@ -1,8 +1,8 @@
 """The functions of ``torch.optim.functional``, which step lists of tensors that the caller keeps.
 
-Each has the arguments of torch's function of that name, and updates the tensors in place, one
-parameter after another, with :func:`stepwell.ops.apply`. As in the optimizer classes, ``foreach``,
-``fused`` and ``capturable`` choose no kernel, and 16-bit tensors are rounded stochastically.
+Each has the arguments of torch's function of that name. It updates all the tensors in place, or
+raises an error and changes none. As in the optimizer classes, ``foreach``, ``fused`` and
+``capturable`` choose no kernel, and 16-bit tensors are rounded stochastically.
 
 Example:
     >>> import torch
@@ -16,15 +16,11 @@ Example:
     (tensor([0.9000, 1.1000]), tensor(1.))
 """
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
-from stepwell import ops
 from stepwell.rules import adadelta as _adadelta
 from stepwell.rules import adafactor as _adafactor
 from stepwell.rules import adagrad as _adagrad
@@ -40,8 +36,8 @@ from stepwell.rules import sgd as _sgd
 from stepwell.rules.lazy_adam import lazy_adam
 from stepwell.rules.recipe import Recipe
 from stepwell.torch import compat
-from stepwell.torch.arguments import plain
 from stepwell.torch.distributed import shards
+from stepwell.torch.stepping.lists import stepper_for
 from stepwell.types import Group
 
 __all__ = [
@@ -63,6 +59,7 @@ __all__ = [
 
 # The slot that each of torch's lists holds, where that is not the list's name without its "s".
 _SLOTS = {
+    "state_steps": "step",
     "state_sums": "sum",
     "momentum_buffer_list": "momentum_buffer",
     "muon_momentum_bufs": "momentum_buffer",
@@ -76,61 +73,40 @@ _PAIRS = {
 }
 
 
-@functools.lru_cache(maxsize=64)
-def _recipe(base: Recipe, values: tuple[tuple[str, object], ...]) -> Recipe:
-    return base.using(**dict(values))
-
-
-def _hyperparams(base: Recipe, given: Group) -> Group:
-    values = {name: given[name] for name in base.hyperparams if name in given}
-    values |= {name: (given[a], given[b]) for name, (a, b) in _PAIRS.items() if a in given}
-
-    def number(value: Any) -> Any:
-        return value.item() if isinstance(value, Tensor) else plain(value)
-
-    return {
-        name: tuple(map(number, x)) if isinstance(x, tuple | list) else number(x)
-        for name, x in values.items()
-    }
-
-
-def _step(base: Recipe, given: Group, list_names: Sequence[str]) -> None:
+def _step(recipe: Recipe, given: Group, list_names: Sequence[str]) -> None:
     """Take one step. ``given`` has a function's arguments, of which ``list_names`` are lists."""
-    params, grads, *_ = lists = [given[name] for name in list_names]
-    for name, tensors in zip(list_names, lists, strict=True):
+    params, grads, lists = given["params"], given[list_names[1]], {}
+    for name in list_names[1:]:
+        tensors = given[name]
         if len(tensors) != len(params) and (tensors or tensors is grads or name == "state_steps"):
             raise ValueError(f"{name} has {len(tensors)} tensors, but params has {len(params)}")
-    recipe = _recipe(base, tuple(_hyperparams(base, given).items()))
-    if given.get("found_inf") is not None and given["found_inf"].item():
+        if tensors and name != list_names[1]:
+            lists[_SLOTS.get(name) or name[:-1]] = tensors
+    if not params or (given.get("found_inf") is not None and given["found_inf"].item()):
         return
     if given.get("grad_scale") is not None:
         compat.foreach("div_")(grads, given["grad_scale"].item())
-    counts = given.get("state_steps")
-    names = (name for name in list_names[2:] if name != "state_steps" and given[name])
-    slots = {_SLOTS.get(name, name[:-1]): given[name] for name in names}
-    for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
-        state = {slot: tensors[i] for slot, tensors in slots.items() if tensors[i] is not None}
-        if counts is None:  # SGD and Muon. The version counter gives each step its own noise.
-            step = 2 + (compat.version(param) or 0)
-        else:  # The caller of sparse_adam has counted this step, in a plain number.
-            step = counts[i].item() + 1 if isinstance(counts[i], Tensor) else counts[i]
-        ops.apply(recipe, param, grad, state, step=step, out=(param, state))
-        for slot, tensors in slots.items():
-            if tensors[i] is None:
-                tensors[i] = state.get(slot)
-        if counts is not None and isinstance(counts[i], Tensor):
-            counts[i].add_(1)
+    if recipe.rule is lazy_adam:  # The caller has counted this step, in plain numbers.
+        lists["step"] = [float(count) - 1 for count in lists["step"]]
+    values = {name: given.get(name, default) for name, default in recipe.hyperparams.items()}
+    for name, (first, second) in _PAIRS.items():
+        if first in given:
+            values[name] = given[first], given[second]
+    stepper_for(recipe, params, counted="step" in lists).step(values, params, grads, lists)
 
 
 def _like_torchs(name: str, recipe: Recipe) -> Callable[..., None]:
     theirs = compat.functional(name)
     signature = inspect.signature(theirs)
     defaults = {k: x.default for k, x in signature.parameters.items() if x.default is not x.empty}
-    lists = [k for k, x in signature.parameters.items() if x.kind is not x.KEYWORD_ONLY]
-    lists = [k for k in lists if k not in defaults]
+    positional = [k for k, x in signature.parameters.items() if x.kind is not x.KEYWORD_ONLY]
+    lists, names = [k for k in positional if k not in defaults], {*signature.parameters}
 
     def function(*args: Any, **kwargs: Any) -> None:
-        given = defaults | signature.bind(*args, **kwargs).arguments
+        named = dict(zip(positional, args, strict=False), **kwargs)
+        given = defaults | named
+        if len(named) != len(args) + len(kwargs) or given.keys() != names:
+            signature.bind(*args, **kwargs)  # This is slow, so it only words the error.
         if given.get("differentiable") or shards.any_dtensor(given["params"]):
             warnings.warn(
                 f"stepwell: functional.{name} runs torch's own unfused code with "

@@ -12,7 +12,16 @@ _MARKDOWN = {
 }
 
 # The rest of these classes is for the other layers of stepwell.
-_PUBLIC = {"Rule": ("name", "using"), "Recipe": ("name", "hyperparams", "using")}
+_PUBLIC = {
+    "Rule": ("name", "using"),
+    "Recipe": ("name", "hyperparams", "using"),
+    "Slot": (),
+}
+
+
+def _is_overridable(function: griffe.Function) -> bool:
+    """Tell whether a function is one of the optimizers' properties, which Griffe does not know."""
+    return any(str(decorator.value) == "overridable" for decorator in function.decorators)
 
 
 class Markdown(griffe.Extension):
@@ -26,6 +35,8 @@ class Markdown(griffe.Extension):
             public = _PUBLIC.get(cls.name, () if member.is_special else (name,))
             if name not in ("__init__", "__call__", *public):
                 cls.del_member(name)
+            elif isinstance(member, griffe.Function) and _is_overridable(member):
+                cls.set_member(name, griffe.Attribute(name, docstring=member.docstring))
         if cls.name == "FusedOptimizer":  # Its methods are public, but it is not.
             cls.docstring = None
 

@@ -184,7 +184,7 @@ def test_a_variant_may_pass_on_the_rest():
         (lambda g, s, lr: np.median(g), TypeError, "not an array"),
         (lambda g, s, lr: np.average(g), TypeError, "not an array"),
         (lambda g, s, lr: s.m, AttributeError, r"declared by @sw.rule\(state="),
-        (lambda g, s, lr: g.abs(), AttributeError, "no array methods"),
+        (lambda g, s, lr: g.abs(), AttributeError, "has no array methods"),
         (lambda g, s, lr: g * np.ones(2), TypeError, "got ndarray"),
         (lambda g, s, lr: None, TypeError, "returned None"),
         (lambda g, s, lr: s.row_s, AttributeError, "Did you mean 'rows'"),

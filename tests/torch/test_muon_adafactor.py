@@ -94,6 +94,20 @@ def test_adafactors_floor_follows_the_type_and_survives_zeros():
             pair.step(1, lambda g: size * g.relu())  # noqa: B023
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_adafactor_moves_16_bit_weights_as_far_as_float32_ones(dtype, backend):
+    narrow, wide = make("Adafactor", dtype), [x.float() for x in make("Adafactor", dtype)]
+    for param, twin in zip(narrow, wide, strict=True):
+        param.grad = (1e-4 * random(*param.shape)).to(dtype)
+        twin.grad = param.grad.float()
+    optimizer = optim.Adafactor(narrow, lr=0.5, rounding="nearest", backend=backend)
+    optimizer.step()
+    torch.optim.Adafactor(wide, lr=0.5).step()
+    assert_ran_on(optimizer, backend)
+    torch.testing.assert_close(narrow, [param.to(dtype) for param in wide])
+
+
 def mixed(params, **options):
     groups = [
         {"params": params[:2], "recipe": sw.muon(**CONFIGURED["Muon"]).using(maximize=True)},

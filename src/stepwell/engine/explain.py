@@ -121,11 +121,14 @@ class Explained(Protocol):
 
 
 def explain(optimizer: object, *, details: bool = False) -> Explanation:
-    """Report what ran where, the size of the state, who got which rule, and why anything is slow.
+    """Describe how an optimizer ran its last step, in a report that you can print.
+
+    The report gives the size of the state, each rule with its parameters and its back end, and the
+    cause of any slow step.
 
     Args:
         optimizer: A stepwell optimizer, or Accelerate's or Lightning's wrapper of one.
-        details: Also list each kernel's operations, and every group, name and table.
+        details: Also list each kernel's operations, and shorten no list of parameters or tables.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -198,15 +201,15 @@ def _describe(alike: Sequence[Summary]) -> str:
         if levels[operand] is Level.ELEMENT
     )
     text = (
-        f"{count} {first.dtypes[PARAM]} {'tensors' if count > 1 else 'tensor'} of "
-        f"{sum(summary.elements for summary in alike):,} elements, {first.gradient}: "
+        f"{count} {first.dtypes[PARAM]} {'tensors' if count > 1 else 'tensor'}, "
+        f"{sum(summary.elements for summary in alike):,} elements in all, {first.gradient}: "
     )
     where = f"on {first.backend}" + (
         f", because {first.fallback_reason}" if first.fallback_reason else ""
     )
     if first.remark:  # The count of bytes holds only for fused passes.
         return f"{text}{where}; {first.remark}"
-    text += f"{moved:.4g} bytes per element, {where}"
+    text += f"reads and writes {moved:.4g} bytes per element, {where}"
     scratch = sum(summary.scratch_bytes for summary in alike)
     return f"{text}; {scratch:,} bytes of scratch during a step" if scratch else text
 

@@ -15,9 +15,9 @@ PARAM, GRAD, FIRST_SLOT = 0, 1, 2
 REDUCTIONS = frozenset({"sum", "sum_squares", "mean", "max", "total"})
 
 # The indices of ``property`` nodes. POSITION is the tensor's index among the tensors that share a
-# step count, and POPULATION is how many do. PRECISION is the machine epsilon of its dtype. The
-# sizes of the whole tensor's axes start at FIRST_EXTENT.
-POSITION, POPULATION, PRECISION, FIRST_EXTENT = range(4)
+# step count, and POPULATION is how many do. The sizes of the whole tensor's axes start at
+# FIRST_EXTENT.
+POSITION, POPULATION, FIRST_EXTENT = range(3)
 
 # Ops whose result is a truth value. Every other node is a float.
 PREDICATES = frozenset(

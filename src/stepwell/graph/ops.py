@@ -1,11 +1,10 @@
 """The elementwise functions that a rule may call. Each takes traced values, floats or arrays."""
 
-import math
 from typing import Any, TypeAlias
 
 from stepwell.graph.floats import ON_FLOATS
 from stepwell.graph.levels import Level
-from stepwell.graph.nodes import PRECISION, ancestors
+from stepwell.graph.nodes import ancestors
 from stepwell.graph.values import Value, leaf, record
 
 # What a rule computes with: a traced value, a float or an array.
@@ -106,8 +105,3 @@ def is_new(slot: Term, t: Term) -> Term:
 def is_single(t: Term) -> Term:
     """Tell whether the parameter is computed in float32. ``t`` is the rule's step argument."""
     return isinstance(t, Value) and leaf(t.graph, "single", level=Level.UNIFORM)
-
-
-def precision(t: Term) -> Term:
-    """Return the machine epsilon of the parameter's dtype. ``t`` is the rule's step argument."""
-    return leaf(t.graph, "property", PRECISION) if isinstance(t, Value) else math.ulp(1.0)

@@ -132,7 +132,8 @@ class Value:
         raise TypeError(
             "a traced value has no truth value, so `if`, `and`, `or`, `min` and `max` cannot use "
             "it. Choose with sw.where(condition, a, b), sw.minimum or sw.maximum, or make the "
-            "hyperparameter a bool or None. To choose by a size, do so inside sw.call"
+            "hyperparameter a bool or None. A function that sw.call runs gets real arrays, so it "
+            "can test their shapes"
         )
 
     def __float__(self) -> NoReturn:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, TypeVarTuple
 
-from stepwell.formats.dtypes import EPSILON, FLOAT_TYPES, ITEM_BYTES, compute_type
+from stepwell.formats.dtypes import FLOAT_TYPES, ITEM_BYTES, compute_type
 from stepwell.formats.format import Format
 from stepwell.formats.noise import tensor_key
 from stepwell.graph.levels import Level
@@ -180,10 +180,10 @@ class Job:
     def properties(self) -> tuple[float, ...]:
         """The facts about this parameter that a traced rule can read, as its ``property`` nodes.
 
-        In order: its position among the parameters with the same rule, their number, the machine
-        epsilon of its dtype, and the length of each axis of the whole (unsharded) tensor.
+        In order: its position among the parameters with the same rule, their number, and the length
+        of each axis of the whole (unsharded) tensor.
         """
-        return *self.place, EPSILON[self.buffers[PARAM].dtype], *self.placement.shape
+        return *self.place, *self.placement.shape
 
     @property
     @per_kind

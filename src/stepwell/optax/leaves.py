@@ -11,7 +11,7 @@ from stepwell.backends.library.calls import Operands, run_cut
 from stepwell.backends.library.codec import Codec
 from stepwell.backends.library.evaluation import Evaluation
 from stepwell.formats import stochastic
-from stepwell.formats.dtypes import EPSILON, compute_type
+from stepwell.formats.dtypes import compute_type
 from stepwell.graph.nodes import GRAD, PARAM, Node, TotalKey
 from stepwell.jobs.batch import Batch
 from stepwell.jobs.placement import Placement
@@ -52,7 +52,7 @@ class Leaf:
         if node.op == "new":
             return self.taken == 0
         if node.op == "property":
-            return float((*self.place, EPSILON[self.dtype.name], *shape)[node.index])
+            return float((*self.place, *shape)[node.index])
         if node.op == "fact":
             return jnp.asarray(self.taken, "float64") + 1
         value = (self.numbers if node.op == "number" else self.arrays)[node.index]

@@ -10,7 +10,7 @@ from stepwell.plan.program import Pass
 from stepwell.plan.trace import Plan
 
 _DEEPEST_LINE = 16  # The most ops that one line may nest.
-_PROPERTIES = ("position", "population", "precision")
+_PROPERTIES = ("position", "population")
 _SYMBOLS = {
     "add": "+",
     "subtract": "-",

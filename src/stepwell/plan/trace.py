@@ -222,7 +222,9 @@ def _advice(level: Level, given: Level, name: str) -> str:
         return "use sw.total, and in place of t, count the steps in a per-optimizer slot"
     if isinstance(level, Shaped) or isinstance(given, Shaped):
         return f"use sw.call(..., like=s.{name})"
-    return "reduce it with sw.mean, sw.row_mean or sw.norm"
+    if level is Level.ROW:
+        return "reduce it with sw.row_mean"
+    return "reduce it with sw.sum, sw.mean, sw.max or sw.norm"
 
 
 def _require_stored(lent: Mapping[str, list[Value]]) -> None:
@@ -302,7 +304,7 @@ def _trace(
     except UnknownAxes:
         stores, by_ndim, graph.totals = {PARAM: p.position}, True, {}
     except (TypeError, AttributeError) as error:
-        hint = ". A rule has operators and stepwell's ops, such as sw.sqrt, and no array methods"
+        hint = ". A traced value has no array methods. Use stepwell's ops, as in sw.sum(x)"
         cause, named = re.subn(r"\bValue\b", "traced value", str(error))
         if named:
             cause += hint

@@ -1,6 +1,6 @@
 """Adafactor, which keeps a matrix's second moment as a factor for each row and each column."""
 
-from stepwell.graph.ops import Term, maximum, minimum, precision, sqrt
+from stepwell.graph.ops import Term, is_single, maximum, minimum, sqrt, where
 from stepwell.graph.reductions import mean
 from stepwell.rules.hyperparams import AT_LEAST_ONE, FINITE, NON_NEGATIVE
 from stepwell.rules.parts import average
@@ -31,7 +31,9 @@ def adafactor_rule(
     d: Term,
     weight_decay: Term,
 ) -> Term:
-    floor, decay = precision(t) if eps[0] is None else eps[0], 1 - t**beta2_decay
+    # torch takes a 16-bit weight's own machine epsilon, which is above most gradients.
+    floor = where(is_single(t), 2.0**-23, 2.0**-52) if eps[0] is None else eps[0]
+    decay = 1 - t**beta2_decay
     if p.ndim < 2:
         s.variance = v = average(s.variance, decay, g, squared=True)
         u = g / maximum(sqrt(v), floor)
@@ -67,7 +69,8 @@ def adafactor(
     Args:
         lr: The largest step, as a fraction of the weights' root mean square.
         beta2_decay: Step t has the weight ``t**beta2_decay`` in the averages.
-        eps: ``(eps1, eps2)``. ``None`` stands for the machine epsilon of the parameter's dtype.
+        eps: ``(eps1, eps2)``. ``None`` stands for float32's machine epsilon, or for float64's if
+            the weights are float64.
         d: The root mean square to which u is clipped.
         weight_decay: Decays the weight itself, as in :func:`adamw`.
         maximize: Maximize the objective instead of minimizing it.

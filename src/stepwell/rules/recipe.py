@@ -130,7 +130,7 @@ _UNDECLARED = Hyperparam()
 class Recipe:
     """An update rule with values for its hyperparameters, such as ``sw.adamw(lr=1e-3)``.
 
-    A recipe is immutable, and works with every front end.
+    A recipe is immutable. The same one works with torch, NumPy, CuPy and JAX.
 
     Attributes:
         name: The recipe's name in error messages and checkpoints.
@@ -144,6 +144,11 @@ class Recipe:
 
     def __init__(self, rule: Rule, hyperparams: GroupView, name: str) -> None:
         values = {key: declared.default for key, declared in rule.declared.items()}
+        if "decoupled_weight_decay" in hyperparams.keys() - values and not rule.takes_any:
+            raise TypeError(
+                f"{name} has no hyperparameter 'decoupled_weight_decay', because its rule applies "
+                "weight_decay in its own way. Leave that argument out"
+            )
         for key in hyperparams:
             if key not in values and not rule.takes_any and key not in RESERVED:
                 raise TypeError(unknown_name(name, "hyperparameter", key, values))

@@ -167,7 +167,8 @@ class ScheduleFreeAdamW(Addition, WithModes):
 class AdamWScheduleFree(ScheduleFreeAdamW):
     """:class:`ScheduleFreeAdamW` with the name and the arguments of the ``schedulefree`` package.
 
-    Some trainers, such as sd-scripts, call ``eval()`` only if the class's name ends in this way.
+    Some trainers, such as sd-scripts, call ``eval()`` only if the class's name ends in
+    ``ScheduleFree``.
     """
 
     def __init__(

@@ -306,7 +306,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         Other rows fall behind, and are caught up when anything reads them, so the result is the
         dense optimizer's. A table's steps stay dense while that is faster, or while another tensor
-        shares its memory, as a view does. A later optimizer of these weights defers them too.
+        shares its memory, as a view does. If you later build another
+        optimizer for the same weights, it defers them without a call of this method.
 
         Args:
             tables: One weight, several weights, or a module. A module stands for every
@@ -314,7 +315,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             always: Leave rows behind even where a dense step would be faster, as for a small table.
 
         Raises:
-            ValueError: Under a rule that needs all rows at once, or if FSDP gathers the table.
+            ValueError: If the update of one row depends on other rows, as under LAMB or Muon, or if
+                FSDP has sharded the table.
         """
         self._lifecycle.defer(tables, always=always)
 
@@ -372,8 +374,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does.
 
-        Its tensors share memory with the live ones until the next load, unless another thread is
-        taking the steps.
+        As in torch, the result's tensors are not copies, so later steps change them. Two cases
+        differ. If another thread takes the steps, the tensors are copies. And ``load_state_dict``
+        leaves an earlier result as it was.
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
         with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE), CollectorPause():
@@ -391,8 +394,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as torch does, but validate every slot first and copy it, keeping its precision.
+        """Load a checkpoint as torch does, but check all of its state first, and copy that state.
 
+        A saved tensor keeps its dtype, where torch would cast it to the parameter's.
         An existing state tensor that fits is overwritten in place, so its address does not change.
         """
         lifecycle = self._lifecycle

@@ -48,7 +48,8 @@ class MuonAdamW(FusedOptimizer):
         adamw_lr: Another learning rate for the parameters that get AdamW. A group's own ``lr``
             takes precedence.
         vector_weight_decay: The weight decay of biases, norm layers' gains and other vectors. They
-            get a group of their own, unless theirs sets ``weight_decay`` or ``use_muon``.
+            are moved to a separate parameter group. This does not apply to a group in which you
+            set ``weight_decay`` or ``use_muon``.
         model: The model that ``params`` belong to. Groups that are added later use it too.
         adamw: Name suffixes of parameters or modules that must get AdamW, such as a head with an
             unusual name: ``["value"]``.

@@ -117,7 +117,10 @@ class TorchParams:
     def positions(self, key: Hashable) -> list[int]:
         if found := self.read_groups().positions(self.reference().param_groups, key):
             return found
-        raise ValueError("the tensor is not a parameter of this optimizer")
+        raise ValueError(
+            "the tensor is not a parameter of this optimizer. The first argument of reset and of "
+            "replace must be one that the optimizer already has"
+        )
 
     def local(self, array: Array) -> Array:
         return unwatched(shards.local(array))
@@ -165,7 +168,7 @@ class TorchParams:
                 "with the new parameter"
             )
         if not isinstance(new, Tensor) or shards.is_dtensor(new):
-            raise TypeError(f"{name} is a {type(new).__name__}, not a plain tensor")
+            raise TypeError(f"{name} is of type {type(new).__name__}, not a plain tensor")
         if not (new.is_leaf or new.retains_grad or setting.differentiable):
             raise ValueError(f"{name} is not a leaf; wrap it in torch.nn.Parameter")
         if any(map(TORCH.is_shared, raw_state(state).values())):

@@ -27,8 +27,8 @@ class RecipeOptimizer(WithModes):
 
     Args:
         params: Parameters or parameter groups, as for torch. A group may have a ``"recipe"`` of
-            its own, and may set any of its recipe's hyperparameters, ``lazy``, ``rounding``
-            and ``state_dtype``.
+            its own, and may set any of its recipe's hyperparameters, and options such as ``lazy``
+            and ``clip_value``.
         recipe: The recipe of groups that have none.
         **options: The options of :class:`stepwell.Optimizer`, and new values for the recipe's
             hyperparameters.

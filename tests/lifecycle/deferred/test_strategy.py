@@ -112,7 +112,7 @@ def test_a_loop_that_zeroes_gradients_in_place_gets_rows_again():
 def test_a_rule_that_must_replay_narrow_rows_steps_all_of_them():
     twins = Twins(name="Adam", always=False).train(4)
     planned = planned_steps(twins.ours)
-    assert "repeating every step" in str(sw.explain(twins.ours))
+    assert "repeat every step" in str(sw.explain(twins.ours))
     assert "whole table: 0 in" in str(sw.explain(twins.train(4).ours))
     assert planned_steps(twins.ours) <= planned + 1
     twins.check(by_rows=False)

@@ -6,6 +6,7 @@ The module ``loading`` validates each parameter's state.
 from __future__ import annotations
 
 import copy
+import reprlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -144,8 +145,7 @@ class Loader(NamedTuple):
                 "checkpoint"
             )
         live_groups, saved_groups = self.optimizer.param_groups, state_dict["param_groups"]
-        if [len(g["params"]) for g in saved_groups] != [len(g["params"]) for g in live_groups]:
-            return state_dict  # torch has its own errors for this.
+        _check_sizes(*([len(g["params"]) for g in one] for one in (saved_groups, live_groups)))
         groups, arrived, states = [], dict(state_dict["state"]), SavedStates()
         distributed = callers.in_distributed_checkpoint()
         filled = self.given_out is not None and self.given_out.was_filled(state_dict)
@@ -214,6 +214,20 @@ class Loader(NamedTuple):
             in_place.check_fits(name, held, state)
             states[key] = state
         return states
+
+
+def _check_sizes(saved: list[int], live: list[int]) -> None:
+    """Raise torch's error if the groups' sizes differ, followed by those sizes and what to do."""
+    if saved != live:
+        cause = (
+            "has a different number of parameter groups"
+            if len(saved) != len(live)
+            else "contains a parameter group that doesn't match the size of optimizer's group"
+        )
+        raise ValueError(
+            f"loaded state dict {cause}. The saved groups have {reprlib.repr(saved)} parameters, "
+            f"and this optimizer's have {reprlib.repr(live)}. Build it with the saved run's groups"
+        )
 
 
 def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> None:

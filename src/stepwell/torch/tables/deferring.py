@@ -26,7 +26,8 @@ def _weights_of(given: nn.Module | Tensor | Iterable[Tensor], stepped: set[int])
         return [weight for weight in weights if not is_gathered_by_fsdp(weight)] or weights
     raise ValueError(
         "the module has no Embedding or EmbeddingBag whose weight this optimizer steps; pass the "
-        "module that holds those layers, or leave out defer()"
+        "module that holds those layers. If you have given a layer a new weight, first call "
+        "replace(old_weight, new_weight)"
     )
 
 

@@ -27,8 +27,8 @@ def call(
 
     Args:
         function: Plain array API code. Parameters of one shape are stacked along a new first axis,
-            so that it can handle several at once. It gets hyperparameters as Python numbers, and
-            arguments that are not traced unchanged.
+            so that it can handle several at once. Hyperparameters
+            arrive as Python numbers. Constants, such as strings, arrive as you passed them.
         *values: The function's arguments.
         like: A value with the shape of the result, or a tuple of such values if the function
             returns a tuple. The default is ``otherwise``, or else the first of ``values``. Pass
@@ -38,9 +38,9 @@ def call(
         otherwise: The result on the steps when the function does not run.
         copy: ``False`` promises that the function neither changes its arguments nor returns views
             of them, which saves a copy of each.
-        precision: With ``"bfloat16"``, a torch optimizer passes float32 values as bfloat16, and
-            keeps the results so, in half the memory. With ``"fastest"``, it does that only where
-            bfloat16 matrix products are faster than float32 ones.
+        precision: With ``"bfloat16"``, a torch optimizer converts float32 arguments to
+            bfloat16, and stores the results in bfloat16 too. With ``"fastest"``, it does that only
+            where bfloat16 matrix products are faster than float32 ones.
         batch_axes: Promises that the function treats this many of the parameter's leading axes as
             a batch, such as a mixture's experts. A rank that holds a shard along them then works
             on that alone.

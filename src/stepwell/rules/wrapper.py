@@ -153,9 +153,9 @@ def wrapper(
     The decorator's keywords are those of :func:`rule`.
 
     The wrapper's own slots and hyperparameters get its name as a prefix. An argument named ``lr``
-    gets the recipe's learning rate. The wrapped recipe keeps its own names, its totals and its
-    ``eval()``. If a rule applies weight decay itself and returns ``step + factor * p``, the second
-    term is reported as ``decay``.
+    gets the recipe's learning rate. The wrapped recipe's slots and hyperparameters keep their
+    names, and a schedule-free recipe still has ``eval()``. If the wrapped rule applies weight decay
+    itself, by returning ``step + factor * p``, then ``decay`` is ``factor * p``.
 
     Example:
         >>> import stepwell as sw

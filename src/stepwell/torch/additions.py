@@ -242,8 +242,8 @@ def _was_written(shown: object) -> bool:
 class Prodigy(Addition):
     """Runs :func:`stepwell.prodigy`, which describes the arguments.
 
-    Each group's ``"d"`` shows the estimated step size. To cap or set it, give every group the same
-    value. ``fsdp_in_use`` has no effect, since sharded parameters are detected automatically.
+    Each group's ``"d"`` shows the estimated step size. To change it, write one value in all groups.
+    ``fsdp_in_use`` has no effect, since sharded parameters are detected automatically.
     """
 
     _recipe = prodigy()

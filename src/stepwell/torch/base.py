@@ -290,7 +290,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         Raises:
             ValueError: With ``clip_norm`` or ``skip_nonfinite``, which need all gradients at once.
-            RuntimeError: For a loss that a ``GradScaler`` has scaled, or a replicated parameter.
+            RuntimeError: If a ``GradScaler`` has scaled the loss, or if other processes hold copies
+                of a parameter, as under DDP.
         """
         lifecycle = self._lifecycle
 
@@ -325,7 +326,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._lifecycle.tables.catch_up()
 
     def reset(self, param: Tensor, rows: Array = None) -> None:
-        """Reset a parameter's optimizer state, as if a new optimizer started from its values.
+        """Reset a parameter's optimizer state to what a new optimizer would start with.
 
         Args:
             param: One of this optimizer's parameters.
@@ -357,7 +358,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def grad_norm(self) -> float | None:
         """The 2-norm of the last step's gradients taken together, before clipping.
 
-        It is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` had it measured.
+        It is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` is set.
         """
         return self._lifecycle.grad_norm
 
@@ -374,9 +375,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does.
 
-        As in torch, the result's tensors are not copies, so later steps change them. Two cases
-        differ. If another thread takes the steps, the tensors are copies. And ``load_state_dict``
-        leaves an earlier result as it was.
+        As in torch, the result's tensors are not copies, so later steps change them. A later
+        ``load_state_dict`` does not change them. If you call this while a different thread is
+        training, you get copies instead.
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
         with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE), CollectorPause():

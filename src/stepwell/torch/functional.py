@@ -2,7 +2,7 @@
 
 Each has the arguments of torch's function of that name. It updates all the tensors in place, or
 raises an error and changes none. As in the optimizer classes, ``foreach``, ``fused`` and
-``capturable`` choose no kernel, and 16-bit tensors are rounded stochastically.
+``capturable`` have no effect, and 16-bit tensors are rounded stochastically.
 
 Example:
     >>> import torch

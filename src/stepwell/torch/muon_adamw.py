@@ -40,7 +40,7 @@ class MuonAdamW(FusedOptimizer):
 
     Args:
         params: A model; or parameters or groups, together with ``model``; or groups that set
-            ``use_muon``. Each group is divided by role into Muon and AdamW groups. A group may set
+            ``use_muon``. Each group is split into Muon and AdamW groups. A group may set
             ``layout`` and ``split``, as for :func:`stepwell.matched_muon`.
         lr: The learning rate of both Muon and AdamW. Start from the rate that you use for AdamW.
         betas: AdamW's decay rates.
@@ -53,8 +53,10 @@ class MuonAdamW(FusedOptimizer):
         model: The model that ``params`` belong to. Groups that are added later use it too.
         adamw: Name suffixes of parameters or modules that must get AdamW, such as a head with an
             unusual name: ``["value"]``.
-        layout: For stacks of matrices whose layer does not declare its layout, maps a name suffix
-            to ``"out_in"`` or ``"in_out"``: ``{"experts.gate_up_proj": "in_out"}``.
+        layout: For a parameter that stacks several matrices, such as experts' weights, says whether
+            each matrix has its outputs or its inputs first. It maps a name suffix to ``"out_in"``
+            or ``"in_out"``, as in ``{"experts.gate_up_proj": "in_out"}``. An error asks for it
+            if stepwell cannot tell from the layer.
         split: For fused weights such as attention's Q, K and V, maps a name suffix to the number of
             parts or their relative sizes: ``{"c_attn.weight": 3}``, or ``{"qkv_proj.weight": (4, 1,
             1)}``.

@@ -101,7 +101,7 @@ class RecipeOptimizer(WithModes):
             layouts.check_declared(self._recipe_of(group), number, group)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as torch does, as plain data: each recipe is its name."""
+        """Return the state as torch does. In its groups, each recipe is replaced by its name."""
         with self.register_state_dict_post_hook(_name_recipes, prepend=True):
             return super().state_dict()
 

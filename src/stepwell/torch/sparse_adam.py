@@ -14,7 +14,7 @@ from stepwell.types import State
 
 
 class SparseAdam(DropIn, torch.optim.SparseAdam):
-    """``torch.optim.SparseAdam``: Adam on the gradient's rows, with ``eps`` before bias correction.
+    """``torch.optim.SparseAdam``: Adam that updates only the rows that a gradient lists.
 
     Dense gradients are accepted too, and update every row.
     """

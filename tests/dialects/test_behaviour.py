@@ -195,7 +195,7 @@ def test_tensorflows_count_runs_on_while_a_tensor_has_no_gradient(recipe, backen
 @every_backend
 def test_paddles_weight_decay_reaches_the_rows_that_are_not_listed(backend):
     sparse, dense = np.ones(2), np.ones(2)
-    with pytest.warns(UserWarning, match="sweeps"):
+    with pytest.warns(UserWarning, match="each step updates the whole table"):
         train(paddle.Adagrad(0.1, weight_decay=0.1), [sparse], [[sw.Rows([0], [2.0])]], backend)
     train(paddle.Adagrad(0.1, weight_decay=0.1), [dense], [[np.array([2.0, 0.0])]], backend)
     assert_same(sparse, dense)

@@ -74,6 +74,7 @@ class Chooser:
         reason: Why the strategy is not ``LAG``.
         replays: True if a row has to replay each step that it misses.
         refusal: Why the table can no longer be deferred at all, if that is so.
+        why_dense: Why its last dense gradient did not list rows.
         is_restarted: For a front end to set at a checkpoint, and to clear when it has acted on
             that.
         steps_left: The steps until :meth:`choose` is due.
@@ -85,7 +86,7 @@ class Chooser:
 
     def __init__(self, *, always: bool) -> None:
         self.always, self.replays, self.is_restarted = always, False, False
-        self.refusal = ""
+        self.refusal = self.why_dense = ""
         self._start(Strategy.LAG, _TRIAL_STEPS)
 
     def _start(self, strategy: Strategy, steps: int, reason: str = "") -> None:
@@ -120,7 +121,7 @@ class Chooser:
         if self.replays and listed > dense + caught_up:
             reason = SLOW_REPLAY
         elif dense > max(listed, caught_up):
-            reason = "most of its gradients were dense"
+            reason = f"most of its gradients were dense, because {self.why_dense}"
         elif caught_up > listed:
             reason = "the whole table was read at most steps"
         else:

@@ -125,6 +125,7 @@ class DeferredTable:
         if entries == DENSE:
             chooser.dense_gradients += 1
             lags, why_dense = False, self.why_dense
+            chooser.why_dense = self.reader or why_dense
         else:
             chooser.entries += entries or 0
             lags = not self.reader and (inputs is deferral.last or self._may_lag(inputs))

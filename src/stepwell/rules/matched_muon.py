@@ -248,9 +248,9 @@ def matched_muon(
         ns_eps: Each matrix is divided by its norm before the iterations, or by this if that is
             larger. Steps shrink once the norm is below it.
         ns_dtype: The iterations' dtype: ``"bfloat16"``, ``"float32"`` or ``"float64"``. The default
-            is bfloat16 in a torch optimizer on a CUDA GPU, or on a CPU with bfloat16 products
-            unless several processes repeat the work. Otherwise it is the dtype that the step
-            computes in.
+            is float32, or float64 for float64 weights. A torch optimizer uses bfloat16 in place of
+            float32 on a CUDA GPU. It also does on a CPU with AVX512-BF16 or AMX instructions,
+            unless several processes each compute the same matrix, since their CPUs may differ.
         polar_express: Use Polar Express's coefficients, which differ for each iteration.
         normuon: Also normalize each output neuron's step by its second moment, as NorMuon does.
         normuon_beta: The decay of those second moments.

@@ -103,6 +103,10 @@ class Rule:
         """Return the rule or wrapper that declared the state with this name."""
         return self
 
+    def full_name(self, name: str) -> str | None:
+        """Return the prefixed name of a wrapper's hyperparameter, if a wrapper has one so named."""
+        return None
+
     def update(self, p: Term, g: Term, s: Term, t: Term, hyperparams: GroupView) -> Update:
         """Run the rule with its modifiers applied: ``maximize`` and weight decay."""
         own = dict(hyperparams)

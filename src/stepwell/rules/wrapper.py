@@ -90,6 +90,10 @@ class Wrapped(Rule):
     def owner_of(self, slot: str) -> object:
         return self._inner.owner_of(slot) if slot in self._inner.state else self
 
+    def full_name(self, name: str) -> str | None:
+        is_own = name in self._wrapper.declared
+        return self.prefix + name if is_own else self._inner.full_name(name)
+
     def __call__(self, p: Term, g: Term, s: Term, t: Term, /, **hyperparams: Term) -> Term:
         return Assign(self.update(p, g, s, t, dict.fromkeys(self.modifiers) | hyperparams).weight)
 
@@ -148,9 +152,12 @@ def wrapper(
     """Turn a function ``(update, p, g, s, t, *, ...)`` into a wrapper, which modifies any recipe.
 
     The function must call ``update(p, g)`` once. That runs the wrapped recipe, and returns an
-    object with the new ``weight``, the ``step``, the weight ``decay`` and the ``grad`` that the
-    recipe saw. The function returns that object, the whole amount to subtract, or :class:`Assign`.
-    The decorator's keywords are those of :func:`rule`.
+    object with four attributes. ``step`` is the amount that the rule subtracts from the weights,
+    and ``decay`` is the amount that decoupled weight decay subtracts. ``weight`` is the new
+    weights, ``p - step - decay``. ``grad`` is the gradient that the rule saw.
+
+    The function returns that object, the whole amount to subtract, or :class:`Assign`. The
+    decorator's keywords are those of :func:`rule`.
 
     The wrapper's own slots and hyperparameters get its name as a prefix. An argument named ``lr``
     gets the recipe's learning rate. The wrapped recipe's slots and hyperparameters keep their

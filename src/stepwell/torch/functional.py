@@ -1,5 +1,9 @@
 """The functions of ``torch.optim.functional``, which step lists of tensors that the caller keeps.
 
+They are ``adadelta``, ``adafactor``, ``adagrad``, ``adam``, ``adamax``, ``adamw``, ``asgd``,
+``muon``, ``nadam``, ``radam``, ``rmsprop``, ``rprop``, ``sgd`` and ``sparse_adam``. Before version
+2.15, torch has each in its optimizer's module, as in ``torch.optim.adamw.adamw``.
+
 Each has the arguments of torch's function of that name. It updates all the tensors in place, or
 raises an error and changes none. As in the optimizer classes, ``foreach``, ``fused`` and
 ``capturable`` have no effect, and 16-bit tensors are rounded stochastically.
@@ -21,6 +25,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import float64
+
 from stepwell.rules import adadelta as _adadelta
 from stepwell.rules import adafactor as _adafactor
 from stepwell.rules import adagrad as _adagrad
@@ -38,6 +44,7 @@ from stepwell.rules.recipe import Recipe
 from stepwell.torch import compat
 from stepwell.torch.distributed import shards
 from stepwell.torch.stepping.lists import stepper_for
+from stepwell.torch.stepping.update import count_tensor
 from stepwell.types import Group
 
 __all__ = [
@@ -87,7 +94,7 @@ def _step(recipe: Recipe, given: Group, list_names: Sequence[str]) -> None:
     if given.get("grad_scale") is not None:
         compat.foreach("div_")(grads, given["grad_scale"].item())
     if recipe.rule is lazy_adam:  # The caller has counted this step, in plain numbers.
-        lists["step"] = [float(count) - 1 for count in lists["step"]]
+        lists["step"] = [count_tensor(float(count) - 1, float64) for count in lists["step"]]
     values = {name: given.get(name, default) for name, default in recipe.hyperparams.items()}
     for name, (first, second) in _PAIRS.items():
         if first in given:

@@ -71,6 +71,8 @@ class RecipeOptimizer(WithModes):
         for key in strange:
             if key == "learning_rate" and "lr" in known:
                 raise ValueError(f"{recipe.name} calls its rate 'lr', not 'learning_rate'")
+            if (full := recipe.rule.full_name(key)) is not None:
+                raise ValueError(f"in a group of {recipe.name}, write {full!r} in place of {key!r}")
             if key in defaults or difflib.get_close_matches(str(key), known, cutoff=_MISSPELT):
                 raise ValueError(unknown_name(recipe.name, "hyperparameter", key, known))
         # A group with its own recipe inherits the options, but no hyperparameter.

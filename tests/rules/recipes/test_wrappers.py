@@ -116,3 +116,9 @@ def test_a_copy_of_the_weights_that_steers_them_is_never_coarser(dtype, state_dt
     optimizer.step([weight.copy()])
     state = optimizer.state[0]
     assert (state["p0"].dtype, state["lookahead_slow"].dtype) == (dtype, np.float32)
+
+
+def test_a_group_cannot_give_a_wrappers_hyperparameter_without_its_prefix():
+    recipe, group = sw.cautious(sw.lookahead(sw.adamw())), {"params": [torch.ones(2)], "k": 3}
+    with pytest.raises(ValueError, match="'lookahead_k' in place of 'k'"):
+        optim.RecipeOptimizer([group], recipe)

@@ -248,6 +248,17 @@ def test_bad_calls_of_shard_tables():
         optim.shard_tables(layer, min_rows=0)
 
 
+@on_ranks(2)
+def test_an_optimizer_from_before_shard_tables_is_refused():
+    model = nn.Sequential(table(), nn.Linear(6, 1))
+    optimizer, before = optim.AdamW(model.parameters()), model[1].weight.clone()
+    optim.shard_tables(model, min_rows=0)
+    model(IDS).sum().backward()
+    with pytest.raises(ValueError, match=r"0\.weight had before shard_tables"):
+        optimizer.step()
+    assert model[1].weight.equal(before)
+
+
 def test_shard_tables_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         optim.shard_tables(table())

@@ -178,3 +178,21 @@ def test_no_tensor_is_kept():
 def test_a_wrong_argument_is_named(wrong):
     with pytest.raises(TypeError, match=next(iter(wrong))):
         functional.adagrad(*adagrad_lists(), **ADAGRAD, **wrong)
+
+
+@pytest.mark.parametrize(
+    ("position", "given", "words"),
+    [
+        (2, [None], r"'exp_avg' of params\[0\] must be a tensor"),
+        (3, [], "'exp_avg_sq', but that list is empty"),
+        (4, [], "'max_exp_avg_sq', but that list is empty"),
+        (5, [0], r"'step' of params\[0\] must be a tensor"),
+    ],
+)
+def test_state_that_could_not_be_kept_is_refused(position, given, words):
+    lists = [*([torch.ones(2)] for _ in range(5)), [torch.tensor(0.0)]]
+    lists[position] = given
+    options = {"beta1": 0.9, "beta2": 0.9, "lr": 1, "weight_decay": 0, "eps": 0, "maximize": False}
+    with pytest.raises((TypeError, ValueError), match=words):
+        functional.adamw(*lists, amsgrad=True, **options)
+    assert lists[0][0].tolist() == [1, 1]

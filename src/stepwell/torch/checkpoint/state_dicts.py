@@ -226,7 +226,8 @@ def _check_sizes(saved: list[int], live: list[int]) -> None:
         )
         raise ValueError(
             f"loaded state dict {cause}. The saved groups have {reprlib.repr(saved)} parameters, "
-            f"and this optimizer's have {reprlib.repr(live)}. Build it with the saved run's groups"
+            f"and this optimizer's have {reprlib.repr(live)}. Build the optimizer with the "
+            "same class and the same groups as the one that saved the checkpoint"
         )
 
 

@@ -174,3 +174,21 @@ def take_part(param: Tensor, given: Tensor, spec: ArraySpec) -> Any:
         )
     cut = functools.partial(_api().distribute_tensor, src_data_rank=None)
     return local(cut(whole(given).detach().to_dense(), mesh, placements))
+
+
+# The attribute that marks a weight which `shard_tables` has replaced. It holds the table's name.
+_REPLACED = "_stepwell_replaced"
+
+
+def mark_replaced(weight: Tensor, name: str) -> None:
+    vars(weight)[_REPLACED] = name
+
+
+def check_not_replaced(params: Sequence[Tensor], grads: Sequence[object]) -> None:
+    """Raise an error if an optimizer has a table's weight from before ``shard_tables``."""
+    for param, grad in zip(params, grads, strict=True):
+        if grad is None and (name := getattr(param, _REPLACED, None)):
+            raise ValueError(
+                f"this optimizer has the weight that {name} had before shard_tables, so it would "
+                "never train that table. Build the optimizer after you call shard_tables"
+            )

@@ -129,7 +129,8 @@ class Roles:
             for end in ends:
                 if not any(place.is_named(end) for place in hidden):
                     raise ValueError(
-                        f"{argument} names {end!r}, but no hidden matrix's name ends with that. To "
+                        f"{argument} names {end!r}, but no hidden matrix's name ends with that. "
+                        "Compare it with the names in model.named_parameters(). To "
                         "give Muon a weight that gets AdamW by default, put it in a group with "
                         "use_muon=True"
                     )

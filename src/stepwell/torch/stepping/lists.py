@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -14,7 +14,7 @@ from stepwell.engine.phases import Step
 from stepwell.engine.state import read_count
 from stepwell.formats.noise import SALT
 from stepwell.jobs.placement import Placement
-from stepwell.plan.settings import SettingReader
+from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import Recipe
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.stepping.update import count_tensor
@@ -30,9 +30,10 @@ class ListStepper:
     caller has no list for: each parameter's salt, and a step count if the recipe has none.
     """
 
-    def __init__(self, recipe: Recipe, length: int, *, counted: bool) -> None:
+    def __init__(self, recipe: Recipe, shapes: Sequence[torch.Size], *, counted: bool) -> None:
         self.stepper, self._reader = Stepper(None, counted=counted), SettingReader(recipe)
-        self._noise: list[State] = [{} for _ in range(length)]
+        self._noise: list[State] = [{} for _ in shapes]
+        self._ndims = {*map(len, shapes)}
         self._has_noise = False
         self._made: dict[int, State] = {}
         self._params: Sequence[Tensor] = ()
@@ -46,14 +47,16 @@ class ListStepper:
     ) -> None:
         """Update every parameter, or raise an error and change nothing.
 
-        ``lists`` has a list of tensors for each key of the state. An entry that is ``None`` is
-        replaced by the tensor that the step makes.
+        ``lists`` has a list of tensors for each key of the state. As in torch, only SGD's momentum
+        may be ``None`` where the step needs it. That entry is replaced by a new tensor.
         """
+        setting = self._reader.read(hyperparams)
+        self._check_complete(setting, params, lists)
         rows = zip(*lists.values(), strict=True) if lists else repeat((), len(params))
         states = list(map(dict, map(zip, repeat(lists), rows)))
         if self._has_noise:
             self._add_noise(states)
-        settings = [self._reader.read(hyperparams)] * len(params)
+        settings = [setting] * len(params)
         self.stepper.engine.expect_replanning()  # Unrelated lists may have the same shapes.
         step = Step([*params], [*grads], states, settings, converts_state=False)
         self._params, self._made = params, {}
@@ -68,8 +71,30 @@ class ListStepper:
                     self._noise[index][key], self._has_noise = tensor, True
                 elif lists[key][index] is None:
                     lists[key][index] = tensor
-                elif isinstance(lists[key][index], Tensor):  # A count of another dtype or device.
+                else:  # A count of another dtype or device.
                     lists[key][index].copy_(tensor.reshape(()))
+
+    def _check_complete(
+        self, setting: Setting, params: Sequence[Tensor], lists: Mapping[str, Any]
+    ) -> None:
+        """Raise an error if the lists lack state that the step needs, since it would be lost."""
+        name = setting.recipe.name
+        for ndim in self._ndims:
+            for key in (*setting.for_ndim(ndim).plan.slots, *lists.keys() & {"step"}):
+                if key not in lists:
+                    raise ValueError(
+                        f"with these arguments, {name} needs a tensor for each parameter's "
+                        f"{key!r}, but that list is empty"
+                    )
+                if {*map(type, lists[key])} == {Tensor}:
+                    continue
+                for index, (param, entry) in enumerate(zip(params, lists[key], strict=True)):
+                    may_lack = param.ndim != ndim or (entry is None and name == "sgd")
+                    if not (may_lack or isinstance(entry, Tensor)):
+                        raise TypeError(
+                            f"the {key!r} of {self.label(index)} must be a tensor, which {name} "
+                            f"updates in place, but it is of type {type(entry).__name__}"
+                        )
 
     def _add_noise(self, states: Sequence[State]) -> None:
         """Add the salts and counts of earlier calls. A parameter that restarts gets a new salt."""
@@ -105,6 +130,6 @@ def stepper_for(recipe: Recipe, params: Sequence[Tensor], *, counted: bool) -> L
 
 @functools.lru_cache(maxsize=256)
 def _stepper(
-    recipe: Recipe, forms: tuple[Hashable, ...], counted: bool, thread: int
+    recipe: Recipe, forms: tuple[tuple[torch.Size, torch.dtype], ...], counted: bool, thread: int
 ) -> ListStepper:
-    return ListStepper(recipe, len(forms), counted=counted)
+    return ListStepper(recipe, [shape for shape, _ in forms], counted=counted)

@@ -116,6 +116,7 @@ class Stepper:
         If the step sums over the whole model, as ``clip_norm`` does, first raise an error if
         ``model_parallel`` is unset although other ranks may hold other layers.
         """
+        shards.check_not_replaced(step.params, step.grads)
         if self._parts and has_other_ranks():
             pairs = zip(step.settings, step.params, strict=True)
             if sums_over_model(step, {setting.for_ndim(p.ndim) for setting, p in pairs}):

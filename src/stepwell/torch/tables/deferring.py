@@ -27,7 +27,7 @@ def _weights_of(given: nn.Module | Tensor | Iterable[Tensor], stepped: set[int])
     raise ValueError(
         "the module has no Embedding or EmbeddingBag whose weight this optimizer steps; pass the "
         "module that holds those layers. If you have given a layer a new weight, first call "
-        "replace(old_weight, new_weight)"
+        "replace(old_weight, new_weight). After shard_tables, build a new optimizer"
     )
 
 

@@ -96,8 +96,8 @@ def shard_tables(
     ``DistributedDataParallel``, which then leaves these weights alone.
 
     Args:
-        model: A module, which may be on the meta device. Otherwise the first rank's values are
-            used.
+        model: The module that holds the tables. Each rank gets its rows from the first rank's copy.
+            A table on the meta device stays there, for you to initialize.
         mesh: The ranks that share the rows, as a process group or a one-dimensional mesh. It must
             have all the ranks that train the tables. The default is every rank.
         min_rows: A table with fewer rows is left as it is. So is one that is parametrized, or whose
@@ -129,6 +129,8 @@ def shard_tables(
     compat.hide_from_ddp(model, [name for layers in tables.values() for name in layers])
     for weight, layers in tables.items():
         sharded.add(new := _sharded(weight, mesh))
+        if weight.requires_grad:
+            shards.mark_replaced(weight, next(iter(layers)))
         for layer in set(layers.values()):
             layer.__class__ = _sharded_class(layer.__class__)  # type: ignore[arg-type]
             layer.weight, layer.table_name = new, next(iter(layers))  # type: ignore[assignment]

@@ -250,7 +250,7 @@ def test_bad_calls_of_shard_tables():
 
 @on_ranks(2)
 def test_an_optimizer_from_before_shard_tables_is_refused():
-    model = nn.Sequential(table(), nn.Linear(6, 1))
+    model = nn.Sequential(table(), nn.Linear(6, 1)).double()
     optimizer, before = optim.AdamW(model.parameters()), model[1].weight.clone()
     optim.shard_tables(model, min_rows=0)
     model(IDS).sum().backward()

@@ -17,6 +17,7 @@ from benchmarks.timing import Step, medians, seconds_of
 from benchmarks.workloads import BATCHES, TABLES, Table
 
 _EVICTED = 1000
+_SETTLING_STEPS = 400  # Enough for the state to have moved to huge pages, 16 MB in each step.
 
 
 def prepare(table: Table) -> tuple[Step, int]:
@@ -38,6 +39,8 @@ def report(base: Table) -> None:
     taller = dataclasses.replace(base, height=10 * base.height)
     tables = [base, taller, dataclasses.replace(base, batch=10 * base.batch)]
     steps, sizes = zip(*map(prepare, tables), strict=True)
+    for step in [*steps] * _SETTLING_STEPS:
+        step()
     columns = [[1e9 * seconds for seconds in medians(steps, seconds=8)], sizes]
     for i, table in enumerate(tables):
         cells = ["Zipf" if table.zipf else "uniform", f"{table.height:,}", f"{table.batch:,}"]

@@ -15,7 +15,7 @@ _MARKDOWN = {
 _PUBLIC = {
     "Rule": ("name", "using"),
     "Recipe": ("name", "hyperparams", "using"),
-    "Slot": (),
+    "Slot": ("init", "per", "reduced", "_", "shape", "from_weight"),
 }
 
 

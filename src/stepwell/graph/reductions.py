@@ -78,6 +78,10 @@ def max(x: Term, axis: Axis = None) -> Term:
 
     The axes stay, with length 1.
     """
+    if isinstance(axis, Value):
+        raise TypeError(
+            "sw.max reduces one value along axes; for the larger of two, use sw.maximum"
+        )
     return _reduce("max", x, axis)
 
 

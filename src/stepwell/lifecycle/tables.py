@@ -143,6 +143,12 @@ class DeferredTable:
         if entries is not None:
             self.report.note_step(self.reader or why_dense)
 
+    @property
+    def importance(self) -> tuple[bool, int, int]:
+        """Ranks the table in a report: large ones come first, and of those, the slowest."""
+        size = self._size
+        return not self.chooser.is_too_small(size), self.report.slow_steps, size.elements
+
     def _why_swept(self) -> str | None:
         """Say why a step with a row-wise gradient updates every row, or ``None`` if it does not."""
         kernels = self.deferral.kernels
@@ -244,8 +250,8 @@ class DeferredTables:
                     table.follow_strategy()
 
     def describe(self) -> list[str]:
-        """Describe each table, the slowest first, since a short report shows only a few."""
-        tables = sorted(self._by_id.values(), key=lambda table: -table.report.slow_steps)
+        """Describe each table, the most important first, since a short report shows only a few."""
+        tables = sorted(self._by_id.values(), key=lambda table: table.importance, reverse=True)
         return [t.report.describe(t.deferral.kernels, t.chooser) for t in tables]
 
     def step(self, states: States, step: Step, run: Callable[[Step], None]) -> None:

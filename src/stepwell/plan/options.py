@@ -156,9 +156,12 @@ def check_agreement(groups: Sequence[GroupView]) -> None:
 
 
 def split_options(
-    owner: str, options: GroupView, recipes: Iterable[Recipe]
+    owner: str, options: GroupView, recipes: Iterable[Recipe], hyperparams: Iterable[str] = ()
 ) -> tuple[Group, BackendName | None]:
-    """Validate an optimizer's keyword options. Return the back end's name apart from the rest."""
+    """Validate an optimizer's keyword options. Return the back end's name apart from the rest.
+
+    ``hyperparams`` are the optimizer's other keywords, which an error may suggest.
+    """
     for name in options:
         if name in Options.__annotations__:
             continue
@@ -168,7 +171,8 @@ def split_options(
             )
         if name in _ADVICE:
             raise TypeError(f"{owner} has no option {name!r}. {_ADVICE[name]}")
-        raise TypeError(unknown_name(owner, "option", name, Options.__annotations__, _LIKENESS))
+        known = [*hyperparams, *Options.__annotations__]
+        raise TypeError(unknown_name(owner, "option", name, known, _LIKENESS))
     backend = options.get("backend")
     if backend not in (None, *get_args(BackendName)):
         names = ", ".join(map(repr, get_args(BackendName)))

@@ -209,7 +209,7 @@ class _State:
         if not (given := graph.nodes[node].level).within(level):
             raise TypeError(
                 f"slot {name!r} holds one number per {level.name}, but was given one per "
-                f"{given.name}; {_advice(level, given, name)}"
+                f"{given.name}; {_advice(slots[name], level, given, name)}"
             )
         # Give the scalar the slot's shape, so that sw.call can take it.
         if isinstance(level, Shaped) and not given.axes:
@@ -217,13 +217,16 @@ class _State:
         stores[operand] = node
 
 
-def _advice(level: Level, given: Level, name: str) -> str:
+def _advice(slot: Slot, level: Level, given: Level, name: str) -> str:
     if level is Level.OPTIMIZER:
         return "use sw.total, and in place of t, count the steps in a per-optimizer slot"
     if isinstance(level, Shaped) or isinstance(given, Shaped):
         return f"use sw.call(..., like=s.{name})"
+    if isinstance(slot.reduced, tuple) and slot.reduced:
+        axis = slot.reduced[0] if len(slot.reduced) == 1 else slot.reduced
+        return f"reduce it with sw.sum, sw.mean or sw.max, and axis={axis}"
     if level is Level.ROW:
-        return "reduce it with sw.row_mean"
+        return "reduce it over each row, for example with sw.row_mean"
     return "reduce it with sw.sum, sw.mean, sw.max or sw.norm"
 
 
@@ -304,7 +307,7 @@ def _trace(
     except UnknownAxes:
         stores, by_ndim, graph.totals = {PARAM: p.position}, True, {}
     except (TypeError, AttributeError) as error:
-        hint = ". A traced value has no array methods. Use stepwell's ops, as in sw.sum(x)"
+        hint = ". A traced value has no array methods, and works only with ops such as sw.sqrt"
         cause, named = re.subn(r"\bValue\b", "traced value", str(error))
         if named:
             cause += hint

@@ -89,7 +89,8 @@ def schedule_free_adamw(
         weight_decay: Adds this multiple of the weight to z's step.
         warmup_steps: The steps over which the rate rises from 0.
         r: Above 0, later steps count for more in the average.
-        weight_lr_power: How much less the steps of the warm-up count.
+        weight_lr_power: The exponent in the average's weighting above. The larger it is, the less
+            the average includes of steps with a low learning rate.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -64,8 +64,8 @@ class Slot:
 
     Args:
         init: The starting value, or the name of the hyperparameter that holds it.
-        per: Whether there is one number for each element, each row, the whole tensor, or all of the
-            optimizer's parameters that have this rule.
+        per: What has one number in the slot: each ``"element"``, which is the default, each
+            ``"row"``, the ``"tensor"``, or the ``"optimizer"``, whose parameters share it.
         reduced: Axes along which the slot has length 1. Otherwise it has the parameter's shape.
         shape: A function from the parameter's shape to the slot's. Its keyword-only arguments get
             the hyperparameters of those names.

@@ -155,7 +155,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         rest = {name: value for name, value in options.items() if name not in chosen}
         params.model_parallel.set_default(rest.pop(model_parallel.KEY, None))
         params.model_parallel.set_data_parallel(rest.pop(model_parallel.DATA_KEY, None))
-        given, params.backend = split_options(type(self).__name__, rest, ())
+        given, params.backend = split_options(type(self).__name__, rest, (), self.defaults)
         given |= chosen
         self.defaults.update(given)
         self._lifecycle.is_built = True

@@ -119,7 +119,7 @@ class TorchParams:
             return found
         raise ValueError(
             "the tensor is not a parameter of this optimizer. The first argument of reset and of "
-            "replace must be one that the optimizer already has"
+            "replace must be a whole parameter that the optimizer already has, such as layer.weight"
         )
 
     def local(self, array: Array) -> Array:

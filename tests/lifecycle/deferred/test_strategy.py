@@ -211,3 +211,11 @@ def test_explain_names_what_caught_the_whole_table_up(read, cause):
     twins = Twins().train(4)
     read(twins)
     assert f"whole table: 1 in 4 steps (25%); the last for {cause}" in str(sw.explain(twins.ours))
+
+
+def test_the_short_report_shows_a_large_table_before_many_small_ones():
+    model = nn.ModuleList(nn.Embedding(height, 16) for height in (*[50] * 7, 100_000))
+    (optimizer := optim.AdamW(model.parameters())).defer(model)
+    sum(layer(torch.tensor([1])).sum() for layer in model).backward()
+    optimizer.step()
+    assert "7.weight is deferred: a row catches up" in str(sw.explain(optimizer))

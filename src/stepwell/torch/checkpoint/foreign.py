@@ -73,8 +73,9 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
         if known and not scheduled and bool(value) != _NEUTRAL.get(name, False):
             raise ValueError(
                 f"a saved group has {name}={value!r}, which {recipe.name} lacks, so the run would "
-                "continue with a different update rule. If it does not matter, delete that key "
-                "from the checkpoint"
+                "continue with a different update rule. Load the checkpoint into the kind of "
+                "optimizer that saved it. If it is from the same algorithm and the setting does "
+                "not matter, delete that key from the checkpoint"
             )
     return group
 

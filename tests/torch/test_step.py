@@ -662,6 +662,8 @@ def test_misplaced_hyperparameters():
         sw.Optimizer([params[0].detach().numpy()], sw.adamw(), weight_decay=0.1)
     with pytest.raises(TypeError, match=r"no option 'weight_decay'\. It has"):
         optim.Rprop(params, weight_decay=0.1)
+    with pytest.raises(TypeError, match="not True"):
+        optim.AdamW(params, ema_decay=True)
     with pytest.raises(TypeError, match="warmup_steps"):
         optim.ScheduleFreeAdamW(params, warmup=4)
     with pytest.raises(ValueError, match="calls its rate 'lr'"):

@@ -168,8 +168,8 @@ class Averaged(ContextDecorator):
         self._params.check_reaches_model(arrays, "averaged()")
         if not any(AVERAGE in param.setting.plan.slots for param in params):
             raise RuntimeError(
-                "there is no average of the weights; set the option ema_decay, such as "
-                "ema_decay=0.999, before you train"
+                "no parameter has ema_decay set, so there is no average of the weights to use; set "
+                "the option, such as ema_decay=0.999, for the steps that you want averaged"
             )
         if self._access.swapped:  # An outer averaged() block has swapped them already.
             return

@@ -111,7 +111,11 @@ def listing(plan: Plan) -> list[str]:
             listed |= order
     if program.shared_stores:
         order = set(ancestors(nodes, dict(program.shared_stores).values(), program.totals))
-        text += lines("once for all", sorted(order - {*program.totals}), program.shared_stores)
+        text += lines(
+            "finally, once for all parameters",
+            sorted(order - {*program.totals}),
+            program.shared_stores,
+        )
     for title, one in (("finally", program.commit), ("without a gradient", program.idle)):
         if one.stores:
             text += of_pass(title, one)

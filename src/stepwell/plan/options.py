@@ -104,6 +104,8 @@ def clean_option(name: str, value: Any) -> Any:
         return flag(name, value)
     if name in CLIPPING and isinstance(value, Real) and value <= 0:
         raise ValueError(f"{name} must be above 0, got {value}. To turn it off, pass {name}=None")
+    if name == "ema_decay" and value is True:  # As the number 1, it would freeze the average.
+        raise TypeError("ema_decay is a number such as 0.999, not True")
     return number(name, value, FRACTION if name == "ema_decay" else (POSITIVE[0], float("inf")))
 
 

@@ -219,7 +219,10 @@ class _State:
 
 def _advice(slot: Slot, level: Level, given: Level, name: str) -> str:
     if level is Level.OPTIMIZER:
-        return "use sw.total, and in place of t, count the steps in a per-optimizer slot"
+        return (
+            "sum over the parameters with sw.total. Each parameter also has its own t, so in place "
+            "of t, count the steps in a per-optimizer slot"
+        )
     if isinstance(level, Shaped) or isinstance(given, Shaped):
         return f"use sw.call(..., like=s.{name})"
     if isinstance(slot.reduced, tuple) and slot.reduced:

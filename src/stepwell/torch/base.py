@@ -301,7 +301,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.profile_hook_step(step)(lifecycle.params.reference())
 
     def defer(
-        self, tables: torch.nn.Module | Tensor | Iterable[Tensor], *, always: bool = False
+        self,
+        tables: torch.nn.Module | Tensor | Iterable[torch.nn.Module | Tensor],
+        *,
+        always: bool = False,
     ) -> None:
         """Defer embedding tables, so that each step updates only the rows that were looked up.
 
@@ -311,7 +314,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         optimizer for the same weights, it defers them without a call of this method.
 
         Args:
-            tables: One weight, several weights, or a module. A module stands for every
+            tables: A weight, a module, or a list of those. A module stands for every
                 ``Embedding`` and ``EmbeddingBag`` in it whose weight this optimizer steps.
             always: Leave rows behind even where a dense step would be faster, as for a small table.
 

@@ -5,7 +5,7 @@ distributed checkpoint loads into, and putting the state in shared memory.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ from stepwell.torch.stepping.backward import ALREADY_STEPPED, Parts, step_in_bac
 from stepwell.torch.stepping.stepper import Stepper
 from stepwell.torch.stepping.update import Update
 from stepwell.torch.tables import replicas
-from stepwell.torch.tables.deferring import defer_weights, inherit_tables
+from stepwell.torch.tables.deferring import Tables, defer_weights, inherit_tables
 from stepwell.torch.tables.stepped import SteppedTable
 from stepwell.types import State
 
@@ -182,7 +182,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         self.stepped_singly = True
         compat.note_step(update.optimizer)
 
-    def defer(self, tables: torch.nn.Module | Tensor | Iterable[Tensor], *, always: bool) -> None:
+    def defer(self, tables: Tables, *, always: bool) -> None:
         with self.settled(Op.DEFER):
             defer_weights(tables, self.params, self.tables, self.access, always=always)
 

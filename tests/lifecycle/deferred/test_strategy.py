@@ -219,3 +219,13 @@ def test_the_short_report_shows_a_large_table_before_many_small_ones():
     sum(layer(torch.tensor([1])).sum() for layer in model).backward()
     optimizer.step()
     assert "7.weight is deferred: a row catches up" in str(sw.explain(optimizer))
+
+
+def test_defer_takes_modules_and_weights_together():
+    layer, points = nn.Embedding(9, 4), nn.Parameter(torch.ones(9, 3))
+    optimizer = optim.AdamW([layer.weight, points])
+    with pytest.raises(ValueError, match=r"tensor of shape \(9, 3\) is neither"):
+        optimizer.defer([layer, points.data], always=True)
+    assert type(layer.weight) is nn.Parameter
+    optimizer.defer([layer, points], always=True)
+    assert type(layer.weight) is type(points) is DeferredParameter

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,11 +16,20 @@ from stepwell.torch.tables.parameter import WAS_DEFERRED, table_of
 from stepwell.torch.tables.replicas import watch_ddps
 from stepwell.torch.tables.stepped import SteppedTable, is_gathered_by_fsdp, why_not_deferrable
 
+Tables = nn.Module | Tensor | Iterable[nn.Module | Tensor]  # What `defer` takes.
 
-def _weights_of(given: nn.Module | Tensor | Iterable[Tensor], stepped: set[int]) -> list[Tensor]:
-    """List the weights passed to ``defer``. ``stepped`` has the ids of the optimizer's weights."""
+
+def _weights_of(given: object, stepped: set[int]) -> list[Any]:
+    """List the weights that one item stands for. ``stepped`` has the ids of the optimizer's."""
     if not isinstance(given, nn.Module):
-        return [given] if isinstance(given, Tensor) else list(given)
+        if id(given) in stepped:
+            return [given]
+        what = f"tensor of shape {tuple(given.shape)}" if isinstance(given, Tensor) else "item"
+        raise ValueError(
+            f"defer takes modules, and weights that this optimizer steps, but the given {what} is "
+            "neither. Pass the Parameter itself, not a view or its .data, and give it to the "
+            "optimizer first"
+        )
     layers = (x for x in given.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
     if weights := [layer.weight for layer in layers if id(layer.weight) in stepped]:
         # FSDP2 goes on gathering the small tables that shard_tables has left to it.
@@ -67,7 +77,7 @@ def _positions(members: Sequence[Param]) -> dict[int, list[int]]:
 
 
 def defer_weights(
-    given: nn.Module | Tensor | Iterable[Tensor],
+    given: Tables,
     params: Params,
     tables: DeferredTables,
     access: Access,
@@ -77,15 +87,16 @@ def defer_weights(
     """Add some weights, or a module's embeddings, to ``tables``. If any is rejected, add none."""
     members, chosen = params.all(), dict[int, SteppedTable]()
     positions = _positions(members)
-    for weight in _weights_of(given, set(positions)):
-        if id(weight) not in positions:
-            raise ValueError("defer takes a module, or weights that this optimizer steps")
+    items, stepped = [given] if isinstance(given, nn.Module | Tensor) else [*given], set(positions)
+    modules = [item for item in items if isinstance(item, nn.Module)]
+    layers = [pair for module in modules for pair in module.named_modules()]
+    for weight in (weight for item in items for weight in _weights_of(item, stepped)):
         chosen[id(weight)] = _new_table(
             params, members, positions[id(weight)], access, always=always
         )
-    watch_ddps(given.modules() if isinstance(given, nn.Module) else ())
+    watch_ddps(layer for _, layer in layers)
     with uninterrupted():
-        for path, layer in given.named_modules() if isinstance(given, nn.Module) else ():
+        for path, layer in layers:
             for name, weight in layer.named_parameters(recurse=False):
                 if (table := chosen.get(id(weight))) is not None:
                     if not table.layers:

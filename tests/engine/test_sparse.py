@@ -200,6 +200,13 @@ def test_the_proof_is_never_wrong(seed):
     assert_same(*tables)
 
 
+@pytest.mark.parametrize("recipe", [sw.ftrl(l1=0.1), sw.lion(), sw.adam(weight_decay=0.1)])
+def test_a_sweep_does_not_suggest_defer_where_rows_would_replay_each_step(recipe):
+    with pytest.warns(UserWarning, match="updates the whole table.*lazy=True") as caught:
+        sw.Optimizer([np.zeros((3, 1))], recipe).step([sw.Rows([1], [[1.0]])])
+    assert "defer" not in str(caught[0].message)
+
+
 def test_a_default_sweep_warns_once():
     rows = sw.Rows([1], [[1.0]])
     optimizer = sw.Optimizer([np.zeros((3, 1))], sw.adam())

@@ -200,9 +200,10 @@ def _describe(alike: Sequence[Summary]) -> str:
         for operand in (*program.loads(one), *(operand for operand, _ in one.stores))
         if levels[operand] is Level.ELEMENT
     )
+    elements = sum(summary.elements for summary in alike)
     text = (
         f"{count} {first.dtypes[PARAM]} {'tensors' if count > 1 else 'tensor'}, "
-        f"{sum(summary.elements for summary in alike):,} elements in all, {first.gradient}: "
+        f"{elements:,} {'element' if elements == 1 else 'elements'} in all, {first.gradient}: "
     )
     where = f"on {first.backend}" + (
         f", because {first.fallback_reason}" if first.fallback_reason else ""

@@ -5,9 +5,9 @@ import warnings
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import PARAM
 from stepwell.jobs.job import Job
-from stepwell.plan.deferred.plans import why_not_deferred
+from stepwell.plan.deferred.plans import deferred, why_not_deferred
 from stepwell.plan.settings import Setting
-from stepwell.plan.trace import form_of, plan
+from stepwell.plan.trace import Plan, form_of, plan
 
 PATIENCE = 50  # How many steps in a row may be bound anew before that is worth a warning.
 
@@ -28,6 +28,14 @@ def _why_swept(setting: Setting) -> str:
 
     causes = [] if sweeps_with() else list(filter(sweeps_with, on))
     return f"the {' and the '.join(causes)} of {recipe.name}" if causes else recipe.name
+
+
+def _gains_from_deferral(dense: Plan) -> bool:
+    """Tell whether a deferred row would catch up in constant time, and not replay each step."""
+    if why_not_deferred(dense):
+        return False
+    catch_up = deferred(dense).step.program.catch_up
+    return catch_up is not None and catch_up.takes_constant_time
 
 
 class SlowPathWarnings:
@@ -77,7 +85,7 @@ class SlowPathWarnings:
 
     def _about_sweep(self, job: Job) -> str:
         remedy, by_rows = "Pass lazy=True", job.live.sparse and len(job.live.sparse.leading) == 1
-        if self._defers and by_rows and not why_not_deferred(job.setting.plan):
+        if self._defers and by_rows and _gains_from_deferral(job.setting.plan):
             remedy = (
                 "The optimizer's defer() gives the same result, and updates only the rows in use. "
                 "Or pass lazy=True"

@@ -24,8 +24,9 @@ _TRIAL_STEPS, _LAG_STEPS, _SWEEP_STEPS, _PLAIN_STEPS = 4, 16, 256, 512
 # for the last, so it is faster only if a row has at least this many elements to work on meanwhile.
 _REPLAYED_WIDTH = 64
 SLOW_REPLAY = (
-    "a row would have to repeat every step that it missed, which is no faster. The cause is "
-    "ema_decay, weight decay that is added to the gradient, or a rule such as Lion's"
+    "a row would have to repeat every step that it missed, which is no faster. That happens with "
+    "ema_decay, with weight decay that is added to the gradient, and under some optimizers, such "
+    "as Lion and FTRL"
 )
 
 

@@ -43,14 +43,15 @@ class TableReport:
             dense = f"  dense steps: {self._share(self._dense_steps)}"
             is_unsaid = self._dense_steps and not self._last_was_dense
             lines.append(f"{dense}; the last because {self._why_dense}" if is_unsaid else dense)
-            whole = f"  catch-ups of the whole table: {self._share(self._catch_ups)}"
+            whole = f"  operations that caught up the whole table: {self._share(self._catch_ups)}"
             lines.append(
                 f"{whole}; the last for {self._why_caught_up}" if self._catch_ups else whole
             )
         return "\n".join(lines)
 
     def _share(self, count: int) -> str:
-        return f"{count:,} in {self._steps:,} steps ({count / self._steps:.0%})"
+        steps = "1 step" if self._steps == 1 else f"{self._steps:,} steps"
+        return f"{count:,} in {steps} ({count / self._steps:.0%})"
 
 
 def _method(kernels: RowKernels | None) -> str:

@@ -58,8 +58,8 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             reasons[name] = f"its decay is above {SLOWEST_DECAY}, so rounding errors would pile up"
         elif operand in cancelling:
             reasons[name] = (
-                "the update divides by a difference of two state values, which rounding could make "
-                "zero"
+                "the update divides by a value that is computed by subtracting state from state, "
+                "and rounding could make that value zero"
             )
         elif assigned and operand in sources[PARAM]:
             reasons[name] = "the weights are computed from it, and would be as coarse"

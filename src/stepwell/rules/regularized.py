@@ -188,9 +188,10 @@ def adagrad_da(
 
     Args:
         lr: The learning rate. It scales the whole distance from p0, so at 0 the weights are p0.
-        l1: The strength of the absolute penalty, for each step. A weight that starts at zero stays
-            there while its mean gradient, ``grad_sum`` (z) over t, is within this.
-        l2: The strength of the squared penalty, for each step.
+        l1: The strength of the L1 penalty, which is weighed against the mean of all steps' losses.
+            A weight that starts at zero stays zero while ``|z| / t <= l1``, where z is the state
+            ``grad_sum`` and t is the step count.
+        l2: The strength of the L2 penalty, which is also weighed against the mean of the losses.
         initial_accumulator_value: Where ``sum`` (h) starts.
         maximize: Maximize the objective instead of minimizing it.
 
@@ -235,12 +236,13 @@ def ftrl(
     Args:
         lr: The learning rate. At 0 the weights do not move, and z's update leaves out the term that
             divides by ``lr``.
-        l1: The strength of the absolute penalty, for the whole run. A weight that starts at zero
-            stays there while ``linear`` (z) is within this.
-        l2: The strength of the squared penalty, for the whole run.
+        l1: The strength of the L1 penalty. It is weighed against the sum of all steps' losses, and
+            not against their mean. A weight that starts at zero stays zero while ``|z| <= l1``,
+            where z is the state ``linear``.
+        l2: The strength of the L2 penalty, which is also weighed against the sum of the losses.
         beta: Slows the first steps of each weight.
         lr_power: How an element's rate falls with ``sum`` (h). At 0 it is constant.
-        l2_shrinkage: A squared penalty for each step, which stays out of h.
+        l2_shrinkage: An L2 penalty that is added to each gradient in z, but not in h.
         initial_accumulator_value: Where h starts.
         maximize: Maximize the objective instead of minimizing it.
 

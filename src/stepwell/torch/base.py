@@ -378,8 +378,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does.
 
-        As in torch, the result's tensors are not copies, so later steps change them. A later
-        ``load_state_dict`` does not change them. If you call this while a different thread is
+        As in torch, the result's tensors are not copies, so later steps change them. They keep
+        their values when you load another checkpoint. If you call this while a different thread is
         training, you get copies instead.
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
@@ -398,10 +398,14 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint as torch does, but check all of its state first, and copy that state.
+        """Load a checkpoint as torch does.
 
+        If any part of the checkpoint is invalid, this raises an error and loads nothing. The
+        optimizer copies the checkpoint's tensors, so later steps do not change ``state_dict``.
         A saved tensor keeps its dtype, where torch would cast it to the parameter's.
-        An existing state tensor that fits is overwritten in place, so its address does not change.
+
+        Where the shape and dtype match, the values are copied into the memory that the optimizer's
+        state already has, so CUDA graphs and memory-mapped files stay valid.
         """
         lifecycle = self._lifecycle
         if (inner := lifecycle.params.reference()) is not self:  # torch would load the wrapper.

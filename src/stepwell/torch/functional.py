@@ -5,8 +5,8 @@ They are ``adadelta``, ``adafactor``, ``adagrad``, ``adam``, ``adamax``, ``adamw
 2.15, torch has each in its optimizer's module, as in ``torch.optim.adamw.adamw``.
 
 Each has the arguments of torch's function of that name. It updates all the tensors in place, or
-raises an error and changes none. As in the optimizer classes, ``foreach``, ``fused`` and
-``capturable`` have no effect, and 16-bit tensors are rounded stochastically.
+raises an error and changes none. ``foreach``, ``fused`` and ``capturable`` have no effect.
+16-bit tensors are rounded stochastically, as in the optimizer classes.
 
 Example:
     >>> import torch

@@ -30,8 +30,9 @@ from stepwell.torch.stepping.updated_weights import refusing_recomputation
 MOST_BYTES_KEPT = 1 << 22  # Of the gradients that wait for the end of the pass.
 _REFUSAL = "step_in_backward() updates a parameter before the other gradients exist"
 ALREADY_STEPPED = (
-    "step_in_backward() has taken this step already, and freed the gradients. A loop that calls "
-    "step(), to clip or unscale gradients first, needs a plain backward()"
+    "step_in_backward() has taken this step already, and freed the gradients. Remove the call "
+    "to step(). If your loop must clip or unscale the gradients first, use backward() and step() "
+    "in place of step_in_backward()"
 )
 
 

@@ -333,6 +333,11 @@ def describe_arrays(
     return buffers
 
 
+_AFTER_RESIZING = (
+    ". If you changed the parameter's number of rows in place, call the optimizer's replace() first"
+)
+
+
 def check(job: Job) -> None:
     """Raise an error if any of a job's arrays has the wrong shape or device, or is read-only."""
     param, sparse = job.buffers[PARAM], job.live.sparse
@@ -344,7 +349,11 @@ def check(job: Job) -> None:
             rows = math.prod(sparse.ids.shape) if sparse.sources is None else buffer.shape[0]
             shape = (rows, *shape[len(sparse.leading) :])
         if buffer.shape != shape:
-            raise ValueError(f"{job.name(k)} has shape {buffer.shape}, expected {shape}")
+            is_resized = k > GRAD and buffer.shape[1:] == shape[1:] and buffer.shape and shape
+            raise ValueError(
+                f"{job.name(k)} has shape {buffer.shape}, expected {shape}"
+                f"{_AFTER_RESIZING if is_resized else ''}"
+            )
         # An array that must be float64 stays on the host if the device lacks that type.
         left_on_host = spec.dtypes == ("float64",) and buffer.device == "cpu"
         if buffer.device != param.device and spec.level.axes and not left_on_host:

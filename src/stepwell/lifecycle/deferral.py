@@ -12,7 +12,7 @@ from stepwell.jobs.arrays import Framework, Sparse
 from stepwell.jobs.job import setting_for
 from stepwell.lifecycle.row_kernels import RowKernels, RowReader, TableOwner
 from stepwell.plan.average import VISITS
-from stepwell.plan.deferred.plans import HISTORY_LENGTH, why_not_deferred
+from stepwell.plan.deferred.plans import HISTORY_LENGTH, LENGTH, why_not_deferred
 from stepwell.plan.options import BackendName
 from stepwell.plan.settings import Setting
 from stepwell.types import Array, State, StateView
@@ -149,6 +149,17 @@ class Deferral:
             kernels.catch_up_part(last.weight, last.state, left - 1, self._parts)
         kernels.make_history(inputs.weight)
         return {**inputs.state, **kernels.arrays}, kernels.step
+
+    def step_failed(self) -> None:
+        """Note that the step raised an error. If it wrote nothing, no row falls behind.
+
+        Its arrays may be what it refused, and every later catch-up of them would fail too.
+        """
+        if self._stepping and not self.behind:
+            assert self.kernels is not None
+            if not self.kernels.arrays[LENGTH]:
+                self._stepping = None
+                self.catch_up()
 
     def stepped(self, state: State) -> bool:
         """After a step, even one that failed, keep the arrays that are now behind.

@@ -288,6 +288,10 @@ class DeferredTables:
                 for index, table, inputs, entries in prepared:
                     table.prepare(step, index, inputs, entries)
                 run(step)
+            except BaseException:
+                for _, table in watched:
+                    table.deferral.step_failed()
+                raise
             finally:
                 for _, table in watched:
                     table.after_step(states)

@@ -317,6 +317,35 @@ def test_a_compiled_model(backend):
     twins.train().check()
 
 
+def test_a_step_that_is_refused_after_a_resize_leaves_the_table_usable():
+    twins = Twins().train(5).assert_behind()
+    for weight in (twins.weight, twins.other):
+        weight.data, weight.grad = torch.cat([weight.data, torch.ones(3, WIDTH).double()]), None
+    plain_loss(twins.model, 0).backward()
+    with pytest.raises(ValueError, match=r"has shape \(60, 6\).*replace\(\)"):
+        twins.ours.step()
+    near(twins.model.state_dict(), twins.dense.state_dict())
+    twins.ours.replace(twins.weight, twins.weight)
+    for key in ("exp_avg", "exp_avg_sq"):
+        state = twins.theirs.state[twins.other]
+        state[key] = nn.functional.pad(state[key], (0, 0, 0, 3))
+    twins.train(5).assert_behind().check()
+
+
+@pytest.mark.parametrize("bad", [torch.zeros(2, 2), torch.zeros(HEIGHT, WIDTH).int(), "text"])
+def test_a_step_that_refuses_the_state_leaves_the_table_usable(bad):
+    twins = Twins().train(5).assert_behind()
+    state = twins.ours.state[twins.weight]
+    good, state["exp_avg"] = state["exp_avg"], bad
+    plain_loss(twins.model, 0).backward()
+    with pytest.raises((ValueError, TypeError), match="exp_avg"):
+        twins.ours.step()
+    near(twins.model.state_dict(), twins.dense.state_dict())
+    state["exp_avg"] = good
+    del good
+    twins.train(5).assert_behind().check()
+
+
 def test_a_refusal_defers_nothing():
     model = nn.Sequential(nn.Embedding(3, 2), nn.Embedding(3, 2).share_memory())
     with pytest.raises(ValueError, match=r"parameter 1 of group 0 cannot be deferred: .* shared"):

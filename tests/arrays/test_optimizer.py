@@ -154,6 +154,18 @@ def test_explain():
         sw.explain(sw.adam())
 
 
+def test_the_listing_shows_a_sum_only_in_the_pass_that_takes_it():
+    @sw.rule(state={"v": sw.Slot(per="tensor")})
+    def normalized(p, g, s, t, *, lr):
+        s.v = s.v + sw.sum(g * g)
+        return lr * g / sw.sqrt(s.v)
+
+    opt = sw.Optimizer([ones(4)], normalized.using(lr=0.1))
+    opt.step([ones(4)])
+    first, rest = str(sw.explain(opt, details=True)).split("pass 2:")
+    assert (first.count("sum("), rest.count("sum(")) == (1, 0)
+
+
 def test_float16_weights_keep_float32_state():
     param = np.zeros(4, np.float16)
     opt = sw.Optimizer([param], sw.adam(lr=0.01))

@@ -131,9 +131,9 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "a traced value has no truth value, so `if`, `and`, `or`, `min` and `max` cannot use "
-            "it. Choose with sw.where(condition, a, b), sw.minimum or sw.maximum, or make the "
-            "hyperparameter a bool or None. A function that sw.call runs gets real arrays, so it "
-            "can test their shapes"
+            "it. Use sw.where(condition, a, b), sw.minimum or sw.maximum. An `if` can test only "
+            "p.ndim and hyperparameters that are bools, strings or None. To branch on anything "
+            "else, such as p.shape, put that code in a function and run it with sw.call"
         )
 
     def __float__(self) -> NoReturn:

@@ -38,7 +38,7 @@ def listing(plan: Plan) -> list[str]:
     named |= {a for n in nodes for a in n.args if nodes[a].args and nodes[a].level != n.level}
     handed = (i for cut in program.cuts for _, i in cut.inputs + cut.results)
     named |= {i for i in (*stored, *handed) if nodes[i].args}
-    named |= {i for cut in program.cuts for i in cut.nodes}
+    named |= {i for cut in program.cuts for i in cut.nodes} | set(program.sums)
     depths: list[int] = []
     for i, node in enumerate(nodes):
         depths.append(max((depths[arg] + 1 for arg in node.args if arg not in named), default=0))
@@ -91,7 +91,8 @@ def listing(plan: Plan) -> list[str]:
         ]
 
     def of_pass(title: str, one: Pass) -> list[str]:
-        order = [*one.scalars, *(i for s in one.sweeps for i in (*s.rows, *s.elements, *s.sums))]
+        scalars = [i for i in one.scalars if i not in program.sums]  # Earlier passes took the sums.
+        order = [*scalars, *(i for s in one.sweeps for i in (*s.rows, *s.elements, *s.sums))]
         own = (i for i in dict.fromkeys(order) if i < len(nodes) and program.nodes[i].args)
         return lines(title, own, one.stores)
 

@@ -69,7 +69,10 @@ class Hyperparam(NamedTuple):
             )
         if limits is None:
             if isinstance(self.default, str):
-                raise TypeError(f"{name} is a string, so the rule's limits must list its choices")
+                raise TypeError(
+                    f"{name} is a string, so the rule's limits must list its choices. In the "
+                    f"limits of @sw.rule, map its name to frozenset({{{self.default!r}, ...}})"
+                )
             if isinstance(self.default, tuple) or isinstance(value, tuple | list):
                 length = len(self.default) if isinstance(self.default, tuple) else None
                 members = _members(name, value, length)

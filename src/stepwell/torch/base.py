@@ -378,9 +378,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the state as torch does.
 
-        As in torch, the result's tensors are not copies, so later steps change them. They keep
-        their values when you load another checkpoint. If you call this while a different thread is
-        training, you get copies instead.
+        As in torch, the result's tensors are not copies, so later steps change them. If you call
+        this while a different thread is training, you get copies instead.
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
         with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE), CollectorPause():
@@ -405,7 +404,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         A saved tensor keeps its dtype, where torch would cast it to the parameter's.
 
         Where the shape and dtype match, the values are copied into the memory that the optimizer's
-        state already has, so CUDA graphs and memory-mapped files stay valid.
+        state already has, so CUDA graphs and memory-mapped files stay valid. If you still hold an
+        earlier ``state_dict()`` that shares that memory, its tensors are first moved to new memory,
+        so the load does not change their values.
         """
         lifecycle = self._lifecycle
         if (inner := lifecycle.params.reference()) is not self:  # torch would load the wrapper.

@@ -15,8 +15,9 @@ class EncodedState(dict[str, Array]):
             raise KeyError(key)
         raise KeyError(
             f"{key!r} is held as {encoding.name}, under {' and '.join(encoding.keys(key))}, so "
-            "there is no tensor to edit. Assign one in its place: "
-            f"state[{key!r}] = torch.zeros_like(p)"
+            "there is no float tensor to read or edit. To read it, load this optimizer's "
+            "state_dict() into one with state_dtype='float32'. To change it, assign a whole "
+            f"tensor: state[{key!r}] = torch.zeros_like(p)"
         )
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -89,11 +89,11 @@ def test_a_table_is_deferred_again_when_its_gradients_stop_being_dense():
     twins = Twins(loss=penalized, always=False).train(5)
     assert type(twins.weight) is nn.Parameter
     assert type(twins.weight.grad) is torch.Tensor
-    assert "gradients were dense, because the weight is also used" in str(sw.explain(twins.ours))
+    assert "recent steps, because the weight is also used" in str(sw.explain(twins.ours))
     assert type(twins.train(15).weight) is DeferredParameter
     text = str(sw.explain(twins.ours))
     assert "a row catches up in constant time" in text
-    assert "dense steps: 10 in 20 steps (50%); the last because most of its" in text
+    assert "dense steps: 10 in 20 steps (50%); the last because its gradient was dense" in text
     twins.assert_behind().check()
 
 

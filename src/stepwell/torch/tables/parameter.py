@@ -235,6 +235,8 @@ def _name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         return f".{func.__self__.__name__}"
+    if name == "detach":
+        return "detach(), which a model's state_dict() also calls"
     return "indexing" if name in ("__getitem__", "__setitem__") else f"{name or func}()"
 
 

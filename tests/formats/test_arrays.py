@@ -184,10 +184,12 @@ def test_the_average_is_swapped_in_and_out(dtype):
     for step in range(5):
         train(optimizer, [step])
         expected = 0.75 * expected + 0.25 * params[0].astype(float)
-    before = [param.copy() for param in params]
+    before, stored = [param.copy() for param in params], optimizer.state[0]["weight:average"]
+    # It averages the compensated weights, which are within half a unit of the visible ones.
+    np.testing.assert_allclose(stored, expected, rtol=1e-6 if dtype is np.float32 else 2**-8)
     with pytest.raises(RuntimeError, match="swapped in"), optimizer.averaged():  # noqa: PT012
-        error = 1e-6 if dtype is np.float32 else 2**-7
-        np.testing.assert_allclose(params[0].astype(float), expected, rtol=error)
+        error = 0 if dtype is np.float32 else 2**-7
+        np.testing.assert_allclose(params[0].astype(float), stored, rtol=error)
         assert (params[0] != before[0]).any()
         train(optimizer, [0])
     for param, old in zip(params, before, strict=True):

@@ -11,6 +11,7 @@ from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.state import Changes, apply
 from stepwell.jobs.arrays import Framework
+from stepwell.jobs.placement import Placement
 from stepwell.lifecycle.modes import MODE, has_modes
 from stepwell.lifecycle.params import Param
 from stepwell.plan.options import BackendName, skipping_together
@@ -91,6 +92,9 @@ class ArrayParams:
 
     def local(self, array: Array) -> Array:
         return array
+
+    def placement(self, array: Array, shape: tuple[int, ...]) -> Placement:
+        return Placement(0, shape)
 
     def to_host(self, rows: object) -> object:
         return to_host(rows)

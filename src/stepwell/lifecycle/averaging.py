@@ -12,6 +12,7 @@ from stepwell.jobs.chunks import chunks
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.overwrites import fingerprint
 from stepwell.lifecycle.params import Param, Params
+from stepwell.lifecycle.rounded_average import rounded_average
 from stepwell.lifecycle.writes import Write, write_all
 from stepwell.plan.average import AVERAGE, CLOCK, TIMES, VISITS, caught_up
 from stepwell.types import Array, StateView
@@ -64,12 +65,16 @@ def catch_up_averages(params: Params, members: Sequence[Param]) -> None:
 class Weight(NamedTuple):
     """A parameter that ``averaged()`` may overwrite with its moving average.
 
-    ``state`` is its optimizer state, or ``None`` if another rank steps it.
+    ``own`` is the parameter with its optimizer state, or ``None`` if another rank steps it.
     """
 
     label: str
     param: Array
-    state: StateView | None
+    own: Param | None
+
+    @property
+    def state(self) -> StateView:
+        return (self.own and self.own.state) or {}
 
 
 class _Trained(NamedTuple):
@@ -128,9 +133,9 @@ class Averaged(ContextDecorator):
         # waiting for the other ranks.
         others = self._params.other_ranks_arrays()
         found = {id(array): Weight("a parameter of another rank", array, None) for array in others}
-        for label, array, state, _ in params:
-            if others or AVERAGE in (state or ()):
-                found[id(array)] = Weight(label, array, state)
+        for one in params:
+            if others or AVERAGE in (one.state or ()):
+                found[id(one.array)] = Weight(one.label, one.array, one)
         return list(found.values())
 
     def __enter__(self) -> None:
@@ -180,7 +185,8 @@ class Averaged(ContextDecorator):
         self._access.swapped, self._expected = True, []
         self._finalizer = self._leave_when_dropped()
         next(self._finalizer)
-        self._write(self._averages(self._trained))
+        for one in self._trained:  # One at a time, since each may need a temporary copy.
+            self._write(self._average(one))
         self._params.after_weights_change()
         self._expected = [self._version_and_fingerprint(one.weight.param) for one in self._trained]
 
@@ -228,11 +234,7 @@ class Averaged(ContextDecorator):
         For a table trained with sparse gradients, copy only the rows that differ from their
         averages, provided that those are fewer than half.
         """
-        framework, part, state = (
-            self._framework,
-            self._params.local(weight.param),
-            weight.state or {},
-        )
+        framework, part, state = self._framework, self._params.local(weight.param), weight.state
         buffer, rows = framework.describe(part), ...
         with computing(framework, part, buffer):
             if VISITS[0] in state and not buffer.fallback_reason and 0 not in buffer.shape:
@@ -241,14 +243,16 @@ class Averaged(ContextDecorator):
                 )
             return _Trained(weight, rows, namespace.copy(part) if rows is ... else part[rows])
 
-    def _averages(self, trained: Sequence[_Trained]) -> Iterator[Write]:
-        for (_, param, state), rows, values in trained:
-            if state and AVERAGE in state:
-                parts = {name: self._params.local(value) for name, value in state.items()}
-                if rows is not ...:
-                    with computing(self._framework, values, self._framework.describe(values)):
-                        parts |= {name: parts[name][rows] for name in (AVERAGE, *VISITS)}
-                yield Write(param, rows, current_average(self._framework, values, parts))
+    def _average(self, trained: _Trained) -> Iterator[Write]:
+        """Yield the write that puts a weight's average in its place, if it has one."""
+        weight, rows, values = trained
+        if weight.own and AVERAGE in weight.state:
+            parts = {name: self._params.local(value) for name, value in weight.state.items()}
+            if rows is not ...:
+                with computing(self._framework, values, self._framework.describe(values)):
+                    parts |= {name: parts[name][rows] for name in (AVERAGE, *VISITS)}
+            exact = Write(weight.param, rows, current_average(self._framework, values, parts))
+            yield exact._replace(values=rounded_average(self._params, weight.own, exact))
 
     def _write(self, writes: Iterable[Write]) -> None:
         def parts() -> Iterator[Write]:

@@ -7,6 +7,7 @@ from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.state import Changes
 from stepwell.jobs.arrays import Framework
+from stepwell.jobs.placement import Placement
 from stepwell.plan.options import BackendName
 from stepwell.plan.settings import Setting
 from stepwell.types import Array, State
@@ -62,6 +63,9 @@ class Params(Protocol):
 
         Reading the result does not catch up a deferred table's rows.
         """
+
+    def placement(self, array: Array, shape: tuple[int, ...]) -> Placement:
+        """Return where this process's shard, which has ``shape``, lies in the whole parameter."""
 
     def to_host(self, rows: object) -> object:
         """Convert row numbers that a user gave to a form that NumPy can read."""

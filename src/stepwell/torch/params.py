@@ -12,6 +12,7 @@ from stepwell.engine.owner import Owner
 from stepwell.engine.phases import Step
 from stepwell.engine.state import Changes, apply
 from stepwell.jobs.arrays import Framework
+from stepwell.jobs.placement import Placement
 from stepwell.lifecycle.modes import MODE, has_modes
 from stepwell.lifecycle.params import Param, raw_state
 from stepwell.plan.options import BackendName, skipping_together
@@ -124,6 +125,10 @@ class TorchParams:
 
     def local(self, array: Array) -> Array:
         return unwatched(shards.local(array))
+
+    def placement(self, array: Array, shape: tuple[int, ...]) -> Placement:
+        whole, offsets = shards.locate(array) if shards.is_dtensor(array) else (shape, ())
+        return Placement(0, whole, offsets)
 
     def to_host(self, rows: object) -> object:
         return rows.detach().cpu().numpy() if isinstance(rows, Tensor) else rows

@@ -140,3 +140,49 @@ def test_asgds_average_of_a_row_that_was_never_listed_is_its_weight():
     optimizer = sw.Optimizer([np.full((2, 1), 3.0)], sw.asgd(), lazy=True)
     optimizer.step([sw.Rows([0], [[1.0]])])
     assert optimizer.state[0]["ax"][1] == 3
+
+
+def slow_drift(dtype, shape, *, sparse=False, **options):
+    """Move weights from 1 by steps far below their spacing, and return them and the optimizer."""
+    weight = torch.ones(shape, dtype=dtype)
+    optimizer = optim.SGD([weight], lr=torch.finfo(dtype).eps / 64, ema_decay=0.99, **options)
+    grad = -torch.ones_like(weight)
+    if sparse:
+        grad[len(grad) // 4 :] = 0
+    for _ in range(50):
+        weight.grad = grad.to_sparse(1) if sparse else grad
+        optimizer.step()
+    assert_ran_on(optimizer, "cpu")
+    return weight, optimizer
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rounding", [None, "compensated"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_16_bit_weights_get_the_whole_gain_of_their_average(dtype, rounding, sparse):
+    weight, optimizer = slow_drift(dtype, (3000, 100), sparse=sparse, rounding=rounding)
+    exact, trained = optimizer.state[weight]["weight:average"].double(), weight.clone()
+    with optimizer.averaged():
+        found = weight.double()
+    assert (found - 1).mean().item() == pytest.approx((exact - 1).mean().item(), rel=0.02)
+    assert (found - exact).abs().max() < torch.finfo(dtype).eps
+    assert torch.equal(weight, trained)
+    with optimizer.averaged():
+        assert torch.equal(weight.double(), found)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 3, 4)])
+def test_a_16_bit_average_of_any_shape_becomes_a_neighbouring_value(shape):
+    weight, optimizer = slow_drift(torch.bfloat16, shape)
+    exact = optimizer.state[weight]["weight:average"]
+    with optimizer.averaged():
+        assert ((weight.float() - exact).abs() < 2**-7).all()
+
+
+def test_the_average_is_rounded_to_nearest_if_the_weights_are():
+    weight = torch.linspace(1, 2, 1000).bfloat16()
+    optimizer = optim.SGD([weight], lr=0.1, ema_decay=0.7, rounding="nearest")
+    weight.grad = weight.clone()
+    optimizer.step()
+    with optimizer.averaged():
+        assert torch.equal(weight, optimizer.state[weight]["weight:average"].bfloat16())

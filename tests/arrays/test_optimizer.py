@@ -214,3 +214,17 @@ def test_gradients_that_count_as_zeros_need_no_new_plan():
     opt.step([None, ones(3)])
     assert planned_steps(opt) == 1
     assert [state["step"] for state in opt.state.values()] == [2, 2]
+
+
+def test_the_listing_shows_that_later_passes_read_a_slot_s_old_values():
+    @sw.rule(state={"row": sw.Slot(reduced=-1)})
+    def row_maxima(p, g, s, t, *, lr):
+        v = s.row + g * g
+        s.row = sw.max(v, axis=-1)
+        return lr * g / sw.sqrt(v)
+
+    opt = sw.Optimizer([np.ones((2, 3))], row_maxima.using(lr=0.1))
+    opt.step([np.ones((2, 3))])
+    _, after_store = str(sw.explain(opt, details=True)).split("store         s.row", 1)
+    assert "scratch[0] + " in after_store
+    assert "s.row" not in after_store

@@ -50,6 +50,12 @@ def test_a_rule_runs_on_floats():
     assert state.m == pytest.approx(-1.1)
 
 
+@pytest.mark.parametrize("op", [sw.sqrt, sw.sign, lambda x: sw.max(x, axis=-1)])
+def test_an_op_on_a_torch_tensor_says_what_to_debug_with(op):
+    with pytest.raises(TypeError, match="on floats or on NumPy arrays"):
+        op(torch.ones(2, 3))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_rule_runs_on_arrays_as_it_does_compiled(backend):
     rng = np.random.default_rng(0)

@@ -46,11 +46,12 @@ def summarize(jobs: Iterable[Job]) -> list[Summary]:
 
 def _summary(job: Job, count: int) -> Summary:
     visited = "every row" if job.sweeps else "listed rows"
+    deferred = " now and the others later" if job.program.catch_up else ""
     return Summary(
         job.setting,
         job.backend,
         job.fallback_reason,
-        "dense" if job.live.sparse is None else f"sparse, updating {visited}",
+        "dense" if job.live.sparse is None else f"sparse, updating {visited}{deferred}",
         tuple(buffer.dtype for buffer in job.buffers),
         job.formats,
         job.no_blocks,
@@ -210,7 +211,8 @@ def _describe(alike: Sequence[Summary]) -> str:
     )
     if first.remark:  # The count of bytes holds only for fused passes.
         return f"{text}{where}; {first.remark}"
-    text += f"reads and writes {moved:.4g} bytes per element, {where}"
+    unit = "updated element" if "listed" in first.gradient else "element"
+    text += f"reads and writes {moved:.4g} bytes per {unit}, {where}"
     scratch = sum(summary.scratch_bytes for summary in alike)
     return f"{text}; {scratch:,} bytes of scratch during a step" if scratch else text
 

@@ -11,6 +11,15 @@ from stepwell.graph.values import Value, leaf, record
 Term: TypeAlias = Any
 
 
+def check_computable(x: Term) -> None:
+    """Refuse an array that lacks the array API's functions, as a torch tensor does."""
+    if getattr(x, "ndim", 0) and not hasattr(x, "__array_namespace__"):
+        raise TypeError(
+            f"stepwell's operations cannot compute directly on a {type(x).__name__}. To debug a "
+            "rule, call it on floats or on NumPy arrays"
+        )
+
+
 def _apply(op: str, *args: Term) -> Term:
     """Record an op if an argument is traced. Otherwise compute it on the arrays or floats."""
     if any(isinstance(arg, Value) for arg in args):
@@ -18,6 +27,7 @@ def _apply(op: str, *args: Term) -> Term:
     for arg in args:
         if hasattr(arg, "__array_namespace__"):
             return getattr(arg.__array_namespace__(), op)(*args)
+        check_computable(arg)
     return ON_FLOATS[op](*args)
 
 

@@ -3,7 +3,7 @@
 from stepwell.graph.caller import CALLER
 from stepwell.graph.levels import Level, count_from_zero
 from stepwell.graph.nodes import REDUCTIONS, Graph, Node, TotalKey, ancestors
-from stepwell.graph.ops import Term, sqrt
+from stepwell.graph.ops import Term, check_computable, sqrt
 from stepwell.graph.values import Value, as_float
 
 Axis = int | tuple[int, ...] | None
@@ -21,6 +21,7 @@ def _reduce(op: str, x: Term, axis: Axis) -> Term:
     A real array is reduced immediately. For a traced value, the reduction is added to its graph.
     """
     if not isinstance(x, Value):
+        check_computable(x)
         return getattr(x, op)(axis=axis, keepdims=True) if getattr(x, "ndim", 0) else x
     graph, level, kept = x.graph, x.node.level, Level.TENSOR
     if axis is not None:

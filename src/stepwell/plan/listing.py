@@ -1,7 +1,7 @@
 """Formats a plan as readable text, for ``explain``."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import FIRST_EXTENT, REDUCTIONS, Node, ancestors
@@ -60,8 +60,8 @@ def listing(plan: Plan) -> list[str]:
             return str(node.detail)
         return operands[node.index] if node.op == "load" else f"is_new({operands[node.index]})"
 
-    def expression(i: int) -> str:
-        op, args = nodes[i].op, [term(arg) for arg in nodes[i].args]
+    def expression(i: int, leaves: Sequence[Node]) -> str:
+        op, args = nodes[i].op, [term(arg, leaves) for arg in nodes[i].args]
         if op == "call":
             call = plan.calls[nodes[i].index]
             op = getattr(call.function, "__name__", op)
@@ -73,28 +73,34 @@ def listing(plan: Plan) -> list[str]:
             args.append(f"axis={tuple(axis for axis in range(plan.ndim) if axis in axes)}")
         return f" {_SYMBOLS[op]} ".join(args) if op in _SYMBOLS else f"{op}({', '.join(args)})"
 
-    def term(i: int) -> str:
+    def term(i: int, leaves: Sequence[Node]) -> str:
         if not nodes[i].args:
-            return leaf(nodes[i])
+            return leaf(leaves[i])
         if i in named:
             return f"x{i}"
-        return f"({expression(i)})" if nodes[i].op in _SYMBOLS else expression(i)
+        text = expression(i, leaves)
+        return f"({text})" if nodes[i].op in _SYMBOLS else text
 
-    def lines(title: str, order: Iterable[int], stores: Stores) -> list[str]:
+    def lines(
+        title: str, order: Iterable[int], stores: Stores, leaves: Sequence[Node] = nodes
+    ) -> list[str]:
         body = [
-            f"  per {nodes[i].level.name:9} x{i} = {expression(i)}" for i in order if i in named
+            f"  per {nodes[i].level.name:9} x{i} = {expression(i, leaves)}"
+            for i in order
+            if i in named
         ]
         return [
             f"{title}:",
             *body,
-            *(f"  store         {operands[k]} = {term(i)}" for k, i in stores),
+            *(f"  store         {operands[k]} = {term(i, leaves)}" for k, i in stores),
         ]
 
     def of_pass(title: str, one: Pass) -> list[str]:
         scalars = [i for i in one.scalars if i not in program.sums]  # Earlier passes took the sums.
         order = [*scalars, *(i for s in one.sweeps for i in (*s.rows, *s.elements, *s.sums))]
         own = (i for i in dict.fromkeys(order) if i < len(nodes) and program.nodes[i].args)
-        return lines(title, own, one.stores)
+        # A pass reads scratch copies of the slots that the array library overwrites before it.
+        return lines(title, own, one.stores, program.nodes)
 
     text = of_pass("gradient norm", program.measure) if program.measure else []
     listed = {

@@ -301,13 +301,15 @@ def test_nested_containers_step_as_a_flat_list_does(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "cause", "remedy"),
     [
-        (sw.adagrad(weight_decay=0.1), "the weight_decay of adagrad", "The optimizer's defer"),
+        (sw.adagrad(weight_decay=0.1), "the weight_decay of adagrad", "Pass lazy=True"),
         (sw.sgd(momentum=0.9, dampening=0.1), "the momentum of sgd", "The optimizer's defer"),
         (sw.adamw(), "adamw", "The optimizer's defer"),
         (sw.lamb(), "lamb", "Pass lazy=True"),
     ],
 )
-def test_the_warning_about_a_sweep_names_its_cause(recipe, cause, remedy):
-    opt = sw.Optimizer([np.ones((3, 2))], recipe, ema_decay=0.9)
+@pytest.mark.parametrize("ema_decay", [None, 0.9])
+def test_the_warning_about_a_sweep_names_its_cause(recipe, cause, remedy, ema_decay):
+    opt = sw.Optimizer([np.ones((3, 2))], recipe, ema_decay=ema_decay)
+    remedy = "Pass lazy=True" if ema_decay else remedy  # With an average, deferred rows replay.
     with pytest.warns(UserWarning, match=f"but {cause} also changes .* slow. {remedy}"):
         opt.step([sw.Rows([0], [[1.0, 1.0]])])

@@ -219,7 +219,7 @@ def _catch_up_weight(
 
 def _catch_up_layer(layer: Module) -> None:
     for weight in layer.parameters(recurse=False):
-        _catch_up_weight(weight, "its layer's eval() or scripting")
+        _catch_up_weight(weight, "its layer's eval(), or torch.jit.script if you use that")
 
 
 def _deferred_in(value: object) -> Iterator[Tensor]:

@@ -51,7 +51,7 @@ def _summary(job: Job, count: int) -> Summary:
         job.setting,
         job.backend,
         job.fallback_reason,
-        "dense" if job.live.sparse is None else f"sparse, updating {visited}{deferred}",
+        "dense" if job.live.sparse is None else f"sparse gradient, updating {visited}{deferred}",
         tuple(buffer.dtype for buffer in job.buffers),
         job.formats,
         job.no_blocks,

@@ -27,10 +27,10 @@ from stepwell.rules.rule import EvaluationPoint, Rule, rule
 
 MODE = "train_mode"
 _NOT_TRAINING = (
-    "this schedule-free optimizer is in eval mode, as it is at the start and after eval(). Call "
-    "the optimizer's train() before you compute gradients and step. Call its eval() before you "
-    "validate or save the model. They switch the model between its training weights and their "
-    "average"
+    "this schedule-free optimizer is in eval mode, as it is at the start, after eval(), and after "
+    "it loads a checkpoint that was saved in eval mode. Call the optimizer's train() before you "
+    "compute gradients and step. Call its eval() before you validate or save the model. They "
+    "switch the model between its training weights and their average"
 )
 # How far loaded weights may be from where they are expected, as a share of the distance between
 # the two modes. It is this large because 16-bit weights round that distance.
@@ -91,10 +91,11 @@ def switch(params: Params, overwrites: Overwrites, *, training: bool) -> None:
         written = set() if training else overwrites.written(params.framework)
         if first := next((one for key, one in moving.items() if key in written), None):
             raise RuntimeError(
-                f"{first.label} was written since the last step, so the optimizer's "
-                "state no longer belongs to it, and eval() would shift it. Weights that were saved "
-                "in eval mode are ready to use as they are; otherwise call eval() before the "
-                "write, or load the optimizer's state with the weights"
+                f"{first.label} was written since the last step, so the optimizer's state no "
+                "longer matches it, and eval() would give wrong weights. If you loaded weights "
+                "that were saved in eval mode and only want to evaluate them, leave out this "
+                "call. To go on training, also load the optimizer's state that was saved with "
+                "them. For any other write, call eval() before the write"
             )
         catch_up_averages(params, list(moving.values()))
         labels, moved, states, settings = map(list, zip(*moving.values(), strict=True))

@@ -122,7 +122,7 @@ class Chooser:
         if self.replays and listed > dense + caught_up:
             reason = SLOW_REPLAY
         elif dense > max(listed, caught_up):
-            reason = f"its gradient was dense in most recent steps, because {self.why_dense}"
+            reason = f"many of its latest steps had to be dense, since {self.why_dense}"
         elif caught_up > listed:
             reason = "the whole table was read at most steps"
         else:

@@ -18,6 +18,7 @@ from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, TableStep
 from stepwell.lifecycle.strategy import SLOW_REPLAY, Chooser, Size, Strategy
 from stepwell.lifecycle.table_report import TableReport
+from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
 from stepwell.types import Array, State
 
@@ -131,7 +132,7 @@ class DeferredTable:
             lags = not self.reader and (inputs is deferral.last or self._may_lag(inputs))
             lags &= chooser.strategy is _LAG
             lags &= entries is not None or deferral.behind
-            why_dense = None if lags else self._why_swept()
+            why_dense = None if lags else self._why_swept(inputs)
         step.params[index] = inputs.param
         if lags:
             step.states[index], step.settings[index] = deferral.prepare(
@@ -149,11 +150,13 @@ class DeferredTable:
         size = self._size
         return not self.chooser.is_too_small(size), self.report.slow_steps, size.elements
 
-    def _why_swept(self) -> str | None:
+    def _why_swept(self, inputs: TableStep) -> str | None:
         """Say why a step with a row-wise gradient updates every row, or ``None`` if it does not."""
         kernels = self.deferral.kernels
         if kernels is None or kernels.plan is None:
             return None
+        if AVERAGE not in inputs.state and inputs.setting.values["ema_decay"] is not None:
+            return "it was the first step, which creates the average for ema_decay"
         return self.chooser.reason or SLOW_REPLAY
 
     def before_replacement(self, new: Array) -> None:

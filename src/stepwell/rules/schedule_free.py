@@ -84,7 +84,8 @@ def schedule_free_adamw(
 
     Args:
         lr: The learning rate, which needs no schedule.
-        betas: The fraction of x in the weights, and the decay of ``exp_avg_sq`` (v).
+        betas: The share of the average x in the training weights, and the decay of
+            ``exp_avg_sq`` (v).
         eps: Added to the square root of the second moment, after bias correction.
         weight_decay: Adds this multiple of the weight to z's step.
         warmup_steps: The steps over which the rate rises from 0.

@@ -83,7 +83,7 @@ WRITES = {
 def test_a_weight_that_was_replaced_without_a_new_version_is_not_shifted(write, name, deferred):
     model, optimizer = trained(deferred=deferred, layout=torch.channels_last)
     write(model[name].weight)
-    with pytest.raises(RuntimeError, match="would shift it"):
+    with pytest.raises(RuntimeError, match="would give wrong weights"):
         optimizer.eval()
     assert (model[name].weight == 5).all()
 
@@ -125,7 +125,7 @@ def test_a_replaced_cupy_array_is_not_shifted(monkeypatch):
     for _ in range(3):
         optimizer.step([cupy.ones(40, np.float32)])
     param[...] = 5.0
-    with pytest.raises(RuntimeError, match="would shift it"):
+    with pytest.raises(RuntimeError, match="would give wrong weights"):
         optimizer.eval()
 
 
@@ -154,5 +154,5 @@ def test_a_copy_just_after_a_load_follows_the_mode_of_the_weights(build, duplica
 def test_a_copy_knows_that_the_weights_were_replaced(duplicate):
     model, optimizer = trained()
     WRITES["copy"](model["conv"].weight)
-    with pytest.raises(RuntimeError, match="would shift it"):
+    with pytest.raises(RuntimeError, match="would give wrong weights"):
         duplicate(optimizer).eval()

@@ -194,7 +194,7 @@ def test_the_best_arrays_are_not_shifted_and_others_are_refused():
 def test_weights_from_another_run_are_refused_unless_their_state_comes_too():
     (model, optimizer), (other, theirs) = (trained(optim.ScheduleFreeAdamW, n) for n in (3, 6))
     model.load_state_dict(other.state_dict())
-    with pytest.raises(RuntimeError, match="eval\\(\\) would shift it"):
+    with pytest.raises(RuntimeError, match="eval\\(\\) would give wrong weights"):
         optimizer.eval()
     assert_equal(weights(model), weights(other))
     optimizer.load_state_dict(theirs.state_dict())
@@ -251,7 +251,7 @@ def test_other_weights_are_refused_just_after_a_resume(steps):
     model.load_state_dict(other.state_dict())
     train(model, optimizer, steps)
     model.load_state_dict(trained(optim.ScheduleFreeAdamW, 2)[0].state_dict())
-    with pytest.raises(RuntimeError, match="would shift it"):
+    with pytest.raises(RuntimeError, match="would give wrong weights"):
         optimizer.eval()
 
 
@@ -263,7 +263,7 @@ def test_an_averaged_block_neither_counts_as_a_write_nor_hides_one():
     optimizer.train()
     model.load_state_dict(look())
     look()
-    with pytest.raises(RuntimeError, match="would shift it"):
+    with pytest.raises(RuntimeError, match="would give wrong weights"):
         optimizer.eval()
 
 

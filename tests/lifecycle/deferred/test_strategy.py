@@ -89,11 +89,11 @@ def test_a_table_is_deferred_again_when_its_gradients_stop_being_dense():
     twins = Twins(loss=penalized, always=False).train(5)
     assert type(twins.weight) is nn.Parameter
     assert type(twins.weight.grad) is torch.Tensor
-    assert "recent steps, because the weight is also used" in str(sw.explain(twins.ours))
+    assert "dense, since the weight is also used" in str(sw.explain(twins.ours))
     assert type(twins.train(15).weight) is DeferredParameter
     text = str(sw.explain(twins.ours))
     assert "a row catches up in constant time" in text
-    assert "dense steps: 10 in 20 steps (50%); the last because its gradient was dense" in text
+    assert "dense steps: 10 in 20 steps (50%); the last because many of its" in text
     twins.assert_behind().check()
 
 
@@ -229,3 +229,11 @@ def test_defer_takes_modules_and_weights_together():
     assert type(layer.weight) is nn.Parameter
     optimizer.defer([layer, points], always=True)
     assert type(layer.weight) is type(points) is DeferredParameter
+
+
+@pytest.mark.usefixtures("tiny_overhead")
+def test_an_average_makes_only_the_first_step_dense_if_idle_rows_do_not_change():
+    twins = Twins(name="Adagrad", arguments={"lr": 0.05}, always=False, ema_decay=0.9).train(8)
+    text = str(sw.explain(twins.ours))
+    assert "dense steps: 1 in 8 steps (12%); the last because it was the first step" in text
+    twins.check()

@@ -22,6 +22,7 @@ from benchmarks.language import BATCH, CONTEXT, EVALUATIONS, SEEDS, Transformer,
 SETTINGS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "float32": (torch.float32, {}),
     "float32, int8 state": (torch.float32, {"state_dtype": "int8"}),
+    "float32, bf16 state": (torch.float32, {"state_dtype": "bfloat16"}),
     "bf16, compensated": (torch.bfloat16, {"rounding": "compensated"}),
     "bf16, compensated, int8 state": (
         torch.bfloat16,

@@ -16,7 +16,8 @@ from stepwell.plan.deferred.catch_up import CatchUp
 TILE = 2048  # Elements at a time when sweeping a table. Their gradient fits in the L1 cache.
 _PREFETCH_BYTES = 512  # The most to prefetch of each row. The hardware continues by itself.
 # How far ahead to prefetch: this many bytes of gradient, within these bounds on the entries.
-_AHEAD_BYTES, _LEAST_AHEAD, _MOST_AHEAD = 8192, 8, 32
+# Further ahead is slower when ids seldom repeat, since each entry then fetches a row of each array.
+_AHEAD_BYTES, _LEAST_AHEAD, _MOST_AHEAD = 3072, 8, 32
 
 
 class Entries:

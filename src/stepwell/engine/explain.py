@@ -51,7 +51,9 @@ def _summary(job: Job, count: int) -> Summary:
         job.setting,
         job.backend,
         job.fallback_reason,
-        "dense" if job.live.sparse is None else f"sparse gradient, updating {visited}{deferred}",
+        "dense gradient"
+        if job.live.sparse is None
+        else f"sparse gradient, updating {visited}{deferred}",
         tuple(buffer.dtype for buffer in job.buffers),
         job.formats,
         job.no_blocks,
@@ -212,7 +214,7 @@ def _describe(alike: Sequence[Summary]) -> str:
     if first.remark:  # The count of bytes holds only for fused passes.
         return f"{text}{where}; {first.remark}"
     unit = "updated element" if "listed" in first.gradient else "element"
-    text += f"reads and writes {moved:.4g} bytes per {unit}, {where}"
+    text += f"a step reads and writes {moved:.4g} bytes per {unit}, {where}"
     scratch = sum(summary.scratch_bytes for summary in alike)
     return f"{text}; {scratch:,} bytes of scratch during a step" if scratch else text
 

@@ -346,6 +346,7 @@ def check_complete(setting: Setting, label: str, saved: StateView, counted: bool
     if missing := [name for name in needed if not holds(saved, name)]:
         raise ValueError(
             f"the state of {label} lacks {missing[0]!r}. Load a complete checkpoint from the same "
-            "kind of optimizer, or clear this parameter's state to start it again"
+            "kind of optimizer. To restart this parameter instead, remove all of its state. If "
+            "you are loading a checkpoint, remove that state from the checkpoint"
         )
     planned.remember(kind, True)

@@ -132,9 +132,10 @@ class Value:
         raise TypeError(
             "a traced value has no truth value, so `if`, `and`, `or`, `min` and `max` cannot use "
             "it. Use sw.where(condition, a, b), sw.minimum or sw.maximum. An `if` can test only "
-            "p.ndim and hyperparameters that are bools, strings or None. To leave a term out at "
-            "one value of a number, declare that value in the rule's switches. To branch on "
-            "p.shape, put that code in a function and run it with sw.call"
+            "p.ndim and hyperparameters that are bools, strings or None. To skip code when a "
+            "hyperparameter such as momentum is 0, pass switches={'momentum': 0} to sw.rule, and "
+            "test `if momentum is not None`. To branch on p.shape, put that code in a function and "
+            "run it with sw.call"
         )
 
     def __float__(self) -> NoReturn:

@@ -45,7 +45,7 @@ class TableReport:
             lines.append(f"{dense}; the last because {self._why_dense}" if is_unsaid else dense)
             whole = f"  operations that caught up the whole table: {self._share(self._catch_ups)}"
             lines.append(
-                f"{whole}; the last for {self._why_caught_up}" if self._catch_ups else whole
+                f"{whole}; the last one was {self._why_caught_up}" if self._catch_ups else whole
             )
         return "\n".join(lines)
 

@@ -168,7 +168,8 @@ def apply(
         grad: An array, :class:`stepwell.Rows` or a COO tensor. The sparse ones need
             ``out=(param, state)``.
         state: The optimizer state, by name. Pass an empty dict to start. For 16-bit weights, step 1
-            adds ``weight:salt``, a number that makes the rounding noise differ between runs.
+            adds the key ``"weight:salt"`` to it. That is a hash of the starting weights, which
+            seeds their stochastic rounding.
         step: The number of this step, from 1.
         out: An array for the weights and a dict of arrays for the slots, or ``None`` for new
             ones. The dict gains any slot that it lacks.

@@ -310,7 +310,10 @@ def _trace(
     except UnknownAxes:
         stores, by_ndim, graph.totals = {PARAM: p.position}, True, {}
     except (TypeError, AttributeError) as error:
-        hint = ". A traced value has no array methods, and works only with ops such as sw.sqrt"
+        hint = (
+            ". A traced value has no array methods, and torch's and NumPy's functions cannot take "
+            "it. Use stepwell's, such as sw.sqrt(g) and sw.norm(g), or math.prod(p.shape)"
+        )
         cause, named = re.subn(r"\bValue\b", "traced value", str(error))
         if named:
             cause += hint

@@ -78,7 +78,8 @@ class Rule:
     def __call__(self, /, *p_g_s_t: Term, **hyperparams: Term) -> Term:
         if len(p_g_s_t) != 4:
             raise TypeError(
-                f"{self.name}(p, g, s, t, ...) is the maths; a recipe is {self.name}.using(lr=...)"
+                f"to set a rule's hyperparameters, write {self.name}.using(lr=...). Call the rule "
+                f"itself only from inside another rule, as {self.name}(p, g, s, t, ...)"
             )
         # When one rule calls another, the outer rule stays the owner of any totals.
         caller = CALLER.get()

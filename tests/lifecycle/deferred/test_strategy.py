@@ -210,7 +210,9 @@ def test_a_copy_of_the_model_is_not_deferred(make):
 def test_explain_names_what_caught_the_whole_table_up(read, cause):
     twins = Twins().train(4)
     read(twins)
-    assert f"whole table: 1 in 4 steps (25%); the last for {cause}" in str(sw.explain(twins.ours))
+    assert f"whole table: 1 in 4 steps (25%); the last one was {cause}" in str(
+        sw.explain(twins.ours)
+    )
 
 
 def test_the_short_report_shows_a_large_table_before_many_small_ones():

@@ -21,8 +21,27 @@ _PATIENCE = 120
 _running = {}
 
 
+def use_one_gloo_thread():
+    """Give each gloo group that this process makes one worker thread, in place of two.
+
+    In torch 2.13 each worker records its last collective's name in the same string, without a lock.
+    Two workers that finish together can free that string twice, which crashes the rank later.
+    ``init_process_group`` ignores gloo's options, so this replaces the constructor.
+    """
+    gloo, construct = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+
+    def with_one_thread(self, store, rank, size, timeout):
+        options = gloo._Options()
+        options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"])]
+        options._threads, options._timeout = 1, timeout
+        construct(self, store, rank, size, options)
+
+    gloo.__init__ = with_one_thread
+
+
 def _join(rank, size, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    use_one_gloo_thread()
     torch.set_num_threads(1)
     backward.MOST_BYTES_KEPT = 0  # As in tests/conftest.py.
     timeout = datetime.timedelta(seconds=_PATIENCE)

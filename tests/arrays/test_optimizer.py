@@ -146,8 +146,8 @@ def test_explain():
     opt.step([ones(10), ones(5)])
     assert sw.explain(opt).state_bytes == 15 * 8
     text = str(sw.explain(opt))
-    assert "15 elements in all, dense gradient: a step reads and writes 28 bytes" in text
-    assert "2 float32 tensors, 15 elements" in text
+    line = "2 float32 tensors, 15 elements in all, dense gradient: a step reads and writes 28 bytes"
+    assert line in text
     assert "per element, on cpu" in text
     assert "betas" not in text
     assert re.search(r"per tensor .*betas\[1\] \*\* step", str(sw.explain(opt, details=True)))

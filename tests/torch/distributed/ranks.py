@@ -21,7 +21,7 @@ _PATIENCE = 120
 _running = {}
 
 
-def use_one_gloo_thread():
+def _use_one_gloo_thread():
     """Give each gloo group that this process makes one worker thread, in place of two.
 
     In torch 2.13 each worker records its last collective's name in the same string, without a lock.
@@ -39,12 +39,13 @@ def use_one_gloo_thread():
     gloo.__init__ = with_one_thread
 
 
-def _join(rank, size, store):
+def join(rank, size, store, seconds=_PATIENCE):
+    """Make this process a rank of the default group, whose collectives wait for ``seconds``."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    use_one_gloo_thread()
+    _use_one_gloo_thread()
     torch.set_num_threads(1)
     backward.MOST_BYTES_KEPT = 0  # As in tests/conftest.py.
-    timeout = datetime.timedelta(seconds=_PATIENCE)
+    timeout = datetime.timedelta(seconds=seconds)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
 
 
@@ -83,7 +84,7 @@ def run(size, function, **arguments):
             pools = [multiprocessing.get_context("spawn").Pool(1) for _ in range(size)]
             _running[size] = folder, pools
             store = Path(folder.name, "store")
-            _wait([pool.apply_async(_join, (i, size, store)) for i, pool in enumerate(pools)])
+            _wait([pool.apply_async(join, (i, size, store)) for i, pool in enumerate(pools)])
         call = (function.__module__, function.__name__, arguments)
         _wait([pool.apply_async(_call, call) for pool in _running[size][1]])
     except BaseException:

@@ -1,7 +1,6 @@
 """The ways of setting tables up on several ranks, and their errors."""
 
 import copy
-import datetime
 import multiprocessing
 import os
 import signal
@@ -22,7 +21,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.torch.common import random
 from tests.torch.distributed.common import assert_same_everywhere, counting, mesh_of, whole
-from tests.torch.distributed.ranks import on_ranks, use_one_gloo_thread
+from tests.torch.distributed.ranks import join, on_ranks
 from tests.torch.distributed.tables import USERS, Run, near, own_part
 from tests.torch.distributed.test_deferred_runs import load, save
 
@@ -331,11 +330,7 @@ def test_stepping_a_sharded_table_in_the_backward_pass():
 
 def die_in(moment, rank, folder, results):
     """Train, save, and then have the last rank killed as it joins a collective."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    use_one_gloo_thread()
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=30)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    join(rank, 2, folder / "store", seconds=30)
     save(one := Run("ddp", clip_norm=5.0).train(range(4)), f"{folder}/4")
     one.train([4])
     if moment == "step":

@@ -185,7 +185,7 @@ def test_a_variant_may_pass_on_the_rest():
         (lambda g, s, lr: g if lr else -g, TypeError, "sw.where"),
         (lambda g, s, lr: max(g, 0), TypeError, "sw.maximum"),
         (lambda g, s, lr: math.sqrt(g), TypeError, "sw.sqrt"),
-        (lambda g, s, lr: np.sqrt(g), TypeError, "rule broken: .*Use stepwell's, such as sw.sqrt"),
+        (lambda g, s, lr: np.sqrt(g), TypeError, "rule broken: .*operations, such as sw.sqrt"),
         (lambda g, s, lr: np.mean(g), TypeError, "not an array. .*sw.mean"),
         (lambda g, s, lr: np.median(g), TypeError, "not an array"),
         (lambda g, s, lr: np.average(g), TypeError, "not an array"),

@@ -23,34 +23,50 @@ def call(
     precision: str | None = None,
     batch_axes: int = 0,
 ) -> Term:
-    """Run a function of whole arrays, such as a matrix product, in the parameters' own library.
+    """Run ordinary array code, such as a matrix product, from inside a rule.
+
+    ``function`` gets real arrays of the parameters' library, such as torch tensors. Parameters of
+    the same shape are stacked, so each array has an extra first axis, with one entry for each
+    parameter. Each result must have that first axis too.
 
     Args:
-        function: Plain array API code. Parameters of one shape are stacked along a new first axis,
-            so that it can handle several at once. Hyperparameters
-            arrive as Python numbers. Constants, such as strings, arrive as you passed them.
-        *values: The function's arguments.
-        like: A value with the shape of the result, or a tuple of such values if the function
-            returns a tuple. The default is ``otherwise``, or else the first of ``values``. Pass
-            ``t`` if the result is one number.
-        every: Run the function only on steps that are a multiple of this.
-        when: Run the function only on steps for which this condition holds, such as ``t == 1``.
-        otherwise: The result on the steps when the function does not run.
-        copy: ``False`` promises that the function neither changes its arguments nor returns views
-            of them, which saves a copy of each.
-        precision: With ``"bfloat16"``, a torch optimizer converts float32 arguments to
-            bfloat16, and stores the results in bfloat16 too. With ``"fastest"``, it does that only
-            where bfloat16 matrix products are faster than float32 ones.
-        batch_axes: Promises that the function treats this many of the parameter's leading axes as
-            a batch, such as a mixture's experts. A rank that holds a shard along them then works
-            on that alone.
+        function: The function to run. Hyperparameters reach it as Python numbers. Constants, such
+            as strings, reach it unchanged.
+        *values: The arguments for ``function``.
+        like: One of the rule's values, such as ``p`` or ``s.m``, that has the shape of the result.
+            Only its shape is used, and it is not passed to ``function``. If ``function`` returns a
+            tuple, give a tuple with a value for each result. If the result is one number for each
+            parameter, give ``t``. The default is ``otherwise``. If ``otherwise`` is missing or is
+            a Python number, the default is the first of ``values``.
+        every: Run ``function`` only when the parameter's step count ``t`` is a multiple of this
+            number. Requires ``otherwise``.
+        when: Run ``function`` only when this condition is true, such as ``t == 1``. The condition
+            is tested for each parameter separately, at every step. It must be one truth value for
+            the whole parameter. With ``every``, both conditions must be true. Requires
+            ``otherwise``.
+        otherwise: The result for a parameter in a step in which ``function`` does not run for it.
+        copy: Pass ``False`` only if ``function`` neither changes its arguments nor returns views of
+            them. stepwell can then skip copying the arguments.
+        precision: With ``"bfloat16"``, every array argument is cast to bfloat16. That includes
+            slots, and single numbers such as ``t`` and norms, but not hyperparameters. An array
+            that ``function`` returns may be rounded to bfloat16, even if it is float32. The rule
+            gets the result as float32. ``"fastest"`` does the same on CUDA, and on CPUs that
+            multiply bfloat16 matrices faster than float32 ones. Elsewhere ``"fastest"`` casts
+            nothing. Both values apply only to torch parameters on the CPU or CUDA. Neither applies
+            to float64 parameters, or with ``differentiable=True``.
+        batch_axes: The number of the parameter's leading axes whose entries ``function`` treats
+            independently, such as the axis of experts in a mixture of experts. If the parameter is
+            sharded along those axes, each rank runs ``function`` on its own shard.
     """
     if precision not in (None, BFLOAT16, FASTEST):
         raise ValueError(f"precision must be None, {BFLOAT16!r} or {FASTEST!r}, got {precision!r}")
     if type(batch_axes) is not int or batch_axes < 0:
         raise ValueError(f"batch_axes must be a whole number from 0, got {batch_axes!r}")
     if not callable(function):
-        raise TypeError("sw.call takes a function, and then a value from the parameter, or like=")
+        raise TypeError(
+            f"the first argument of sw.call must be a function, got {function!r}. Write "
+            "sw.call(f, g), not sw.call(f(g))"
+        )
     due = _due(every, when, otherwise)
     if like is None:
         like = values[0] if values and isinstance(otherwise, Real | None) else otherwise
@@ -89,7 +105,10 @@ def _due(every: Term, when: Term, otherwise: Term) -> Term:
     if every is None and when is None:
         return None
     if otherwise is None:
-        raise TypeError("sw.call needs otherwise=, its result on the steps when it is not due")
+        raise TypeError(
+            "with every= or when=, sw.call needs otherwise=. Pass the result to use on the steps "
+            "when the function does not run, such as otherwise=s.m"
+        )
     if every is not None:
         if isinstance(every, Real) and not (every >= 1 and every % 1 == 0):  # type: ignore[operator]
             raise ValueError(f"every must be a whole number of steps from 1, got {every!r}")
@@ -97,7 +116,10 @@ def _due(every: Term, when: Term, otherwise: Term) -> Term:
             raise TypeError("every= counts a rule's steps, so it works only inside a rule")
         when = caller.t % every == 0 if when is None else when & (caller.t % every == 0)
     if isinstance(when, Value) and when.node.level.axes:
-        raise TypeError("a call is due for a whole tensor or not at all; reduce the condition")
+        raise TypeError(
+            "when= must be one truth value for a whole tensor, but this condition has several. "
+            "Reduce the value that you test, as in when=sw.max(g) > 0"
+        )
     return when
 
 
@@ -119,11 +141,15 @@ def _check(function: Callable[..., Term], values: Sequence[Term], likes: Sequenc
     tuple or list, or one that ``function`` captures in its closure.
     """
     if not likes or any(not isinstance(x, Value) or x.node.level is Level.UNIFORM for x in likes):
-        raise TypeError("sw.call takes a function, and then a value from the parameter, or like=")
+        raise TypeError(
+            "sw.call cannot tell the shape of its result. Pass like= with a value from the "
+            "parameter that has this shape, such as like=p or like=s.m. For one number, pass like=t"
+        )
     if any(isinstance(m, Value) for x in values if isinstance(x, tuple | list) for m in x):
         raise TypeError("sw.call cannot pass a tuple of traced values; unpack it with *")
     cells = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
     if any(isinstance(x, Value) for x in cells):
         raise TypeError(
-            "the function of sw.call has captured a traced value; pass it as an argument"
+            "the function given to sw.call has captured a traced value: it uses one of the rule's "
+            "variables directly. Pass that variable as an argument, as in sw.call(f, g, lr)"
         )

@@ -72,28 +72,31 @@ def floor(x: Term) -> Term:
 
 
 def maximum(a: Term, b: Term) -> Term:
-    """Return the larger value, or NaN if either is NaN."""
+    """Return the larger of ``a`` and ``b`` for each element, or NaN where either is NaN."""
     return _apply("maximum", a, b)
 
 
 def minimum(a: Term, b: Term) -> Term:
-    """Return the smaller value, or NaN if either is NaN."""
+    """Return the smaller of ``a`` and ``b`` for each element, or NaN where either is NaN."""
     return _apply("minimum", a, b)
 
 
 def clip(x: Term, min: Term = None, max: Term = None) -> Term:
-    """Limit ``x`` to the range from ``min`` to ``max``. ``None`` leaves that side open."""
+    """Limit ``x`` to the range from ``min`` to ``max``. A bound of ``None`` is no limit."""
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
 def where(condition: Term, a: Term, b: Term) -> Term:
-    """Choose ``a`` where the condition holds and ``b`` elsewhere. Both are computed."""
+    """Return ``a`` where ``condition`` is true, and ``b`` elsewhere.
+
+    Both ``a`` and ``b`` are computed for every element, as in ``torch.where``.
+    """
     return _apply("where", condition, a, b)
 
 
 def sign(x: Term) -> Term:
-    """Return -1, 0 or 1, or NaN for NaN."""
+    """Return -1 for a negative element, 1 for a positive one, 0 for 0, and NaN for NaN."""
     return where(x > 0, 1.0, where(x < 0, -1.0, x))
 
 

@@ -65,19 +65,26 @@ def needs_elements(graph: Graph, position: int) -> bool:
 
 
 def sum(x: Term, axis: Axis = None) -> Term:
-    """Return the sum along some axes, or over the whole tensor. The axes stay, with length 1."""
+    """Return the sum along ``axis``, or over all elements if ``axis`` is ``None``.
+
+    Each reduced axis stays in the result with length 1, as with torch's ``keepdim=True``.
+    """
     return _reduce("sum", x, axis)
 
 
 def mean(x: Term, axis: Axis = None) -> Term:
-    """Return the mean along some axes, or over the whole tensor. The axes stay, with length 1."""
+    """Return the mean along ``axis``, or over all elements if ``axis`` is ``None``.
+
+    Each reduced axis stays in the result with length 1, as with torch's ``keepdim=True``.
+    """
     return _reduce("mean", x, axis)
 
 
 def max(x: Term, axis: Axis = None) -> Term:
-    """Return the largest value along some axes, or over the whole tensor. NaN if any is NaN.
+    """Return the largest value along ``axis``, or over all elements if ``axis`` is ``None``.
 
-    The axes stay, with length 1.
+    Each reduced axis stays in the result with length 1, as with torch's ``keepdim=True``.
+    The result is NaN if any of the values is NaN.
     """
     if isinstance(axis, Value):
         raise TypeError(
@@ -102,23 +109,37 @@ def squares(x: Value) -> Value:
 
 
 def norm(x: Term) -> Term:
-    """Return the 2-norm over the whole tensor. It costs one more read of its inputs."""
+    """Return the 2-norm of all elements of ``x``, as one number for each parameter.
+
+    A step that uses the norm reads the tensors behind ``x`` twice: once for the norm, and once for
+    the update.
+    """
     if isinstance(x, Value) and x.node.level.axes:
         return sqrt(squares(x))
     return sqrt((x * x).sum()) if hasattr(x, "sum") else abs(x)
 
 
 def total(x: Term) -> Term:
-    """Return the sum over all elements of all parameters that take this step under this rule.
+    """Return the sum of ``x`` over all its elements, and over all parameters that use this rule.
 
-    A value that has one number per tensor, row or column is added once per tensor, row or column,
-    not once per element.
+    The sum covers every parameter group. A parameter that the step skips, because it has no
+    gradient, adds nothing. If ``x`` has one number for each tensor, row or column, each of those
+    numbers is added once. So ``sw.total(sw.norm(g))`` is the sum of the gradients' norms.
+
+    In distributed training, the sum includes all shards of a DTensor, and the parameters that
+    ``ZeroRedundancyOptimizer`` gives to other ranks. A parameter that several ranks hold copies of,
+    as under DDP or as a replicated DTensor, is counted once. The exception is the option
+    ``model_parallel``. stepwell assumes that the ranks of that process group hold different
+    parameters. So a weight that two pipeline stages share is counted twice.
     """
     caller = CALLER.get()
     if caller is None or not isinstance(caller.t, Value):
         return x.sum() if hasattr(x, "sum") else x
     if not isinstance(x, Value) or x.node.level.within(Level.OPTIMIZER):
-        raise TypeError("sw.total takes a value from the parameter; 0 * g + 1 counts the elements")
+        raise TypeError(
+            "the argument of sw.total must be computed from p, g, t or a parameter's own slot. To "
+            "count the elements of all parameters, write sw.total(0 * g + 1)"
+        )
     graph = x.graph
     if x.node.level is not Level.ELEMENT:
         x = sum(x)

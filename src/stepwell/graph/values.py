@@ -10,6 +10,8 @@ from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import FIRST_EXTENT, PREDICATES, Graph, Node
 
 _LOGICAL = frozenset({"logical_and", "logical_or", "logical_not"})
+# Defines the term for a user who meets it in an error.
+PLACEHOLDER = "A traced value is the placeholder that a rule gets for a tensor or a number."
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[[Value, object], Value]:
@@ -60,7 +62,10 @@ class Value:
     @property
     def ndim(self) -> int:
         if isinstance(self.node.level, Shaped):
-            raise TypeError("the axes of a slot with a shape of its own show only inside sw.call")
+            raise TypeError(
+                "a slot declared with Slot(shape=...) has axes only inside sw.call. To use its "
+                "shape or reduce along an axis, pass the slot and a function to sw.call"
+            )
         return self.graph.ndim()
 
     @property
@@ -114,7 +119,10 @@ class Value:
         return other - other // self * self
 
     def __matmul__(self, other: object) -> NoReturn:
-        raise TypeError("no kernel multiplies matrices; pass a function that does to sw.call")
+        raise TypeError(
+            "a rule cannot use @ directly. Put the matrix product in a function, and pass that "
+            "function to sw.call"
+        )
 
     def __neg__(self) -> Value:
         return record("negative", self)
@@ -131,7 +139,8 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "a traced value has no truth value, so `if`, `and`, `or`, `min` and `max` cannot use "
-            "it. Use sw.where(condition, a, b), sw.minimum or sw.maximum. An `if` can test only "
+            f"it. {PLACEHOLDER} "
+            "Use sw.where(condition, a, b), sw.minimum or sw.maximum. An `if` can test only "
             "p.ndim and hyperparameters that are bools, strings or None. To skip code when a "
             "hyperparameter such as momentum is 0, pass switches={'momentum': 0} to sw.rule, and "
             "test `if momentum is not None`. To branch on p.shape, put that code in a function and "
@@ -140,16 +149,26 @@ class Value:
 
     def __float__(self) -> NoReturn:
         raise TypeError(
-            "a traced value is not a Python number. Use stepwell's ops, such as sw.sqrt, in "
-            "place of math's"
+            f"a traced value is not a Python number. {PLACEHOLDER} Use stepwell's operations, "
+            "such as sw.sqrt, in place of float() and the math module"
         )
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         # Otherwise NumPy would wrap the value in an object array, and np.mean would return it
         # unchanged.
         raise TypeError(
-            "a traced value is not an array. Use stepwell's ops, such as sw.mean, sw.norm and "
-            "sw.where, in place of NumPy's, or pass a function of arrays to sw.call"
+            f"a traced value is not an array. {PLACEHOLDER} Use stepwell's operations, such as "
+            "sw.mean, sw.norm and sw.where, in place of NumPy's. For other array code, pass a "
+            "function to sw.call"
+        )
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., object], *_: object, **__: object) -> None:
+        # Otherwise torch would fail on some attribute of a tensor that the rule never mentions.
+        raise TypeError(
+            f"torch's {function.__name__}() cannot take a traced value. {PLACEHOLDER} Use "
+            "stepwell's operations, such as sw.sqrt(g) and sw.norm(g). For other torch code, pass "
+            "a function to sw.call"
         )
 
     def __repr__(self) -> str:
@@ -190,11 +209,18 @@ def _as_truth(graph: Graph, value: object) -> int:
 def _node(graph: Graph, value: object) -> int:
     if isinstance(value, Value):
         if value.graph is not graph:
-            raise TypeError("a traced value was kept from an earlier call of the rule")
+            raise TypeError(
+                "a traced value was kept from an earlier call of the rule. To keep a value between "
+                "steps, assign it to a slot, as in s.m = g"
+            )
         return value.position
     if isinstance(value, Real):
         return graph.constant(float(value))
-    raise TypeError(f"expected a number or a traced value, got {type(value).__name__}")
+    raise TypeError(
+        "expected a Python number, or a value computed from the rule's arguments, got "
+        f"{type(value).__name__}. To use a constant array, put it in a function and pass that "
+        "function to sw.call"
+    )
 
 
 def record(op: str, *args: object) -> Value:

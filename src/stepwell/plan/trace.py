@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +26,7 @@ from stepwell.graph.values import Value, as_float, leaf
 from stepwell.plan import average
 from stepwell.plan.cuts import Stores
 from stepwell.plan.program import Program, make_program
+from stepwell.plan.trace_errors import name_in_source, reworded
 from stepwell.rules.hyperparams import Clean, Hyperparam, unknown_name
 from stepwell.rules.recipe import Recipe
 from stepwell.rules.rule import Rule
@@ -157,9 +157,9 @@ def plan(
     first, second = (_align_totals(trace, ndim) for _ in range(2))
     if not first.has_maths_of(second):
         raise TypeError(
-            f"cannot trace the rule {rule.name}: two calls of it gave different maths. It reads "
-            "something that changes, such as a random number or a counter, which a kernel would "
-            "freeze; make that a hyperparameter or a slot"
+            f"cannot trace the rule {rule.name}: two calls of it gave different maths. The rule "
+            "reads something that changes, such as a random number or a counter. A compiled rule "
+            "would keep the first value for ever, so make that value a hyperparameter or a slot"
         )
     return first
 
@@ -233,17 +233,18 @@ def _advice(slot: Slot, level: Level, given: Level, name: str) -> str:
     return "reduce it with sw.sum, sw.mean, sw.max or sw.norm"
 
 
-def _require_stored(lent: Mapping[str, list[Value]]) -> None:
+def _require_stored(rule: Rule, lent: Mapping[str, list[Value]]) -> None:
     """Raise TypeError if a rule updated a slot through an alias, as in ``m = s.m; m *= b``.
 
     That changes only the local name, so the slot would keep its old value. ``lent`` has the traced
     values that the rule read from each slot, by the slot's name.
     """
-    for name, values in lent.items():
+    for slot, values in lent.items():
         if any(value.augmented for value in values):
+            name = name_in_source(rule, slot)
             raise TypeError(
-                f"it changes s.{name} in place under another name, which does not reach the slot; "
-                f"assign to s.{name}"
+                f"the rule changes s.{name} in place through another variable, as in "
+                f"`x = s.{name}; x *= beta`. That would not change the slot, so assign to s.{name}"
             )
 
 
@@ -303,21 +304,23 @@ def _trace(
         weight = rule.update(p, g, state, t, hyperparams).weight
         for name in rule.kept:
             setattr(state, name, getattr(state, name))
-        _require_stored(lent)
+        _require_stored(rule, lent)
         stores[PARAM] = as_float(graph, weight)
         if isinstance(graph.nodes[stores[PARAM]].level, Shaped):
-            raise TypeError("its result lacks the parameter's shape; use sw.call(..., like=p)")
+            raise TypeError(
+                "the rule returns a value that has a slot's shape, but it must have the "
+                "parameter's shape. Compute the step with sw.call(..., like=p)"
+            )
     except UnknownAxes:
         stores, by_ndim, graph.totals = {PARAM: p.position}, True, {}
-    except (TypeError, AttributeError) as error:
-        hint = (
-            ". A traced value has no array methods, and torch's and NumPy's functions cannot take "
-            "it. Use stepwell's, such as sw.sqrt(g) and sw.norm(g), or math.prod(p.shape)"
-        )
-        cause, named = re.subn(r"\bValue\b", "traced value", str(error))
-        if named:
-            cause += hint
-        raise type(error)(f"cannot trace the rule {rule.name}: {cause}") from error
+    except (TypeError, AttributeError, RuntimeError) as error:
+        prefix = f"cannot trace the rule {rule.name}: "
+        if cause := reworded(error, rule, p, lent):
+            # The traceback still ends at the rule's own line.
+            raise type(error)(prefix + cause).with_traceback(error.__traceback__) from None
+        if isinstance(error, RuntimeError):
+            raise
+        raise type(error)(f"{prefix}{error}") from error
     _keep_without_elements(rule, graph, declared, stores)
     idle: dict[int, int] = {}
     if averaged is not None:

@@ -19,7 +19,12 @@ MODIFIERS = {
 
 @dataclass(frozen=True)
 class Assign:
-    """What a rule returns when it computes the new weight itself, not a step to subtract."""
+    """Return ``Assign(value)`` from a rule to set the parameter to ``value``.
+
+    Any other result of a rule is a step, which stepwell subtracts from the parameter. Decoupled
+    weight decay still applies: stepwell subtracts ``lr * weight_decay * p`` from ``value``. If a
+    wrapper returns ``Assign``, its ``value`` gets no further decay.
+    """
 
     value: Term
 
@@ -49,11 +54,13 @@ class Update:
                 weight is assumed to include that update's decay.
         """
         if result is None:
-            raise TypeError("it returned None; return the step to subtract, or sw.Assign(weight)")
+            raise TypeError(
+                "the function returned None. Return the step to subtract, or sw.Assign(weight)"
+            )
         if getattr(p, "augmented", False) and not isinstance(result, Assign):
             raise TypeError(
-                "it changes p in place, which does not reach the parameter; return "
-                "sw.Assign(weight)"
+                "the function changes p in place, as in `p -= step`. That would not change the "
+                "parameter. Return the step to subtract, or return sw.Assign(weight)"
             )
         self._inner = inner if isinstance(result, Assign) else None
         self.grad, self._p, self._result, self._share = grad, p, result, share

@@ -36,7 +36,9 @@ RESERVED = frozenset(
 class Rule:
     """An optimizer's update function, with the state and hyperparameters that it declares.
 
-    Make one with :func:`rule`. Calling it runs the plain function.
+    Make a rule with the decorator :func:`rule`. ``my_rule.using(lr=...)`` returns a recipe, which
+    you pass to an optimizer. ``my_rule(p, g, s, t, lr=...)`` runs your function directly. Use that
+    form to debug the rule on floats or NumPy arrays, or to call the rule from another rule.
     """
 
     name: str
@@ -78,8 +80,10 @@ class Rule:
     def __call__(self, /, *p_g_s_t: Term, **hyperparams: Term) -> Term:
         if len(p_g_s_t) != 4:
             raise TypeError(
-                f"to set a rule's hyperparameters, write {self.name}.using(lr=...). Call the rule "
-                f"itself only from inside another rule, as {self.name}(p, g, s, t, ...)"
+                f"{self.name}() takes the 4 positional arguments p, g, s and t, but got "
+                f"{len(p_g_s_t)}. To make a recipe for an optimizer, write "
+                f"{self.name}.using(lr=...). To run the rule's function, on numbers or from "
+                f"another rule, write {self.name}(p, g, s, t, lr=...)"
             )
         # When one rule calls another, the outer rule stays the owner of any totals.
         caller = CALLER.get()
@@ -135,7 +139,9 @@ _UNDECLARED = Hyperparam()
 class Recipe:
     """An update rule with values for its hyperparameters, such as ``sw.adamw(lr=1e-3)``.
 
-    A recipe is immutable. The same one works with torch, NumPy, CuPy and JAX.
+    A recipe holds no parameters and no optimizer state, so several optimizers can use one recipe.
+    The same recipe works with torch, NumPy, CuPy and JAX. A recipe cannot be changed, but
+    :meth:`using` returns a copy with other values.
 
     Attributes:
         name: The recipe's name in error messages and checkpoints.

@@ -46,20 +46,29 @@ def rule(
 ) -> Rule | Callable[[Callable[..., Term]], Rule]:
     """Turn a function ``(p, g, s, t, *, lr, ...)`` into a :class:`Rule`.
 
-    The function gets the parameter, its gradient, its optimizer state and the step count from 1.
-    Each piece of state is a slot: an attribute of ``s`` that the function reads and assigns. The
-    function returns the step to subtract, or :class:`Assign`. Hyperparameters that are booleans or
-    ``None`` arrive as they are, so a plain ``if`` can test them. Numbers arrive as traced values,
-    so changing one compiles nothing.
+    ``p`` is the parameter, ``g`` is its gradient, and ``s`` is its optimizer state. ``t`` is the
+    parameter's step count, which is 1 in its first step. Each piece of state is called a slot. Read
+    a slot as ``s.m``, and change it by assignment, as in ``s.m = beta * s.m + g``.
+
+    The function returns the step, which stepwell subtracts from the parameter. The step must
+    include the factor ``lr``. To give the new weights instead, return :class:`Assign`.
+
+    stepwell traces the function: it calls the function with placeholders, records the operations,
+    and compiles them. So use stepwell's operations, such as ``sw.sqrt``, in place of torch's. A
+    numeric hyperparameter is a placeholder too, so a new value needs no new compilation. A
+    hyperparameter that is a bool, a string or ``None`` keeps its Python value, so ``if`` can test
+    it.
 
     Args:
-        function: The rule, when the decorator is used without arguments.
-        state: The slots' names, or a :class:`Slot` for each name.
-        limits: The values that each hyperparameter may take: ``(lowest, highest)``, a ``range`` of
-            whole numbers, or a ``frozenset`` of strings, which a plain ``if`` can test. For a tuple
-            such as ``betas``, give one pair for all members, or a pair for each.
-        switches: For any hyperparameter, the value that turns it off. The rule then receives
-            ``None``, and can leave a term out. An example is ``{"momentum": 0}``.
+        function: The function, when the decorator is used without arguments.
+        state: The slots' names, or a dict from each name to a :class:`Slot`. A slot given only by
+            name has the parameter's shape, and starts at 0.
+        limits: A dict from a hyperparameter's name to its allowed values. Give ``(lowest,
+            highest)``, a ``range`` of whole numbers, or a ``frozenset`` of strings. For a tuple
+            such as ``betas``, give one pair for all members, or a pair for each member.
+        switches: A dict from a hyperparameter's name to the value that turns it off, such as
+            ``{"momentum": 0}``. In place of that value, the function gets ``None``. The function
+            can then skip a term with ``if momentum is not None``.
 
     Example:
         >>> import stepwell as sw

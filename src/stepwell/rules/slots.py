@@ -62,14 +62,20 @@ class Sizes:
 class Slot:
     """One piece of the optimizer state that a rule keeps, such as Adam's ``exp_avg``.
 
+    By default a slot has the parameter's shape, and starts at 0. Give at most one of ``per``,
+    ``reduced``, ``shape`` and ``from_weight``.
+
     Args:
-        init: The starting value, or the name of the hyperparameter that holds it.
-        per: What has one number in the slot: each ``"element"``, which is the default, each
-            ``"row"``, the ``"tensor"``, or the ``"optimizer"``, whose parameters share it.
-        reduced: Axes along which the slot has length 1. Otherwise it has the parameter's shape.
-        shape: A function from the parameter's shape to the slot's. Its keyword-only arguments get
-            the hyperparameters of those names.
-        from_weight: Start as a copy of the weights.
+        init: The starting value of every element: a number, or the name of a hyperparameter.
+        per: How many numbers the slot holds. ``"element"``: one for each element of the parameter.
+            ``"row"``: one for each index of the parameter's first axis. ``"tensor"``: one for each
+            parameter. ``"optimizer"``: one number, shared by all parameters that use this rule.
+        reduced: An axis or a tuple of axes. The slot has length 1 along these axes, and the
+            parameter's length along the others.
+        shape: A function that takes the parameter's shape and returns the slot's shape. Each
+            keyword-only argument of the function gets the hyperparameter of the same name. Use
+            ``sw.call`` to compute the parameter's step from such a slot.
+        from_weight: If True, the slot starts as a copy of the parameter. Leave ``init`` out.
     """
 
     init: float | str = 0.0

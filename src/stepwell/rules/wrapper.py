@@ -85,7 +85,7 @@ class Wrapped(Rule):
 
     @property
     def is_built_in(self) -> bool:
-        return self._inner.is_built_in and self._wrapper.__module__.startswith("stepwell.")
+        return self._inner.is_built_in and str(self._wrapper.__module__).startswith("stepwell.")
 
     def owner_of(self, slot: str) -> object:
         return self._inner.owner_of(slot) if slot in self._inner.state else self
@@ -111,7 +111,10 @@ class Wrapped(Rule):
         with calling(self, t):
             result = wrapper.function(inner, p, g, _Prefixed(s, self.prefix), t, **own)
         if len(seen) != 1:
-            raise TypeError("a wrapper calls update(p, g) once, since that advances the state")
+            raise TypeError(
+                f"the wrapper {wrapper.name} calls update(p, g) {len(seen)} times. Call it exactly "
+                "once, because each call advances the wrapped recipe's state"
+            )
         return seen[0] if result is seen[0] else Update(p, seen[0].grad, result, inner=seen[0])
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -151,18 +154,28 @@ def wrapper(
 ) -> Wrapper | Callable[[Callable[..., Term]], Wrapper]:
     """Turn a function ``(update, p, g, s, t, *, ...)`` into a wrapper, which modifies any recipe.
 
-    The function must call ``update(p, g)`` once. That runs the wrapped recipe, and returns an
-    object with four attributes. ``step`` is the amount that the rule subtracts from the weights,
-    and ``decay`` is the amount that decoupled weight decay subtracts. ``weight`` is the new
-    weights, ``p - step - decay``. ``grad`` is the gradient that the rule saw.
+    The function must call ``update(p, g)`` exactly once. That call runs the wrapped recipe, and
+    returns an object with four attributes:
 
-    The function returns that object, the whole amount to subtract, or :class:`Assign`. The
-    decorator's keywords are those of :func:`rule`.
+    - ``step``: the amount that the wrapped rule subtracts from the weights.
+    - ``decay``: the amount that decoupled weight decay subtracts from the weights.
+    - ``weight``: the new weights, ``p - step - decay``.
+    - ``grad``: the gradient after ``maximize`` and coupled weight decay have been applied.
 
-    The wrapper's own slots and hyperparameters get its name as a prefix. An argument named ``lr``
-    gets the recipe's learning rate. The wrapped recipe's slots and hyperparameters keep their
-    names, and a schedule-free recipe still has ``eval()``. If the wrapped rule applies weight decay
-    itself, by returning ``step + factor * p``, then ``decay`` is ``factor * p``.
+    If the wrapped rule applies weight decay itself, by returning ``step + factor * p``, then
+    ``decay`` is ``factor * p``.
+
+    The function returns one of three things. The object from ``update`` keeps the wrapped recipe's
+    result. :class:`Assign` gives the new weights. Any other value is subtracted from the weights,
+    and must include ``decay`` if you want weight decay.
+
+    The decorator takes ``state``, ``limits`` and ``switches``, as :func:`rule` does. If the
+    function has an argument named ``lr``, that argument gets the wrapped recipe's learning rate.
+
+    In parameter groups and checkpoints, the wrapper's slots and hyperparameters have the wrapper's
+    name as a prefix, such as ``capped_most`` below. Inside the function, use the names without the
+    prefix. The wrapped recipe's slots and hyperparameters keep their names. An optimizer with a
+    wrapped schedule-free recipe still has ``train()`` and ``eval()``.
 
     Example:
         >>> import stepwell as sw

@@ -139,7 +139,7 @@ def test_row_means_stay_in_one_pass_and_a_new_size_compiles_nothing():
         ["step", "m"],
     ]
     assert optimizer.state[0]["rows"].shape == (7, 1)
-    assert "by_rows, 2-D: 1 pass;" in str(sw.explain(optimizer))
+    assert "by_rows, for 2-D parameters: 1 pass over" in str(sw.explain(optimizer, details=True))
 
 
 def test_parameters_of_one_shape_are_stacked_up_to_a_limit(monkeypatch):
@@ -161,8 +161,8 @@ def test_parameters_of_one_shape_are_stacked_up_to_a_limit(monkeypatch):
     assert [t for *_, t in seen[2:]] == [[2, 2], [2, 1], [2]]
     assert [weight[0, 0] for weight in weights] == [0, -4, -8, -12, -8]
     text = str(sw.explain(optimizer, details=True))
-    assert "then in the array library" in text
-    assert "bytes of scratch during a step" in text
+    assert "separate torch, NumPy or CuPy operations" in text
+    assert "bytes in all of temporary (scratch) arrays" in text
 
 
 @each_backend
@@ -246,8 +246,8 @@ def test_later_steps_bind_nothing(backend):
             TypeError,
             "per row, .* per index of axis 1",
         ),
-        (lambda g, s: sw.call(np.abs, 2, g), TypeError, "a value from the parameter"),
-        (lambda g, s: sw.call(lambda x: x * g, g), TypeError, "pass it as an argument"),
+        (lambda g, s: sw.call(np.abs, 2, g), TypeError, "like= with a value from the parameter"),
+        (lambda g, s: sw.call(lambda x: x * g, g), TypeError, "Pass that variable as an argument"),
         (lambda g, s: sw.call(np.add, g, (g, g)), TypeError, "unpack it"),
     ],
 )

@@ -52,7 +52,7 @@ def test_a_total_covers_the_parameters_that_take_the_step(backend):
         assert_near(weight, wanted)
         assert_near(state["scale"], scale)
     assert sw.explain(optimizer).state_bytes == sum(w.nbytes for w in weights) + 8
-    assert "scale (per optimizer)" in str(sw.explain(optimizer))
+    assert "one number that all parameters share: scale" in str(sw.explain(optimizer))
 
 
 def test_optax_agrees():
@@ -190,7 +190,7 @@ def test_what_cannot_work_is_refused_when_it_is_built():
         optim.RecipeOptimizer(tensors(), uneven.using(lr=1))
     with pytest.raises(TypeError, match="in place of t, count the steps"):
         sw.Optimizer(normal(0), timed.using(lr=1))
-    with pytest.raises(TypeError, match="counts the elements"):
+    with pytest.raises(TypeError, match="To count the elements"):
         sw.Optimizer(normal(0), sw.rule(lambda p, g, s, t, *, lr: sw.total(1)).using(lr=1))
     with pytest.raises(ValueError, match="d_coef must be the same"):
         optim.Prodigy([{"params": p, "d_coef": i + 1} for i, p in enumerate(tensors())])

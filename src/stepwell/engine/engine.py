@@ -172,7 +172,7 @@ class Engine:
 
         Call this when another parameter takes that position. The next step is bound anew.
         """
-        self._replay = None
+        self._replay, self._slow_paths.replaced = None, True
         self._seen.pop(index, None)
 
     def note_load(self, *, is_alike: bool) -> None:

@@ -1,15 +1,23 @@
 """Warnings that a step takes a slow path."""
 
-import warnings
-
 from stepwell.graph.levels import Level
 from stepwell.graph.nodes import PARAM
 from stepwell.jobs.job import Job
+from stepwell.jobs.warn import warn
 from stepwell.plan.deferred.plans import deferred, why_not_deferred
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import Plan, form_of, plan
 
 PATIENCE = 50  # How many steps in a row may be bound anew before that is worth a warning.
+_REPLACING = (
+    "The cause is that replace() was called before most of those steps. To add rows often, "
+    "allocate spare rows once, and call reset(param, rows=...) when you start to use a row"
+)
+_CHANGING = (
+    "Something changes between steps. Check for an optimizer option that changes, and for a "
+    "tensor or gradient whose dtype, strides or sparsity changes. Check also for "
+    "`param.data = ...`, and write `param.data.copy_(...)` in its place"
+)
 
 
 def _why_swept(setting: Setting) -> str:
@@ -46,12 +54,14 @@ class SlowPathWarnings:
 
     Attributes:
         replanned: How many steps in a row have had to be bound anew.
+        replaced: True if a parameter has been replaced since the last of those steps.
     """
 
     def __init__(self, *, defers: bool = False) -> None:
         self._given: set[str] = set()
         self._defers = defers
-        self.replanned = 0
+        self.replanned, self.replaced = 0, False
+        self._after_replace = 0  # How many of the replanned steps followed a replacement.
 
     def check(self, job: Job, *, is_deferred: bool = False) -> None:
         """Warn, once for each cause, if a job will be slower than the user may expect.
@@ -100,17 +110,18 @@ class SlowPathWarnings:
 
     def note_replanning(self) -> None:
         """Count a step that could not be replayed, and warn after many in a row."""
-        self.replanned += 1
+        self._after_replace = (self._after_replace if self.replanned else 0) + self.replaced
+        self.replanned, self.replaced = self.replanned + 1, False
         if self.replanned >= PATIENCE:
+            cause = _REPLACING if 2 * self._after_replace > self.replanned else _CHANGING
             self._warn(
                 "replanning",
-                f"each of the last {PATIENCE} steps had to be planned anew, which is slow for many "
-                "small tensors. An option, or an array's dtype, strides or sparsity, keeps "
-                "changing; or parameters keep moving while some overlap or are on a GPU. Keep "
-                "those the same between steps, and change parameters in place",
+                f"each of the last {PATIENCE} steps had to be planned anew: the optimizer checked "
+                "every tensor again, and could not reuse the previous step's setup. Training is "
+                f"still correct, but slower, especially with many small tensors. {cause}",
             )
 
     def _warn(self, key: str, message: str) -> None:
         if key not in self._given:
-            warnings.warn(f"stepwell: {message}", stacklevel=1)
+            warn(message)
             self._given.add(key)

@@ -1,6 +1,6 @@
 """Counts the steps that are skipped for an inf or a NaN, and tells the user about them."""
 
-import warnings
+from stepwell.jobs.warn import warn
 
 MOST_IN_A_ROW = 100
 
@@ -30,8 +30,7 @@ class Skips:
             )
         if not self._warned:
             self._warned = True
-            warnings.warn(
-                "stepwell: a step was skipped, because its gradients held an inf or a NaN. "
-                "opt.skipped_steps counts such steps",
-                stacklevel=1,
+            warn(
+                "a step was skipped, because its gradients held an inf or a NaN. "
+                "opt.skipped_steps counts such steps"
             )

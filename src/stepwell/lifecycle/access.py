@@ -7,7 +7,21 @@ import threading
 from contextlib import AbstractContextManager
 
 from stepwell.jobs.locks import new_lock
+from stepwell.lifecycle.operations import Op
 from stepwell.lifecycle.overwrites import Overwrites
+
+_ACTIONS: dict[Op | None, str] = {
+    Op.STEP: "take an optimizer step",
+    Op.SAVE: "save the optimizer's state",
+    Op.TEMPLATE: "save or load a distributed checkpoint of the optimizer",
+    Op.LOAD: "load the optimizer's state",
+    Op.COPY: "copy or pickle the optimizer",
+    Op.RESET: "call reset()",
+    Op.REPLACE: "call replace()",
+    Op.SHARE: "call share_memory()",
+    Op.SWITCH_MODE: "switch the optimizer between train() and eval()",
+}
+_ANY_ACTION = "step, save, load, copy or change the optimizer"
 
 
 class Access:
@@ -26,15 +40,17 @@ class Access:
         self.overwrites = Overwrites()
         self.stepping_threads: set[int] = set()
 
-    def check_unswapped(self) -> None:
-        """Raise an error inside ``averaged()``.
+    def check_unswapped(self, op: Op | None = None) -> None:
+        """Raise an error inside ``averaged()``. The message names the operation ``op``.
 
         Call this before an operation that needs the trained weights, or whose effect would be
         undone when they are swapped back.
         """
         if self.swapped:
             raise RuntimeError(
-                "the averaged weights are swapped in; leave `with optimizer.averaged():` first"
+                f"cannot {_ACTIONS.get(op, _ANY_ACTION)} inside `with optimizer.averaged():`. In "
+                "that block, the averaged weights are swapped in for the trained weights. Move "
+                "this call after the end of the block"
             )
 
     @property

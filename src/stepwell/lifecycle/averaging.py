@@ -89,6 +89,30 @@ class _Trained(NamedTuple):
     values: Array
 
 
+class _Snapshot(NamedTuple):
+    """A summary of a parameter, which changes if the parameter is cast, moved or written."""
+
+    dtype: str
+    device: str
+    contents: Hashable
+
+
+def _about_change(label: str, was: _Snapshot, now: _Snapshot) -> str:
+    """Word the error for a parameter that the user changed inside ``averaged()``."""
+    block = "inside `with optimizer.averaged():`"
+    for verb, old, new in (("cast", was.dtype, now.dtype), ("moved", was.device, now.device)):
+        if old != new:
+            return (
+                f"{label} was {verb} from {old} to {new} {block}. The trained weights have been "
+                f"restored, but they are now {verb} to {new} too. To evaluate with another dtype "
+                "or device, copy the model inside the block, and convert the copy"
+            )
+    return (
+        f"{label} was written {block}. The trained weights have been restored, so the values that "
+        "you wrote are lost. Load or change weights before or after the block"
+    )
+
+
 def _moved_rows(weight: Array, average: Array) -> Array:
     """Return the numbers of the rows in which ``weight`` differs from its moving ``average``.
 
@@ -117,7 +141,7 @@ class Averaged(ContextDecorator):
         self._params, self._access, self._settled = params, access, settled
         self._framework = params.framework
         self._trained: list[_Trained] | None = None  # The backups, while averages are swapped in.
-        self._expected: list[Hashable] = []  # Each weight's version and fingerprint after the swap.
+        self._expected: list[_Snapshot] = []  # Each weight as it was after the swap.
         self._finalizer: Iterator[None] | None = None
         # Signals are held back whenever __enter__ or __exit__ is running. Starting to hold them
         # inside __exit__ would miss one that arrives just as __exit__ begins.
@@ -149,12 +173,9 @@ class Averaged(ContextDecorator):
             raise
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        written = self._leave()
-        if written and error_type is None:
-            raise RuntimeError(
-                f"{written} was written inside `with optimizer.averaged():`. The trained weights "
-                "are back in place of what was written; load or change weights outside the block"
-            )
+        complaint = self._leave()
+        if complaint and error_type is None:
+            raise RuntimeError(complaint)
 
     def _leave_when_dropped(self) -> Iterator[None]:
         """Restore the trained weights if this generator is freed while the averages are in.
@@ -188,13 +209,13 @@ class Averaged(ContextDecorator):
         for one in self._trained:  # One at a time, since each may need a temporary copy.
             self._write(self._average(one))
         self._params.after_weights_change()
-        self._expected = [self._version_and_fingerprint(one.weight.param) for one in self._trained]
+        self._expected = [self._snapshot(one.weight.param) for one in self._trained]
 
     def _leave(self) -> str | None:
         """Restore the trained weights, if the averages are swapped in.
 
-        Returns the label of the first parameter that the user wrote inside the ``averaged()``
-        block, so that the caller can report the lost write, or else ``None``.
+        Returns an error message about the first parameter that the user changed inside the
+        ``averaged()`` block, or else ``None``.
         """
         try:
             with self._access.lock:
@@ -207,10 +228,10 @@ class Averaged(ContextDecorator):
         try:
             self._params.before_weights_change(self._params.arrays())
             pairs = zip(trained, self._expected, strict=False)
-            written = [
-                one for one, was in pairs if self._version_and_fingerprint(one.weight.param) != was
-            ]
-            return written[0].weight.label if written else None
+            seen = [(one, was, self._snapshot(one.weight.param)) for one, was in pairs]
+            changed = [(one, was, now) for one, was, now in seen if now != was]
+            written = [one for one, _, _ in changed]
+            return _about_change(written[0].weight.label, *changed[0][1:]) if changed else None
         finally:
             unmoved = [
                 Write(weight.param, ..., self._params.local(weight.state[AVERAGE]))
@@ -222,11 +243,11 @@ class Averaged(ContextDecorator):
             self._overlook_writes()
             self._finalizer = None
 
-    def _version_and_fingerprint(self, param: Array) -> Hashable:
-        """Return a value that changes when the parameter is written."""
-        return self._framework.version(param), fingerprint(
-            self._framework, self._params.local(param)
-        )
+    def _snapshot(self, param: Array) -> _Snapshot:
+        framework, part = self._framework, self._params.local(param)
+        buffer = framework.describe(part)
+        contents = framework.version(param), fingerprint(framework, part)
+        return _Snapshot(buffer.dtype, buffer.device, contents)
 
     def _copy(self, weight: Weight) -> _Trained:
         """Copy a weight's trained values, before ``averaged()`` overwrites them with the average.

@@ -20,7 +20,7 @@ from stepwell.graph.levels import Shaped
 from stepwell.graph.nodes import FIRST_SLOT
 from stepwell.jobs import namespace
 from stepwell.jobs.arrays import Buffer, computing
-from stepwell.jobs.job import check_row, describe, prefix_errors
+from stepwell.jobs.job import describe
 from stepwell.lifecycle.writes import Write, write_all
 from stepwell.plan import average
 from stepwell.plan.settings import Setting
@@ -39,23 +39,45 @@ def read_rows(
     ``height`` is the parameter's number of rows, or ``None`` if unknown, and ``label`` is its name
     in errors. With ``or_fresh``, ``FRESH`` (-1), which asks for fresh state, is allowed too.
     """
-    ids, name = np.asarray(rows), f"rows, for {label},"
+    name, whose = "the argument `rows`", f"the old {label}" if or_fresh else label
+    try:
+        ids = np.asarray(rows)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array. Pass one flat list of row numbers") from error
     if ids.dtype == bool:
-        if ids.shape != (len(ids.flat) if height is None else height,):
-            raise ValueError(f"{name} is a mask of shape {ids.shape}, expected {(height,)}")
+        if ids.shape != (expected := (len(ids.flat) if height is None else height,)):
+            raise ValueError(
+                f"{name} is a mask of shape {ids.shape}. Pass a mask of shape {expected}, with one "
+                f"boolean for each row of {whose}"
+            )
         return np.flatnonzero(ids)
     if ids.size and ids.dtype.kind not in "iu":
-        raise TypeError(f"{name} has dtype {ids.dtype}, not integers or booleans")
-    if ids.size:
-        for row in (int(ids.min()), int(ids.max())):
-            if not (or_fresh and row == FRESH):
-                prefix_errors(name, check_row, row, 2**62 if height is None else height)
+        found = f"holds {ids.dtype} values, not integers"
+        if ids.dtype.kind not in "fc":
+            found = "holds non-integers" if ids.ndim else f"is of type {type(rows).__name__}"
+        raise TypeError(
+            f"{name} {found}. Pass a list, array or tensor of integer row numbers, or a boolean "
+            f"mask of the rows of {whose}"
+        )
+    for row in (int(ids.min()), int(ids.max())) if ids.size else ():
+        if row < 0 and not (or_fresh and row == FRESH):
+            fresh = ", or -1 for a row that starts with fresh state" * or_fresh
+            raise IndexError(
+                f"{name} contains row {row}, but row numbers do not count from the end. Pass "
+                f"numbers from 0{fresh}"
+            )
+        if row >= (2**62 if height is None else height):
+            count = "no such row" if height is None else f"{height} rows"
+            fresh = ". For a new row that starts with fresh state, pass -1" * or_fresh
+            raise IndexError(
+                f"{name} contains row {row}, but {whose} has {count}. Row numbers start at 0{fresh}"
+            )
     return ids.astype(np.int64).reshape(-1)
 
 
 def height_of(label: str, param: Array) -> int:
     if not param.ndim:
-        raise ValueError(f"{label} has no axes, and so no rows")
+        raise ValueError(f"{label} is a scalar, so it has no rows. Leave out the argument `rows`")
     return int(param.shape[0])
 
 
@@ -228,7 +250,11 @@ class Restart:
         target = source
         if rows is not None:
             if len(ids := read_rows(label, rows, height, or_fresh=True)) != wanted:
-                raise ValueError(f"rows lists {len(ids)} rows, but the new {label} has {wanted}")
+                raise ValueError(
+                    f"the replacement of {label} has {wanted} rows, but the argument `rows` "
+                    f"selects {len(ids)}. Pass one number for each row of the replacement: the old "
+                    "row whose state it gets, or -1 for fresh state"
+                )
             source, target = ids[ids != FRESH], np.flatnonzero(ids != FRESH)
         restarted = self._rule_slots() if self._mixes_rows() else []
         with self._computing():
@@ -272,6 +298,9 @@ def check_replacement(label: str, old: Buffer, new: Buffer) -> None:
         ),
     ):
         if was != now:
-            raise ValueError(f"the {what} of {label} is {was}, but its replacement's is {now}")
+            raise ValueError(
+                f"the {what} is {was} in {label}, but {now} in the replacement. replace() can "
+                "change only the number of rows"
+            )
     if not new.writable:
-        raise ValueError(f"the replacement of {label} is read-only")
+        raise ValueError(f"the replacement of {label} is read-only. Pass a writable copy")

@@ -1,5 +1,6 @@
 """Optimizers for PyTorch: ``import stepwell.torch as optim``."""
 
+import re
 import sys
 import warnings
 from typing import TYPE_CHECKING
@@ -79,6 +80,25 @@ __all__ = [
 sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
 sys.modules[f"{__name__}.swa_utils"] = swa_utils
 
+
+def _advice_for(name: str) -> str:
+    """Say what replaces a class of bitsandbytes or torchao. Return "" for any other name."""
+    if name == "CPUOffloadOptimizer":
+        name = "PagedAdamW8bit"
+    classes = "AdamW|Adam|Adagrad|AdEMAMix|LAMB|LARS|Lion|RMSprop|SGD"
+    if not (found := re.fullmatch(f"(Paged)?({classes})(8bit|4bit|Fp8|32bit)?", name)):
+        return ""
+    paged, plain, bits = found.groups()
+    advice = f'. For 8-bit optimizer state, use {plain}(..., state_dtype="int8")'
+    if bits in (None, "32bit"):
+        advice = f". Use {plain}(...)"
+    elif plain == "Adagrad":
+        advice = '. Adagrad has no 8-bit state. Use Adagrad(..., state_dtype="bfloat16")'
+    elif bits != "8bit":
+        advice += f". stepwell has no {'4-bit' if bits == '4bit' else 'float8'} state"
+    return advice + ". stepwell does not move optimizer state to the CPU" * bool(paged)
+
+
 if not TYPE_CHECKING:
     # Also export names that only some torch versions have, such as
     # swap_in_optimizer_params_and_state.
@@ -86,8 +106,12 @@ if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name not in torch.optim.__all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            raise AttributeError(
+                f"module {__name__!r} has no attribute {name!r}{_advice_for(name)}"
+            )
         theirs = getattr(torch.optim, name)
         if isinstance(theirs, type) and issubclass(theirs, Optimizer):
-            warnings.warn(f"stepwell: {name} has no fused step; this is torch's own", stacklevel=2)
+            warnings.warn(
+                f"stepwell: {name} has no fused step, so you get torch.optim.{name}", stacklevel=2
+            )
         return theirs

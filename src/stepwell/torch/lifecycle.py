@@ -4,7 +4,6 @@ These are ``step`` and ``step_in_backward``, choosing deferred tables, the place
 distributed checkpoint loads into, and putting the state in shared memory.
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.engine.interrupts import uninterrupted
+from stepwell.jobs.warn import warn
 from stepwell.lifecycle.lifecycle import Lifecycle
 from stepwell.lifecycle.operations import SKIPPED, Op, Precondition
 from stepwell.torch import compat, encoded, sharing
@@ -78,7 +78,10 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         )
 
     def _settle(self, op: Op) -> None:
-        if self.awaiting_weights and Precondition.MODE_KNOWN not in SKIPPED.get(op, ()):
+        skipped = SKIPPED.get(op, ())
+        if Precondition.NOT_SWAPPED not in skipped:
+            self.access.check_unswapped(op)
+        if self.awaiting_weights and Precondition.MODE_KNOWN not in skipped:
             with uninterrupted():
                 for param, compute in self.awaiting_weights:
                     self.params.reference().state[param].update(compute(param))
@@ -161,12 +164,11 @@ class TorchLifecycle(Lifecycle[TorchParams]):
         frozen = all(isinstance(p, torch.nn.Parameter) and not p.requires_grad for p in weights)
         if weights and has_whole_model and frozen and all(p.grad is None for p in weights):
             self._has_warned_of_frozen = True
-            warnings.warn(
-                "stepwell: this step trained nothing, because all of the optimizer's parameters "
+            warn(
+                "this step trained nothing, because all of the optimizer's parameters "
                 "are frozen. If the model was given adapters such as LoRA's after the optimizer "
                 "was built, build the optimizer again. Under Trainer, pass "
-                "optimizer_cls_and_kwargs in place of optimizers",
-                stacklevel=1,
+                "optimizer_cls_and_kwargs in place of optimizers"
             )
 
     def update_in_backward(self, loss: Tensor, run: Run) -> None:

@@ -118,9 +118,14 @@ class TorchParams:
     def positions(self, key: Hashable) -> list[int]:
         if found := self.read_groups().positions(self.reference().param_groups, key):
             return found
+        found_instead = (
+            "a tensor that is not a parameter of this optimizer"
+            if isinstance(key, Tensor)
+            else f"of type {type(key).__name__}, not a tensor"
+        )
         raise ValueError(
-            "the tensor is not a parameter of this optimizer. The first argument of reset and of "
-            "replace must be a whole parameter that the optimizer already has, such as layer.weight"
+            f"the first argument of reset() or replace() is {found_instead}. Pass a whole "
+            "parameter that the optimizer already has, such as layer.weight"
         )
 
     def local(self, array: Array) -> Array:

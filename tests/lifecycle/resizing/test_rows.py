@@ -242,7 +242,7 @@ def test_schedule_free_weights_can_be_evaluated_straight_afterwards():
         (lambda opt, x: opt.reset(1), KeyError, "no parameter"),
         (lambda opt, x: opt.replace(0, x[:, 1:]), ValueError, "shape of a row"),
         (lambda opt, x: opt.replace(0, x.astype(float)), ValueError, "dtype"),
-        (lambda opt, x: opt.replace(0, x[:2], [0]), ValueError, "lists 1 rows"),
+        (lambda opt, x: opt.replace(0, x[:2], [0]), ValueError, "has 2 rows, .* selects 1"),
         (lambda opt, x: opt.replace(0, x[:2], [0, -2]), IndexError, "row -2"),
         (lambda opt, x: opt.replace(0, np.broadcast_to(x, x.shape)), ValueError, "read-only"),
         (lambda opt, x: opt.replace(0, x.tolist()), TypeError, "is a list"),
@@ -275,7 +275,7 @@ def test_a_row_steps_under_rowwise_adam_as_if_it_were_alone(backend):
         oracle.step()
         opt.step([sw.Rows([row], draw(step, (1, 1)))])
     np.testing.assert_allclose(table, np.stack(rows), rtol=1e-5, atol=1e-6)
-    assert "updating listed rows" in str(sw.explain(opt))
+    assert "only the rows that have a gradient" in str(sw.explain(opt))
     assert_ran_on(opt, backend)
 
 

@@ -9,7 +9,6 @@ import dis
 import functools
 import inspect
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwell.jobs.warn import warn
 from stepwell.torch import compat
 from stepwell.torch.distributed.ranks import Partition
 from stepwell.types import Group
@@ -101,11 +101,10 @@ def _check_recognition() -> None:
     optimizer.register_state_dict_pre_hook(lambda _: seen.append(any(_frames(_CHECKPOINT))))
     sys.modules[f"{_CHECKPOINT}.state_dict"].get_optimizer_state_dict(model, optimizer)
     if not any(seen):
-        warnings.warn(
-            f"stepwell: with this version of torch, calls from {_CHECKPOINT} cannot be detected, "
+        warn(
+            f"with this version of torch, calls from {_CHECKPOINT} cannot be detected, "
             "so it will load only the state that the optimizer has already; load a full state dict "
-            "with the optimizer's load_state_dict()",
-            stacklevel=1,
+            "with the optimizer's load_state_dict()"
         )
 
 

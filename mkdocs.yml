@@ -16,24 +16,40 @@ nav:
   - Guides:
       - Switch from torch.optim: pytorch.md
       - Trainer, Accelerate and Lightning: stacks.md
-      - Move a fine-tune in: finetuning.md
-      - Speed up embeddings: embeddings.md
-      - Embedding tables in production: production.md
+      - Fine-tune a model: finetuning.md
+      - Continue a run from another library: migrating.md
       - Save memory: memory.md
-      - Choose an optimizer: choosing.md
-      - Write a rule: rules.md
-      - Train on many machines: distributed.md
+      - Average the weights: averaging.md
       - Port from another framework: porting.md
       - Use NumPy or JAX: arrays.md
+  - Optimizers:
+      - Choose an optimizer: choosing.md
+      - Muon and SOAP: muon.md
+      - Schedule-free AdamW: schedule-free.md
+      - Write a rule: rules.md
+      - Advanced rules: advanced-rules.md
+  - Embedding tables:
+      - Speed up embeddings: embeddings.md
+      - Evict, add and remove rows: production.md
+      - Sparse gradients: sparse.md
+      - Tables on disk and in shared memory: table-storage.md
+  - Many machines:
+      - Train on many machines: distributed.md
+      - Tables on many machines: distributed-tables.md
   - Reference:
       - Options: options.md
+      - Limits: limits.md
       - Recipes: recipes.md
+      - Differences from torch.optim: differences.md
+      - Storage types and rounding: precision.md
+      - Deferred tables in detail: deferred-tables.md
+      - Distributed steps in detail: distributed-steps.md
       - The rule language: rule-language.md
       - Dialects: dialects.md
       - Devices: devices.md
-      - Stored formats: formats.md
-      - Limits: limits.md
       - Performance: performance.md
+      - Measured training runs: runs.md
+      - Stored formats: formats.md
       - Architecture: architecture.md
   - API reference:
       - stepwell: reference/stepwell.md

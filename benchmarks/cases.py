@@ -236,7 +236,7 @@ def _dense_cases() -> Iterator[Case]:
     yield Case("AdamW gpt2", "torch loop", None, partial(adamw, [LOOP]))
     yield Case("AdamW gpt2", "torch foreach", None, partial(adamw, [FOREACH]))
     for name in ("deep", "resnet18"):
-        work = f"AdamW {name}, foreach forced onto the CPU"
+        work = f"AdamW {name}, foreach back end"
         yield Case(work, "torch foreach", 0.9, partial(_fallback, name))
     # In this order, the second finds in the cache what the first has compiled.
     yield Case("AdamW gpt2, first step", "torch.compile", 100.0, first_step.measure)
@@ -269,10 +269,13 @@ def _dense_cases() -> Iterator[Case]:
     both = "torch Muon and fused AdamW"
     for name in ("small-lm", "blocks"):
         yield Case(f"MuonAdamW {name}", both, 1.2, partial(_beside_torchs_muon, name))
-    yield Case("MuonAdamW blocks, in float32", "the plain iteration", 1.8, _beside_plain_iteration)
+    yield Case("MuonAdamW blocks, in float32", "Muon in plain torch", 1.8, _beside_plain_iteration)
     yield Case("SOAP small-lm", "pytorch-optimizer", 1.3, partial(_soap, 10000))
     yield Case(
-        "SOAP small-lm, no basis for tokens", "pytorch-optimizer", None, partial(_soap, 1024)
+        "SOAP small-lm, no preconditioner for tokens",
+        "pytorch-optimizer",
+        None,
+        partial(_soap, 1024),
     )
     yield Case("Prodigy resnet18", "prodigyopt", 3.0, _prodigy)
     for (name, peer), workload in itertools.product(peers.ORIGINALS.items(), ("gpt2", "deep")):

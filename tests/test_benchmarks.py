@@ -148,9 +148,10 @@ def test_the_floor_may_lack_a_compiler(monkeypatch):
 
 def test_every_one_pass_recipe_has_a_floor_row():
     def passes(constructor):
-        return str(sw.explain(sw.Optimizer([torch.ones(2, 2).numpy()], make(constructor))))
+        optimizer = sw.Optimizer([torch.ones(2, 2).numpy()], make(constructor))
+        return str(sw.explain(optimizer, details=True))
 
-    expected = {f"{c.__name__} gpt2" for c in BUILT_IN if ": 1 pass;" in passes(c)}
+    expected = {f"{c.__name__} gpt2" for c in BUILT_IN if ": 1 pass over" in passes(c)}
     assert "adamw gpt2" in expected
     assert {case.work for case in cases() if case.peer == table.FLOOR} == expected
 

@@ -134,7 +134,7 @@ def test_what_the_kernels_cannot_take_warns_once_and_is_explained():
     opt.step([ones(2)] * 2)
     assert params[0].tolist() == params[1].tolist()
     assert sw.explain(opt).backends == {"cpu", "interpret"}
-    assert "on interpret, because its byte order" in str(sw.explain(opt))
+    assert "on the slow interpreter, because its byte order" in str(sw.explain(opt))
     with pytest.raises(ValueError, match="backend='cpu' cannot update parameter 0"):
         sw.Optimizer(params, sw.adam(), backend="cpu").step([ones(2)] * 2)
 
@@ -142,13 +142,14 @@ def test_what_the_kernels_cannot_take_warns_once_and_is_explained():
 def test_explain():
     opt = sw.Optimizer([ones(10), ones(5)], sw.adam())
     assert (sw.explain(opt).backends, sw.explain(opt).state_bytes) == (set(), 0)
-    assert "adam: 1 pass; slots: exp_avg (per element)" in str(sw.explain(opt))
+    assert "adam\n  State with one number for each weight: exp_avg," in str(sw.explain(opt))
+    assert "adam: 1 pass over" in str(sw.explain(opt, details=True))
     opt.step([ones(10), ones(5)])
     assert sw.explain(opt).state_bytes == 15 * 8
     text = str(sw.explain(opt))
-    line = "2 float32 tensors, 15 elements in all, dense gradient: a step reads and writes 28 bytes"
-    assert line in text
-    assert "per element, on cpu" in text
+    assert text.endswith("2 float32 parameters of shape (10,) and (5,), 15 weights in all")
+    assert 'ran on compiled CPU kernels (backend "cpu")' in text
+    assert "28 bytes for each weight (16 read + 12 written)" in str(sw.explain(opt, details=True))
     assert "betas" not in text
     assert re.search(r"per tensor .*betas\[1\] \*\* step", str(sw.explain(opt, details=True)))
     with pytest.raises(TypeError, match="takes a stepwell optimizer"):

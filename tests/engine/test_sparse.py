@@ -214,10 +214,10 @@ def test_a_default_sweep_warns_once():
         optimizer.step([rows])
     optimizer.hyperparams["amsgrad"] = True
     optimizer.step([rows])  # The suite turns any further warning into an error.
-    assert "sparse gradient, updating every row" in str(sw.explain(optimizer))
+    assert "have a gradient, but a step updates every row" in str(sw.explain(optimizer))
     optimizer.overrides[0]["lazy"] = True
     optimizer.step([rows])
-    assert "sparse gradient, updating listed rows" in str(sw.explain(optimizer))
+    assert "only the rows that have a gradient" in str(sw.explain(optimizer))
 
 
 @pytest.mark.parametrize("lazy", [True, False])

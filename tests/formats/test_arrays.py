@@ -142,7 +142,9 @@ def test_a_parameter_may_have_formats_of_its_own():
     train(optimizer, range(2))
     slots, salts = 900 * 4 + 2 * 6 * 2 * 4 + 300 * 8 + 45 * 4, 4 * 4
     assert sw.explain(optimizer).state_bytes == slots + salts
-    assert "20.12 bytes per element" in str(sw.explain(optimizer))
+    # Of the 900 weights' two int8 slots, each has 12 scales of 4 bytes, to read and to write.
+    moved = 20 + 2 * 2 * 12 * 4 / 900
+    assert f"{moved:.4g} bytes for each weight" in str(sw.explain(optimizer, details=True))
 
 
 @pytest.mark.parametrize(

@@ -136,26 +136,26 @@ def centered(p, g, s, t, *, lr):
         (chainer.Adam(), 2, None),
         (sw.sgd(momentum=0.9, dampening=0.1), {"momentum_buffer"}, None),
         (sw.rmsprop(momentum=0.9), {"square_avg", "momentum_buffer"}, None),
-        (sw.adagrad(), set(), "sum: float32, rounded to nearest; not 8 bits, because it acc"),
+        (sw.adagrad(), set(), "sum: float32; not 8 bits, because it acc"),
         (sw.sgd(momentum=1), set(), "without decay"),
         (tensorflow.FtrlOptimizer(0.1), set(), "without decay"),
         (sw.adam(amsgrad=True), {"exp_avg"}, "state that never decays"),
-        (sw.adam(betas=(0.9, 0.9999)), {"exp_avg"}, "its decay is above 0.9995"),
-        (sw.rmsprop(centered=True), set(), "could make that value zero"),
+        (sw.adam(betas=(0.9, 0.9999)), {"exp_avg"}, "its decay rate is above 0.9995"),
+        (sw.rmsprop(centered=True), set(), "could make that difference zero"),
         (
             sw.schedule_free_adamw().using(train_mode=True),
             {"exp_avg_sq"},
-            "its decay changes during the run",
+            "its decay rate changes during the run",
         ),
         (sw.lars(weight_decay=0.1), {"momentum_buffer"}, None),
-        (lookahead.using(lr=0.1), set(), "it holds weights"),
-        (tethered.using(lr=0.1), set(), "it holds weights"),
+        (lookahead.using(lr=0.1), set(), "its values are model weights"),
+        (tethered.using(lr=0.1), set(), "its values are model weights"),
         (ridge.using(lr=0.1), {"m"}, None),
-        (trailing.using(lr=0.1), set(), "it holds weights"),
-        (misnamed.using(lr=0.1), set(), "it holds weights"),
+        (trailing.using(lr=0.1), set(), "its values are model weights"),
+        (misnamed.using(lr=0.1), set(), "its values are model weights"),
         (catching_up.using(lr=0.1), {"m"}, "it is a counter"),
         (leaky_dual.using(lr=0.1), set(), "the weights are computed from it"),
-        (centered.using(lr=0.1), set(), "could make that value zero"),
+        (centered.using(lr=0.1), set(), "could make that difference zero"),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -218,7 +218,7 @@ def test_a_lazy_step_leaves_every_bit_of_other_rows(backend, shape):
     for old, new in zip(before, stored(), strict=True):
         assert_same(np.delete(new, [4, 9], 0), np.delete(old, [4, 9], 0))
         assert (new[[4, 9]] != old[[4, 9]]).any()
-    assert ("each row is one element" in str(sw.explain(optimizer))) == (len(shape) == 1)
+    assert ("each weight counts as a row" in str(sw.explain(optimizer))) == (len(shape) == 1)
 
 
 @pytest.mark.parametrize("recipe", [sw.adam(), sw.adagrad()], ids=["sweep", "listed"])

@@ -221,7 +221,7 @@ def test_a_table_that_is_behind_gives_the_dense_result(start, operation, rule):
     run.ours.defer(TABLE)
     for _ in range(3):
         run.step()
-    assert "listed rows" in str(sw.explain(run.ours.opt))
+    assert "only the rows that have a gradient" in str(sw.explain(run.ours.opt))
     getattr(run, operation)()
     run.check_that_it_goes_on()
 

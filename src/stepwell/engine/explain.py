@@ -3,37 +3,76 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from stepwell.formats.dtypes import ITEM_BYTES
-from stepwell.formats.format import Format
-from stepwell.graph.levels import Level
+from stepwell.formats.format import Format, scales_shape
+from stepwell.graph.levels import Level, Shaped
 from stepwell.graph.nodes import FIRST_SLOT, PARAM
 from stepwell.jobs.job import Job
-from stepwell.plan.deferred.plans import LENGTH, REACHED
-from stepwell.plan.listing import listing
+from stepwell.plan.average import AVERAGE
+from stepwell.plan.listing import BOOKKEEPING, key_to, listing
+from stepwell.plan.options import OPTIONS
 from stepwell.plan.settings import Setting
+from stepwell.plan.trace import Plan
 from stepwell.types import Array
 
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
 _MOST_LINES = 5  # The most entries of a list that grows with the model, in the short report.
+_MOST_NAMED = 3  # Parameters that are stepped alike are named if there are no more than this.
+_BACKENDS = {
+    "cpu": "compiled CPU kernels",
+    "cuda": "compiled GPU kernels",
+    "foreach": "torch's foreach ops",
+    "interpret": "the slow interpreter",
+}
+_EXTENTS = {
+    Level.ELEMENT: "one number for each weight",
+    Level.ROW: "one number for each row",
+    Level.TENSOR: "one number for each parameter tensor",
+    Level.OPTIMIZER: "one number that all parameters share",
+}
+_EVERY_ROW = "Only some rows have a gradient, but a step updates every row."
+_SOME_ROWS = "A step updates only the rows that have a gradient."
+_NO_GRADIENT = "There was no gradient in the last step."
 
 
 class Summary(NamedTuple):
-    """What ``explain`` reports about the jobs of one kind. Unlike a job, it holds no array."""
+    """What ``explain`` reports about the jobs of one kind. Unlike a job, it holds no array.
+
+    Attributes:
+        rows: Says which rows a step updates. It is empty for a dense gradient.
+        shape: The shape of each parameter.
+        scratch_bytes: The size of each parameter's temporary arrays.
+        labels: The parameters' names in error messages.
+    """
 
     setting: Setting
     backend: str
     fallback_reason: str | None
-    gradient: str
+    rows: str
     dtypes: tuple[str, ...]
     formats: tuple[Format, ...]
     no_blocks: str | None
-    elements: int
+    shape: tuple[int, ...]
     scratch_bytes: int
     remark: str | None
-    tensors: int
+    labels: list[str]
+
+    @property
+    def elements(self) -> int:
+        return len(self.labels) * math.prod(self.shape)
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def summarize(jobs: Iterable[Job]) -> list[Summary]:
@@ -41,26 +80,22 @@ def summarize(jobs: Iterable[Job]) -> list[Summary]:
     for job in jobs:
         key = job.kind, job.setting.recipe.name, job.backend, job.fallback_reason
         kinds.setdefault(key, []).append(job)
-    return [_summary(alike[0], len(alike)) for alike in kinds.values()]
+    return [_summary(alike[0], [job.label for job in alike]) for alike in kinds.values()]
 
 
-def _summary(job: Job, count: int) -> Summary:
-    visited = "every row" if job.sweeps else "listed rows"
-    deferred = " now and the others later" if job.program.catch_up else ""
+def _summary(job: Job, labels: list[str]) -> Summary:
     return Summary(
         job.setting,
         job.backend,
         job.fallback_reason,
-        "dense gradient"
-        if job.live.sparse is None
-        else f"sparse gradient, updating {visited}{deferred}",
+        "" if job.live.sparse is None else _EVERY_ROW if job.sweeps else _SOME_ROWS,
         tuple(buffer.dtype for buffer in job.buffers),
         job.formats,
         job.no_blocks,
-        count * math.prod(job.buffers[PARAM].shape),
-        count * sum(job.buffers[k].extent[1] for k in job.scratch),
+        job.buffers[PARAM].shape,
+        sum(job.buffers[k].extent[1] for k in job.scratch),
         job.remark,
-        count,
+        labels,
     )
 
 
@@ -116,6 +151,11 @@ def in_brief(names: Iterable[str]) -> str:
     return textwrap.shorten(text, 400, placeholder=" ...")
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 step" or "1,200 steps"."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
 @runtime_checkable
 class Explained(Protocol):
     """An optimizer that :func:`explain` can describe."""
@@ -126,12 +166,13 @@ class Explained(Protocol):
 def explain(optimizer: object, *, details: bool = False) -> Explanation:
     """Describe how an optimizer ran its last step, in a report that you can print.
 
-    The report gives the size of the state, each rule with its parameters and its back end, and the
-    cause of any slow step.
+    The report gives the back end, the size of the state, the options that are set, each rule with
+    its state and its parameters, and the cause of any slow step.
 
     Args:
         optimizer: A stepwell optimizer, or Accelerate's or Lightning's wrapper of one.
-        details: Also list each kernel's operations, and shorten no list of parameters or tables.
+        details: Also list each step's operations and memory traffic, and shorten no list of
+            parameters or tables.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -154,91 +195,209 @@ def explain(optimizer: object, *, details: bool = False) -> Explanation:
 def explanation(
     ran: frozenset[str],
     summaries: Sequence[Summary],
-    settings: Iterable[Setting],
+    settings: Sequence[Setting],
     slots: Iterable[Array],
     planned_steps: int,
+    *,
+    idle: Container[str] = (),
 ) -> Explanation:
-    """Build an optimizer's explanation from its engine's last step and its state arrays."""
+    """Build an optimizer's explanation from its engine's last step and its state arrays.
+
+    ``idle`` has the labels of parameters that are known to have had no gradient in that step.
+    """
     # Keyed by id, since several states can hold one array.
     state_bytes = sum({id(slot): slot.nbytes for slot in slots}.values())
-    lines = [
-        f"back ends of the last step: {', '.join(sorted(ran)) or 'none'}",
-        f"state: {state_bytes:,} bytes",
-    ]
-    details, last_title = lines.copy(), None
+    if ran:
+        lines = [f"The last step ran on {' and on '.join(map(_backend, sorted(ran)))}."]
+    else:
+        lines = ["The last step updated no weights." if planned_steps else "No step has run yet."]
+    lines.append(f"The optimizer state takes {counted(state_bytes, 'byte')}.")
+    if options := ", ".join(_options(settings)):
+        lines.append(f"Options: {options}")
+    summaries = [part for summary in summaries for part in _split(summary, idle)]
+    stepped = _grouped(summaries, lambda one: (one.setting.recipe.name, one.setting.plan))
+    names = {name for name, _ in stepped}
+    rules = [_Rule(*key, found) for key, found in stepped.items()]
     planned = (s for s in settings if s.plan.ndim is not None or not s.plan.by_ndim)
-    everything = [*(summary.setting for summary in summaries), *planned]
-    for name, plan in dict.fromkeys((s.recipe.name, s.plan) for s in everything):
-        passes = len(plan.program.passes) + bool(plan.program.measure)
-        own = (key for key in plan.slots if key not in (REACHED, LENGTH))
-        names = ", ".join(f"{key} (per {plan.level_of(key).name})" for key in own)
-        title = name if plan.ndim is None else f"{name}, {plan.ndim}-D"
-        noun = "passes" if passes > 1 else "pass"
-        part = [f"{title}: {passes} {noun}; slots: {names or 'none'}"]
-        kinds: dict[tuple[object, ...], list[Summary]] = {}
-        for summary in summaries:
-            if (summary.setting.recipe.name, summary.setting.plan) == (name, plan):
-                kinds.setdefault(summary[1:7], []).append(summary)
-        for alike in kinds.values():
-            part += [f"  {_describe(alike)}", *(f"    {line}" for line in _storage(alike[0]))]
-        if kinds or name not in {summary.setting.recipe.name for summary in summaries}:
-            lines += part[1:] if part[0] == last_title else ["", *part]
-            last_title = part[0]
-        details += ["", *part, *(f"  {line}" for line in listing(plan))]
+    unused = dict.fromkeys((s.recipe.name, s.plan) for s in planned)
+    rules += [_Rule(name, plan, []) for name, plan in unused if name not in names]
+    lines += _overview(rules, has_one_backend=len(ran) == 1)
+    details = [*lines, *_listings(rules)]
     return Explanation(ran, state_bytes, "\n".join(lines), planned_steps, "\n".join(details))
 
 
-def _describe(alike: Sequence[Summary]) -> str:
-    """Return the line of ``explain``'s text for a group of jobs that run in the same way.
+class _Rule(NamedTuple):
+    """A recipe's name, one of its plans, and the parameters that the plan steps."""
 
-    The jobs share a plan, dtypes and a back end. The line gives the number of tensors and of
-    elements, the bytes read and written for each element, and the back end.
+    name: str
+    plan: Plan
+    summaries: Sequence[Summary]
+
+
+def _backend(name: str) -> str:
+    return f'{_BACKENDS[name]} (backend "{name}")'
+
+
+def _options(settings: Sequence[Setting]) -> Iterator[str]:
+    """Yield each option that is set, as the user would write it."""
+    for name in OPTIONS:
+        values = dict.fromkeys(setting.values[name] for setting in settings)
+        if given := " or ".join(repr(value) for value in values if value is not None):
+            yield f"{name}={given}{' (for some parameters)' * (None in values)}"
+
+
+def _split(summary: Summary, idle: Container[str]) -> Iterator[Summary]:
+    """Set apart the parameters that had no gradient, which a replayed step does not record."""
+    for is_idle, labels in _grouped(summary.labels, idle.__contains__).items():
+        yield summary._replace(labels=labels, rows=_NO_GRADIENT if is_idle else summary.rows)
+
+
+def _sections(
+    rules: Sequence[_Rule], describe: Callable[[Plan], K]
+) -> Iterator[tuple[str, K, list[Summary]]]:
+    """Merge the plans of a rule that ``describe`` does not tell apart.
+
+    Yields each section's title, description and parameters.
     """
-    first, count = alike[0], sum(summary.tensors for summary in alike)
-    program = first.setting.plan.program
-    levels = [*program.levels[: program.first_scratch], *(one.level for one in program.scratch)]
-    moved = sum(
-        _bytes(first, operand)
-        for one in filter(None, (program.measure, *program.passes))
-        for operand in (*program.loads(one), *(operand for operand, _ in one.stores))
-        if levels[operand] is Level.ELEMENT
-    )
-    elements = sum(summary.elements for summary in alike)
-    text = (
-        f"{count} {first.dtypes[PARAM]} {'tensors' if count > 1 else 'tensor'}, "
-        f"{elements:,} {'element' if elements == 1 else 'elements'} in all, {first.gradient}: "
-    )
-    where = f"on {first.backend}" + (
-        f", because {first.fallback_reason}" if first.fallback_reason else ""
-    )
-    if first.remark:  # The count of bytes holds only for fused passes.
-        return f"{text}{where}; {first.remark}"
-    unit = "updated element" if "listed" in first.gradient else "element"
-    text += f"a step reads and writes {moved:.4g} bytes per {unit}, {where}"
-    scratch = sum(summary.scratch_bytes for summary in alike)
-    return f"{text}; {scratch:,} bytes of scratch during a step" if scratch else text
+    sections = _grouped(rules, lambda rule: (rule.name, describe(rule.plan)))
+    every_ndim = {name: {x.plan.ndim for x in rules if x.name == name} for name, _ in sections}
+    for (name, description), alike in sections.items():
+        title, ndims = name, {rule.plan.ndim for rule in alike}
+        if None not in ndims and ndims != every_ndim[name]:
+            title += f", for {' and '.join(sorted(f'{ndim}-D' for ndim in ndims))} parameters"
+        yield title, description, [summary for rule in alike for summary in rule.summaries]
 
 
-def _bytes(summary: Summary, operand: int) -> float:
-    """Return an operand's bytes per element, including its scales or residual."""
-    companion, block = summary.formats[operand].companion, summary.formats[operand].block
-    more = 0 if companion is None else ITEM_BYTES[summary.dtypes[companion]]
-    return ITEM_BYTES[summary.dtypes[operand]] + more / (block or 1)
+def _overview(rules: Sequence[_Rule], *, has_one_backend: bool) -> Iterator[str]:
+    """Yield the short report's lines on each rule: its state, and how it steps its parameters."""
+
+    def notes(summary: Summary) -> tuple[str, tuple[str, ...]]:
+        found = [summary.rows] if summary.rows else []
+        if summary.fallback_reason:
+            found.append(
+                f"Runs on {_BACKENDS[summary.backend]}, because {summary.fallback_reason}."
+            )
+        elif not has_one_backend and summary.rows != _NO_GRADIENT:
+            found.append(f"Runs on {_BACKENDS[summary.backend]}.")
+        return summary.dtypes[PARAM], (*found, *_storage(summary))
+
+    for title, state, summaries in _sections(rules, _state):
+        yield from ("", f"Update rule: {title}", *(f"  {line}" for line in state))
+        for (_, lines), alike in _grouped(summaries, notes).items():
+            weights = counted(sum(summary.elements for summary in alike), "weight")
+            yield f"  {_parameters(alike)}, {weights} in all{':' if lines else ''}"
+            yield from (f"    {line}" for line in lines)
+
+
+def _slot_name(slot: str) -> str:
+    return "the ema_decay average" if slot == AVERAGE else slot
+
+
+def _extent(level: Level, ndim: int | None) -> str:
+    if isinstance(level, Shaped):
+        return "a shape of its own"
+    if ndim == 2 and level.axes == {1}:
+        return "one number for each column"
+    return _EXTENTS.get(level, f"one number for each {level.name}")
+
+
+def _state(plan: Plan) -> tuple[str, ...]:
+    """Return the lines that say which state a plan keeps, and how large each slot is."""
+    own = (slot for slot in plan.slots if slot not in BOOKKEEPING)
+    by_extent = _grouped(own, lambda slot: _extent(plan.level_of(slot), plan.ndim))
+    return tuple(
+        f"State with {extent}: {', '.join(map(_slot_name, slots))}"
+        for extent, slots in by_extent.items()
+    ) or ("It keeps no state.",)
+
+
+def _parameters(alike: Sequence[Summary]) -> str:
+    """Count some parameters of one dtype. If they are few, give their names or their shapes."""
+    count = sum(len(summary.labels) for summary in alike)
+    text = counted(count, f"{alike[0].dtypes[PARAM]} parameter")
+    if count > _MOST_NAMED:
+        return text
+    labels = [label for summary in alike for label in summary.labels]
+    names = [match[1] for label in labels if (match := re.fullmatch("parameter '(.*)'", label))]
+    if len(names) == count:
+        return f"{text} ({', '.join(names)})"
+    shapes = dict.fromkeys(str(tuple(summary.shape)) for summary in alike)
+    return f"{text} of shape {' and '.join(shapes)}"
 
 
 def _storage(summary: Summary) -> Iterator[str]:
-    """Yield ``explain``'s lines on how one job stores the weights and slots that it writes.
+    """Yield the lines on how one job stores the weights and slots that it writes.
 
-    An array gets a line if it is not simply rounded to nearest, or if it could not have the 8-bit
-    format that ``state_dtype`` asks for. The line then says why.
+    An array is listed if it has 16 bits or fewer. Under ``state_dtype`` every slot is, with the
+    reason if it does not have the type that was asked for.
     """
-    setting, dtypes, option = summary.setting, summary.dtypes, summary.setting.values["state_dtype"]
-    for k, name in [(PARAM, "weights"), *enumerate(setting.plan.slots, FIRST_SLOT)]:
-        if k not in dict(setting.plan.program.stores):
+    setting, plan = summary.setting, summary.setting.plan
+    option, written = setting.values["state_dtype"], dict(plan.program.stores)
+    names: dict[tuple[str, str | None], list[str]] = {}
+    for k, name in [(PARAM, "the weights"), *enumerate(plan.slots, FIRST_SLOT)]:
+        text, is_full_size = summary.dtypes[k], plan.program.levels[k] is Level.ELEMENT
+        if name in BOOKKEEPING or (is_full_size and k not in written):
             continue
-        stored, reason = summary.formats[k], None
-        if k != PARAM and setting.plan.program.levels[k] is Level.ELEMENT:
-            reason = setting.fragile.get(name, summary.no_blocks)
-        if stored.method != "nearest" or reason:
-            wide = f"; not {8 * ITEM_BYTES[option]} bits, because {reason}" if reason else ""
-            yield f"{name}: {dtypes[k]}, {stored}{wide}"
+        if ITEM_BYTES[text] <= 2:
+            text += f", {summary.formats[k]}"
+        elif k == PARAM or option is None:
+            continue
+        if not is_full_size and option not in (None, summary.dtypes[k]):
+            text += f", because state_dtype applies only to state with {_EXTENTS[Level.ELEMENT]}"
+        elif k != PARAM and (reason := setting.fragile.get(name, summary.no_blocks)):
+            text += f"; not {8 * ITEM_BYTES[option]} bits, because {reason}"
+        # A reason that is about one slot calls it "it", so that slot gets a line of its own.
+        names.setdefault((text, name if name in setting.fragile else None), []).append(name)
+    for (text, _), alike in names.items():
+        yield f"{', '.join(map(_slot_name, alike))}: {text}"
+
+
+def _listings(rules: Sequence[_Rule]) -> list[str]:
+    """Return what ``details=True`` adds: each rule's memory traffic and operations, and a key."""
+    lines, code = list[str](), list[str]()
+    for title, (passes, body), summaries in _sections(rules, listing):
+        lines += ["", f"A step of {title}: {counted(passes, 'pass')} over the weights"]
+        stepped = (summary for summary in summaries if summary.rows != _NO_GRADIENT)
+        kinds = _grouped(stepped, lambda x: (x.rows, x.remark, x.dtypes, x.formats))
+        lines += [f"  {line}" for alike in kinds.values() for line in _traffic(alike)]
+        lines += [f"  {line}" for line in body]
+        code += body
+    return ["", "Key to the steps below:", *key_to(code), *lines] if lines else []
+
+
+def _traffic(alike: Sequence[Summary]) -> Iterator[str]:
+    """Yield the lines on the memory that a step uses, for jobs with the same dtypes and formats."""
+    first, elements = alike[0], sum(summary.elements for summary in alike)
+    yield f"memory traffic for {_parameters(alike)}:"
+    if first.remark:  # The count of bytes holds only for fused passes.
+        yield f"  not counted, since the step uses {first.remark}"
+        return
+    read, written = (sum(x) / (elements or 1) for x in zip(*map(_moved, alike), strict=True))
+    unit = "weight that is updated" if first.rows == _SOME_ROWS else "weight"
+    yield f"  {read + written:.4g} bytes for each {unit} ({read:.4g} read + {written:.4g} written)"
+    if scratch := sum(len(summary.labels) * summary.scratch_bytes for summary in alike):
+        yield f"  the step also needs {scratch:,} bytes in all of temporary (scratch) arrays"
+
+
+def _moved(summary: Summary) -> tuple[int, int]:
+    """Return how many bytes a step reads, and how many it writes, in full-size arrays."""
+    program = summary.setting.plan.program
+    levels = [*program.levels[: program.first_scratch], *(one.level for one in program.scratch)]
+    passes = list(filter(None, (program.measure, *program.passes)))
+
+    def total(operands: Iterable[int]) -> int:
+        sizes = (_bytes(summary, k) for k in operands if levels[k] is Level.ELEMENT)
+        return len(summary.labels) * sum(sizes)
+
+    loads = (k for one in passes for k in program.loads(one))
+    return total(loads), total(k for one in passes for k, _ in one.stores)
+
+
+def _bytes(summary: Summary, operand: int) -> int:
+    """Return the size of a full-size operand of one parameter, with its scales or residual."""
+    stored, elements = summary.formats[operand], math.prod(summary.shape)
+    size = elements * ITEM_BYTES[summary.dtypes[operand]]
+    if stored.companion is None:
+        return size
+    count = math.prod(scales_shape(summary.shape, stored.block)) if stored.block else elements
+    return size + count * ITEM_BYTES[summary.dtypes[stored.companion]]

@@ -84,9 +84,10 @@ class Encoding(ABC):
         A vector counts as one row, unless the step goes ``by_row``: each element is then a row.
         """
         if len(shape) < 2 and by_row:
-            return "each row is one element"
+            return "each weight counts as a row, which is too short to save memory"
         if math.prod(shape[len(shape) > 1 :]) < self.least_width:
-            return f"rows have under {self.least_width} elements"
+            unit = "row" if len(shape) > 1 else "parameter"
+            return f"a {unit} of fewer than {self.least_width} weights would save too little memory"
         return None
 
 

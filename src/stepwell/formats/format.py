@@ -33,11 +33,15 @@ class Format(NamedTuple):
 
     def __str__(self) -> str:
         if self.block:
-            return f"with a scale for every {self.block} elements of a row"
-        return _DESCRIPTIONS.get(self.method, self.method)
+            return f"with one float32 scale for each block of up to {self.block} numbers"
+        return _DESCRIPTIONS[self.method]
 
 
-_DESCRIPTIONS = {"nearest": "rounded to nearest", "stochastic": "rounded stochastically"}
+_DESCRIPTIONS = {
+    "nearest": "rounded to nearest",
+    "stochastic": "rounded stochastically",
+    "compensated": "with each rounding error kept in 2 more bytes (compensated)",
+}
 
 
 def scales_shape(shape: Sequence[int], block: int) -> tuple[int, ...]:

@@ -21,6 +21,16 @@ from stepwell.types import Array
 P = TypeVar("P", bound=Params)
 Key = TypeVar("Key")
 Arguments = TypeVarTuple("Arguments")
+# What `explain` calls the operations that make every row of a deferred table catch up.
+_CAUSES = {
+    Op.SAVE: "the optimizer's state_dict()",
+    Op.TEMPLATE: "a distributed checkpoint",
+    Op.LOAD: "the optimizer's load_state_dict()",
+    Op.COPY: "copying or pickling the optimizer",
+    Op.SHARE: "the optimizer's share_memory()",
+    Op.AVERAGE: "the optimizer's averaged()",
+    Op.SWITCH_MODE: "the optimizer's train() or eval()",
+}
 
 
 class Template(Protocol):
@@ -91,7 +101,7 @@ class Lifecycle(Generic[P]):
             if Precondition.STARTS_CURRENT not in skipped:
                 self.restarted.follow_weights(self.sharing.unstarted() if self.sharing else [])
         if Precondition.CAUGHT_UP not in skipped:
-            self.tables.catch_up(f"the optimizer's {op.name.lower().replace('_', ' of ')}")
+            self.tables.catch_up(_CAUSES.get(op, "a use of the optimizer's state"))
         if op in CHECKPOINTS:
             self.tables.restart_choosers()
         if Precondition.NO_TEMPLATE not in skipped and self.template:
@@ -229,9 +239,10 @@ class Lifecycle(Generic[P]):
             found = explanation(
                 frozenset(backend for engine in engines for backend in engine.ran),
                 [summary for engine in engines for summary in engine.summaries],
-                dict.fromkeys(param.setting for param in params),
+                list(dict.fromkeys(param.setting for param in params)),
                 slots,
                 sum(engine.planned_steps for engine in engines),
+                idle={table.deferral.label for table in self.tables if table.report.idle_steps},
             )
             return found.followed_by(self.tables.describe())
 

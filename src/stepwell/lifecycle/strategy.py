@@ -23,10 +23,14 @@ _TRIAL_STEPS, _LAG_STEPS, _SWEEP_STEPS, _PLAIN_STEPS = 4, 16, 256, 512
 # A replay does a dense step's arithmetic without its memory traffic. But each of its steps waits
 # for the last, so it is faster only if a row has at least this many elements to work on meanwhile.
 _REPLAYED_WIDTH = 64
-SLOW_REPLAY = (
-    "a row would have to repeat every step that it missed, which is no faster. That happens with "
-    "ema_decay, with weight decay that is added to the gradient, and under some optimizers, such "
-    "as Lion and FTRL"
+SLOW_REPLAY = "a row would have to repeat every step that it missed, which is no faster"
+_TOO_SMALL = "the table is so small that a dense step is faster. Nothing needs to be done"
+_TOO_MANY_ROWS = (
+    "each batch uses so many of its rows that a dense step is faster. Nothing needs to be done"
+)
+_READ_OFTEN = (
+    "the whole table was read at most steps, so all rows had to catch up anyway. To gain from "
+    "defer(), read the whole table less often"
 )
 
 
@@ -104,7 +108,7 @@ class Chooser:
         if self.refusal:
             self._start(Strategy.PLAIN, _PLAIN_STEPS, self.refusal)
         elif self.is_too_small(size):
-            self._start(Strategy.PLAIN, _PLAIN_STEPS, "it is so small that a dense step is faster")
+            self._start(Strategy.PLAIN, _PLAIN_STEPS, _TOO_SMALL)
         else:
             self._start(Strategy.LAG, _TRIAL_STEPS)
 
@@ -122,11 +126,11 @@ class Chooser:
         if self.replays and listed > dense + caught_up:
             reason = SLOW_REPLAY
         elif dense > max(listed, caught_up):
-            reason = f"many of its latest steps had to be dense, since {self.why_dense}"
+            reason = self.why_dense
         elif caught_up > listed:
-            reason = "the whole table was read at most steps"
+            reason = _READ_OFTEN
         else:
-            reason = "its batches list too many rows for its size"
+            reason = _TOO_MANY_ROWS
         watched = (
             (self._steps + self.lookups) * size.overhead + dense + min(sweeping, listed + caught_up)
         )

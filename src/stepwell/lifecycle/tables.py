@@ -6,7 +6,6 @@ front end subclasses :class:`DeferredTable` to watch the reads of its kind of ar
 
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
@@ -14,10 +13,11 @@ from typing import ClassVar
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.phases import Step
 from stepwell.engine.slow_paths import PATIENCE
+from stepwell.jobs.warn import warn
 from stepwell.lifecycle.access import Access
 from stepwell.lifecycle.deferral import Deferral, TableStep
 from stepwell.lifecycle.strategy import SLOW_REPLAY, Chooser, Size, Strategy
-from stepwell.lifecycle.table_report import TableReport
+from stepwell.lifecycle.table_report import REPLACED, TableReport
 from stepwell.plan.average import AVERAGE
 from stepwell.plan.settings import Setting
 from stepwell.types import Array, State
@@ -40,7 +40,7 @@ class DeferredTable:
             forced the last step to update every row. ``None`` if there was nothing.
     """
 
-    why_dense: str  # For explain: the usual reasons why a gradient does not list rows.
+    why_dense: str  # For explain: why the last dense gradient did not list rows.
     # Makes the context in which `before_step` is called.
     bypassing_watch: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext
 
@@ -50,6 +50,7 @@ class DeferredTable:
         self.chooser, self.report = Chooser(always=always), TableReport(deferral.label)
         self.reader: str | None = None
         self._steps_with_reader = 0
+        self._has_warned_of_layer = False
         self.measure()
 
     def restart_chooser(self) -> None:
@@ -67,7 +68,7 @@ class DeferredTable:
     def follow_strategy(self) -> None:
         """Start or stop watching the table's reads, as the strategy requires."""
         if self.chooser.strategy is _PLAIN:
-            self.catch_up(cause="the change to dense steps")
+            self.catch_up(cause="the switch to dense steps")
 
     def catch_up(self, ids: Array | None = None, *, cause: str = "a read of all rows") -> None:
         """Bring some rows up to date, or by default all. ``ids`` is a contiguous int64 vector.
@@ -143,12 +144,26 @@ class DeferredTable:
             step.states[index] = inputs.state
         if entries is not None:
             self.report.note_step(self.reader or why_dense)
+        else:
+            self.note_no_gradient()
+
+    def is_replaced(self) -> bool:
+        """Tell whether the model is known to have another weight in this table's place."""
+        return False
+
+    def note_no_gradient(self) -> None:
+        """Count a step without a gradient, and warn once if the model has dropped the table."""
+        self.report.idle_steps = count = self.report.idle_steps + 1
+        # A table may be idle for good, so look only after 1, 2, 4, 8, ... such steps.
+        if count.bit_count() == 1 and not self._has_warned_of_layer and self.is_replaced():
+            self._has_warned_of_layer = True
+            warn(f"{self.report.name} has no gradient, because {REPLACED}")
 
     @property
-    def importance(self) -> tuple[bool, int, int]:
-        """Ranks the table in a report: large ones come first, and of those, the slowest."""
-        size = self._size
-        return not self.chooser.is_too_small(size), self.report.slow_steps, size.elements
+    def importance(self) -> tuple[bool, bool, int, int]:
+        """Ranks the table in a report: replaced ones first, then large ones, slowest first."""
+        size, is_large = self._size, not self.chooser.is_too_small(self._size)
+        return self.is_replaced(), is_large, self.report.slow_steps, size.elements
 
     def _why_swept(self, inputs: TableStep) -> str | None:
         """Say why a step with a row-wise gradient updates every row, or ``None`` if it does not."""
@@ -156,7 +171,7 @@ class DeferredTable:
         if kernels is None or kernels.plan is None:
             return None
         if AVERAGE not in inputs.state and inputs.setting.values["ema_decay"] is not None:
-            return "it was the first step, which creates the average for ema_decay"
+            return "the first step creates the ema_decay average. Nothing needs to be done"
         return self.chooser.reason or SLOW_REPLAY
 
     def before_replacement(self, new: Array) -> None:
@@ -183,10 +198,9 @@ class DeferredTable:
         """
         self.reader, self._steps_with_reader = reader, self._steps_with_reader + 1 if reader else 0
         if self._steps_with_reader == PATIENCE:
-            warnings.warn(
-                f"stepwell: {self.report.name} is deferred, but its last {PATIENCE} steps have "
-                f"updated every row, which is slow: {reader}",
-                stacklevel=1,
+            warn(
+                f"{self.report.name} is deferred, but its last {PATIENCE} steps have "
+                f"updated every row, which is slow: {reader}"
             )
 
 
@@ -230,9 +244,10 @@ class DeferredTables:
         """Defer a replacement, if the array that it replaces was deferred."""
         if table := self._by_id.pop(id(old), None):
             table.move_to(new)
+            table.report.idle_steps = 0
             self.add(table)
 
-    def catch_up(self, cause: str = "catch_up()") -> None:
+    def catch_up(self, cause: str = "the optimizer's catch_up()") -> None:
         for table in self._by_id.values():
             table.catch_up(cause=cause)
 
@@ -255,7 +270,10 @@ class DeferredTables:
     def describe(self) -> list[str]:
         """Describe each table, the most important first, since a short report shows only a few."""
         tables = sorted(self._by_id.values(), key=lambda table: table.importance, reverse=True)
-        return [t.report.describe(t.deferral.kernels, t.chooser) for t in tables]
+        return [
+            t.report.describe(t.deferral.kernels, t.chooser, is_replaced=t.is_replaced())
+            for t in tables
+        ]
 
     def step(self, states: States, step: Step, run: Callable[[Step], None]) -> None:
         """Run a step in which the tables may update only the rows that their gradients list.
@@ -272,10 +290,12 @@ class DeferredTables:
             chooser.steps_left -= 1
             if chooser.steps_left <= 0 and table not in self.due:
                 self.due.append(table)
-            if chooser.strategy is _PLAIN:
-                table.report.note_step(chooser.reason)
-            else:
+            if chooser.strategy is not _PLAIN:
                 watched.append((index, table))
+            elif step.grads[index] is None:
+                table.note_no_gradient()
+            else:
+                table.report.note_step(chooser.reason)
         if not watched:
             run(step)
             return

@@ -1,14 +1,47 @@
 """Formats a plan as readable text, for ``explain``."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from stepwell.graph.levels import Level
-from stepwell.graph.nodes import FIRST_EXTENT, REDUCTIONS, Node, ancestors
+from stepwell.graph.nodes import FIRST_EXTENT, FIRST_SLOT, REDUCTIONS, Node, ancestors
+from stepwell.plan.average import AVERAGE, CLOCK, TIMES, VISITS
 from stepwell.plan.cuts import Stores
+from stepwell.plan.deferred.plans import LENGTH, REACHED
 from stepwell.plan.program import Pass
 from stepwell.plan.trace import Plan
 
+# The slots that only record which steps a tensor or a row has missed.
+BOOKKEEPING = frozenset({*TIMES, REACHED, LENGTH})
+_ALIASES = {
+    AVERAGE: "ema_average",
+    CLOCK: "ema_clock",
+    VISITS[0]: "ema_row_clock",
+    VISITS[1]: "ema_row_clock_rest",
+}
+# Each entry of the key: a pattern that finds its use in a listing, the term, and its meaning.
+_KEY = (
+    (r"", "p, g", "a parameter before the step, and its gradient"),
+    (r"\bs\.", "s.name", "the optimizer state of that name"),
+    (r"\bx\d", "x1, x2, ...", "intermediate values; the numbers are only labels"),
+    (r"= .*\bstep\b", "step", "the number of this step, from 1"),
+    (r"\bscale\b", "scale", "the factor by which clip_norm multiplies the gradient"),
+    (r"ema_average", "ema_average", "the average of the weights that ema_decay keeps"),
+    (r"ema_\w*clock", "ema_*clock", "bookkeeping for steps that the average has missed"),
+    (r"scratch", "scratch[i]", "a temporary array, which exists only during the step"),
+    (r"is_new", "is_new(s.name)", "true in the step that creates this state"),
+    (r"is_float32", "is_float32", "true if the step computes in float32, and not in float64"),
+    (r"\bposition\b", "position", "the parameter's index among those that have this rule"),
+    (r"\bpopulation\b", "population", "the number of parameters that have this rule"),
+    (r"\btotal\(", "total(x)", "the sum of x over all parameters"),
+    (r"per step", "per step", "computed once, from the hyperparameters"),
+    (r"per optimizer", "per optimizer", "computed once, from all parameters"),
+    (r"per tensor", "per tensor", "computed once for each parameter tensor"),
+    (r"per row", "per row", "computed once for each row"),
+    (r"per element", "per element", "computed for each weight"),
+    (r"store ", "store", "writes a value to memory"),
+)
 _DEEPEST_LINE = 16  # The most ops that one line may nest.
 _PROPERTIES = ("position", "population")
 _SYMBOLS = {
@@ -26,10 +59,32 @@ _SYMBOLS = {
 }
 
 
-def listing(plan: Plan) -> list[str]:
-    """Return lines of pseudo-code that show what each pass over memory computes and stores."""
+def key_to(lines: Iterable[str]) -> list[str]:
+    """Return a line that explains each term which these lines of listings use."""
+    text = "\n".join(lines)
+    return [f"  {term:15} {meaning}" for use, term, meaning in _KEY if re.search(use, text)]
+
+
+def _shown(plan: Plan, hidden: Container[int]) -> set[int]:
+    """Return the nodes that serve more than bookkeeping, whose operands are ``hidden``."""
     program = plan.program
-    nodes, operands = program.graph, ["p", "g", *(f"s.{name}" for name in plan.slots)]
+    passes = list(filter(None, (program.measure, *program.passes, program.commit, program.idle)))
+    stores = [*program.stores, *program.shared_stores, *(x for one in passes for x in one.stores)]
+    roots = [i for k, i in stores if k not in hidden]
+    roots += [i for one in passes for sweep in one.sweeps for i in sweep.sums]
+    roots += [i for cut in program.cuts for i in cut.nodes]
+    return set(ancestors(program.graph, [i for i in roots if i < len(program.graph)]))
+
+
+def listing(plan: Plan) -> tuple[int, tuple[str, ...]]:
+    """Return the number of passes over memory, and pseudo-code for what each computes and stores.
+
+    Bookkeeping is left out, and so is a pass that has nothing to do.
+    """
+    program = plan.program
+    nodes, operands = program.graph, ["p", "g", *(_ALIASES.get(x, f"s.{x}") for x in plan.slots)]
+    hidden = {k for k, name in enumerate(plan.slots, FIRST_SLOT) if name in BOOKKEEPING}
+    shown = _shown(plan, hidden)
     operands += [f"scratch[{k}]" for k in range(len(program.scratch))]
     stored = [node for _, node in program.stores + program.idle.stores]
     uses = Counter([arg for node in nodes for arg in node.args] + stored)
@@ -87,13 +142,14 @@ def listing(plan: Plan) -> list[str]:
         body = [
             f"  per {nodes[i].level.name:9} x{i} = {expression(i, leaves)}"
             for i in order
-            if i in named
+            if i in named and i in shown
         ]
-        return [
-            f"{title}:",
-            *body,
-            *(f"  store         {operands[k]} = {term(i, leaves)}" for k, i in stores),
+        body += [
+            f"  store         {operands[k]} = {term(i, leaves)}"
+            for k, i in stores
+            if k not in hidden
         ]
+        return [f"{title}:", *body] if body else []
 
     def of_pass(title: str, one: Pass) -> list[str]:
         scalars = [i for i in one.scalars if i not in program.sums]  # Earlier passes took the sums.
@@ -102,28 +158,37 @@ def listing(plan: Plan) -> list[str]:
         # A pass reads scratch copies of the slots that the array library overwrites before it.
         return lines(title, own, one.stores, program.nodes)
 
-    text = of_pass("gradient norm", program.measure) if program.measure else []
+    measure, passes = program.measure, int(bool(program.measure))
+    text = of_pass("pass 1, to measure the gradient's norm", measure) if measure else []
     listed = {
         i for i, node in enumerate(nodes) if node.level is Level.ELEMENT and node.op != "call"
     }
     for number, one in enumerate(program.passes):
-        text += of_pass(f"pass {number + 1}", one)
+        text += (found := of_pass(f"pass {passes + 1}", one))
+        passes += bool(found)
         for cut in program.cuts[number : number + 1]:
             stores = cut.results
             if cut is program.cuts[-1]:
                 stores += program.library_stores
             order = set(ancestors(nodes, [*cut.nodes, *dict(stores).values()], listed)) - listed
             if order:
-                text += lines("then in the array library", sorted(order), stores)
+                text += lines(
+                    "separate torch, NumPy or CuPy operations on whole tensors",
+                    sorted(order),
+                    stores,
+                )
             listed |= order
     if program.shared_stores:
         order = set(ancestors(nodes, dict(program.shared_stores).values(), program.totals))
         text += lines(
-            "finally, once for all parameters",
+            "at the end, update the state that all parameters share",
             sorted(order - {*program.totals}),
             program.shared_stores,
         )
-    for title, one in (("finally", program.commit), ("without a gradient", program.idle)):
-        if one.stores:
+    for title, one in (
+        ("at the end, update the state that has one number for each tensor", program.commit),
+        ("in place of all this, for a parameter that has no gradient", program.idle),
+    ):
+        if any(k not in hidden for k, _ in one.stores):
             text += of_pass(title, one)
-    return text
+    return passes, tuple(text)

@@ -19,10 +19,8 @@ _NO_DECAY = 1 - 1e-6  # At _LATE_STEP, a plain mean over all steps has a decay a
 _LATE_STEP = 1e9  # The step at which decays are evaluated: after any warm-up.
 # A larger factor on the weight is taken to copy the weight, not to be weight decay.
 _MOST_WEIGHT_DECAY = 0.5
-_AMPLIFIED = (
-    "a matrix operation mixes its elements, and dividing by other state would amplify their "
-    "rounding"
-)
+_AMPLIFIED = "a matrix operation mixes its elements, and a division would amplify their errors"
+_HOLDS_WEIGHTS = "its values are model weights, which need more precision"
 
 
 def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
@@ -47,28 +45,30 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
     for operand, kept in shares.items():
         name, node = names[operand - FIRST_SLOT], stores[operand]
         if name == AVERAGE:
-            reasons[name] = "it holds weights"
+            reasons[name] = _HOLDS_WEIGHTS
         elif operand in lasting:
-            reasons[name] = "it accumulates without decay, so rounding errors would pile up"
+            reasons[name] = "it accumulates without decay, so rounding errors would add up"
         elif node in from_weight:
-            reasons[name] = "it holds weights"
+            reasons[name] = _HOLDS_WEIGHTS
         elif math.isnan(kept):
-            reasons[name] = "its decay changes during the run or is on a GPU, and may come near 1"
+            reasons[name] = (
+                "its decay rate changes during the run or is a tensor on a GPU, and rounding "
+                "errors would add up if the rate came near 1"
+            )
         elif kept > SLOWEST_DECAY:
-            reasons[name] = f"its decay is above {SLOWEST_DECAY}, so rounding errors would pile up"
+            reasons[name] = f"its decay rate is above {SLOWEST_DECAY}, so errors would add up"
         elif operand in cancelling:
             reasons[name] = (
-                "the update divides by a value that is computed by subtracting state from state, "
-                "and rounding could make that value zero"
+                "the update divides by a difference of two state values, and rounding could make "
+                "that difference zero"
             )
         elif assigned and operand in sources[PARAM]:
-            reasons[name] = "the weights are computed from it, and would be as coarse"
+            reasons[name] = "the weights are computed from it, and would lose precision too"
         elif not sources[operand] - {operand}:
             reasons[name] = "it is a counter or a schedule, not a statistic of the gradients"
         elif operand in feeding:
             reasons[name] = (
-                "it is added into state that never decays, so one large rounding error would stay "
-                "for good"
+                "it feeds other state that never decays, where a rounding error would stay forever"
             )
     return dict.fromkeys(amplified_slots(plan), _AMPLIFIED) | reasons
 

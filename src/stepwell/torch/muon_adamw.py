@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from stepwell.engine.explain import Explanation, in_brief
+from stepwell.engine.explain import Explanation, counted, in_brief
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.jobs.job import prefix_errors
 from stepwell.lifecycle.operations import Op
@@ -246,13 +246,12 @@ class MuonAdamW(FusedOptimizer):
     def __explain__(self) -> Explanation:
         lines, brief = [], []
         for number, group in enumerate(self.param_groups):
-            params, how = (
-                group["params"],
-                (f"{k}={group[k]!r}" for k in ("layout", "split") if group[k]),
-            )
-            title = ", ".join(["Muon" if group["use_muon"] else "AdamW", *how])
-            names = ", ".join(group.get("param_names", ())) or f"{len(params)} tensors"
-            start = f"group {number}: {title}; {sum(p.numel() for p in params):,} elements: "
+            params = group["params"]
+            how = " and ".join(f"{k}={group[k]!r}" for k in ("layout", "split") if group[k])
+            title = ("Muon" if group["use_muon"] else "AdamW") + (f" with {how}" if how else "")
+            names = ", ".join(group.get("param_names", ())) or counted(len(params), "parameter")
+            weights = counted(sum(p.numel() for p in params), "weight")
+            start = f"Group {number} uses {title} for {weights}: "
             lines.append(start + names)
             brief.append(start + (in_brief(group.get("param_names", ())) or names))
         return super().__explain__().followed_by(lines, brief)

@@ -25,7 +25,7 @@ interpreted = pytest.mark.filterwarnings("ignore:stepwell.* runs on the slow int
 def test_explain_gives_the_reason():
     twins = Twins(of_class("AdamW"), FEW)
     twins.step()
-    reason = "on foreach, because there are no kernels for privateuseone tensors"
+    reason = "on torch's foreach ops, because there are no kernels for privateuseone tensors"
     assert reason in str(sw.explain(twins.ours))
 
 
@@ -41,10 +41,10 @@ def test_explain_gives_the_reason():
 def test_explain_says_what_is_not_batched(name, said):
     twins = Twins(of_class(name, clip_norm=1.0), FEW)
     twins.step()
-    text = str(sw.explain(twins.ours))
+    text = str(sw.explain(twins.ours, details=True))
     remarks = ("an op for each tensor", "unbatched ops in torch", "a wait for the sums")
     assert {remark for remark in remarks if remark in text} == said
-    assert "bytes per element" not in text
+    assert "bytes for each weight" not in text
 
 
 def test_the_host_s_parameters_stay_on_the_kernels():
@@ -74,7 +74,9 @@ def test_a_gpu_that_the_kernels_refuse_gets_it_with_one_warning(monkeypatch, nam
             with nullcontext() if step else pytest.warns(match="unfused foreach ops: Triton is"):
                 twins.ours.step()
             assert sw.explain(twins.ours).backends == {"foreach"}
-            assert "on foreach, because Triton is not installed" in str(sw.explain(twins.ours))
+            assert "on torch's foreach ops, because Triton is not installed" in str(
+                sw.explain(twins.ours)
+            )
             with pytest.raises(RuntimeError, match="cannot capture a step on the foreach"):
                 machine.capture(twins.ours.step)
     twins.check()

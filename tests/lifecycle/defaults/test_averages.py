@@ -60,7 +60,7 @@ def test_it_is_the_average_taken_by_hand_under_a_scheduled_decay(backend, dtype,
 def test_a_rule_that_ignores_zeros_still_visits_only_the_listed_rows():
     optimizer = sw.Optimizer([np.ones((9, 2))], sw.adagrad(), ema_decay=0.9)
     optimizer.step([sw.Rows([3], np.ones((1, 2)))])
-    assert "updating listed rows" in str(sw.explain(optimizer))
+    assert "only the rows that have a gradient" in str(sw.explain(optimizer))
 
 
 def test_neither_reading_nor_saving_changes_a_bit(tmp_path):

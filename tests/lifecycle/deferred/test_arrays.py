@@ -91,7 +91,7 @@ def race(recipe, steps, backend=None, shape=(HEIGHT, WIDTH), poison=(), **option
         for run in runs:
             run.step(count, ids, values + (np.nan if count in poison else 0))
     assert_ran_on(runs[0].optimizer, backend or "cpu")
-    assert "listed rows" in str(sw.explain(runs[0].optimizer))
+    assert "only the rows that have a gradient" in str(sw.explain(runs[0].optimizer))
     assert_as_good_as_dense(*(run.arrays() for run in runs))
     return runs
 
@@ -139,12 +139,12 @@ def test_the_other_back_ends(name, backend, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "how"),
     [
-        *((name, "in constant time") for name in ("adamw", "own", "nesterov")),
-        ("coupled", "by replaying"),
+        *((name, "the same short time") for name in ("adamw", "own", "nesterov")),
+        ("coupled", "it repeats the missed steps"),
     ],
 )
 def test_the_graph_shows_which_rules_have_a_short_cut(name, how):
-    assert f"catches up {how}" in str(sw.explain(race(RECIPES[name], 2)[0].optimizer))
+    assert how in str(sw.explain(race(RECIPES[name], 2)[0].optimizer))
 
 
 @pytest.mark.parametrize("shape", [(30, 1), (30, 3), (30, 200)])

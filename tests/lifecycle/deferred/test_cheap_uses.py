@@ -11,7 +11,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.lifecycle.deferred.test_tables import HEIGHT, Twins, ids_of, near, plain_loss
 
-READ_WHOLE = "; the last one was "
+READ_WHOLE = "had to catch up at once"
 
 
 @pytest.mark.slow
@@ -40,7 +40,9 @@ def test_explain_tells_of_a_read_of_the_whole_table():
     twins = Twins().train(3)
     assert READ_WHOLE not in str(sw.explain(twins.ours))
     twins.train(3, between=lambda model: model[0].weight.sum())
-    assert "whole table: 3 in 6 steps (50%); the last one was sum()" in str(sw.explain(twins.ours))
+    text = str(sw.explain(twins.ours))
+    assert "3 times in 6 steps.\n    Latest cause: a use of the whole weight in sum()." in text
+    assert "nothing needs to be done" not in text
 
 
 def test_explain_tells_of_lookups_that_together_outnumber_the_rows():

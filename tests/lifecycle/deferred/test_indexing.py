@@ -69,8 +69,8 @@ def twins_of(shape, read=READS["tensor"], **options):
 
 def assert_never_whole(twins):
     text = str(sw.explain(twins.ours))
-    assert "dense steps: 0 in" in text
-    assert "whole table: 0 in" in text
+    assert "updated every row: 0 of" in text
+    assert "had to catch up at once" not in text
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -51,9 +51,9 @@ def test_the_choice_after_four_steps(size, counts, strategy):
 def test_a_small_table_is_left_as_a_plain_parameter():
     twins = Twins(always=False).train()
     assert type(twins.weight) is nn.Parameter
-    assert "0.weight is deferred, but its last step was dense: it is so small" in str(
-        sw.explain(twins.ours)
-    )
+    text = str(sw.explain(twins.ours))
+    assert "0.weight is deferred, but its last step was dense" in text
+    assert "Cause: the table is so small" in text
     twins.check(by_rows=False)
 
 
@@ -89,11 +89,11 @@ def test_a_table_is_deferred_again_when_its_gradients_stop_being_dense():
     twins = Twins(loss=penalized, always=False).train(5)
     assert type(twins.weight) is nn.Parameter
     assert type(twins.weight.grad) is torch.Tensor
-    assert "dense, since the weight is also used" in str(sw.explain(twins.ours))
+    assert "Cause: the weight is used in square()" in str(sw.explain(twins.ours))
     assert type(twins.train(15).weight) is DeferredParameter
     text = str(sw.explain(twins.ours))
-    assert "a row catches up in constant time" in text
-    assert "dense steps: 10 in 20 steps (50%); the last because many of its" in text
+    assert "the same short time" in text
+    assert "every row: 10 of 20.\n    Cause at the time: the weight is used in square()" in text
     twins.assert_behind().check()
 
 
@@ -113,7 +113,7 @@ def test_a_rule_that_must_replay_narrow_rows_steps_all_of_them():
     twins = Twins(name="Adam", always=False).train(4)
     planned = planned_steps(twins.ours)
     assert "repeat every step" in str(sw.explain(twins.ours))
-    assert "whole table: 0 in" in str(sw.explain(twins.train(4).ours))
+    assert "had to catch up at once" not in str(sw.explain(twins.train(4).ours))
     assert planned_steps(twins.ours) <= planned + 1
     twins.check(by_rows=False)
 
@@ -153,7 +153,7 @@ def test_a_new_optimizer_goes_on_deferring(earlier_is_alive):
     twins.theirs = torch.optim.AdamW(twins.dense.parameters())
     twins.train().assert_behind()
     assert "0.weight is deferred: a row" in (text := str(sw.explain(twins.ours)))
-    assert "dense steps: 0 in 12" in text
+    assert "updated every row: 0 of 12" in text
     earlier.clear()
     twins.train().assert_behind().check()
 
@@ -161,7 +161,7 @@ def test_a_new_optimizer_goes_on_deferring(earlier_is_alive):
 def test_an_optimizer_that_never_steps_takes_nothing_over():
     twins = Twins().train()
     _other = optim.SGD(twins.model.parameters(), momentum=0.9)
-    assert "dense steps: 0 in" in str(sw.explain(twins.train().ours))
+    assert "updated every row: 0 of" in str(sw.explain(twins.train().ours))
 
 
 def test_a_new_optimizer_that_cannot_defer_steps_densely():
@@ -199,20 +199,22 @@ def test_a_copy_of_the_model_is_not_deferred(make):
 @pytest.mark.parametrize(
     ("read", "cause"),
     [
-        (lambda twins: twins.weight @ torch.ones(WIDTH).double(), "matmul()"),
-        (lambda twins: twins.weight[:, 0], "indexing"),
-        (lambda twins: [twins.weight.data], ".data"),
-        (lambda twins: twins.model.eval(), "its layer's eval()"),
+        (
+            lambda twins: twins.weight @ torch.ones(WIDTH).double(),
+            "a use of the whole weight in matmul()",
+        ),
+        (lambda twins: twins.weight[:, 0], "a use of the whole weight in indexing"),
+        (lambda twins: [twins.weight.data], "a use of the whole weight in .data"),
+        (lambda twins: twins.model.eval(), "the model's eval()"),
+        (lambda twins: twins.model[0].__prepare_scriptable__(), "torch.jit.script"),
         (lambda twins: twins.ours.state[twins.weight]["exp_avg"], "a read of its optimizer state"),
-        (lambda twins: twins.ours.state_dict(), "the optimizer's save"),
+        (lambda twins: twins.ours.state_dict(), "the optimizer's state_dict()"),
     ],
 )
 def test_explain_names_what_caught_the_whole_table_up(read, cause):
     twins = Twins().train(4)
     read(twins)
-    assert f"whole table: 1 in 4 steps (25%); the last one was {cause}" in str(
-        sw.explain(twins.ours)
-    )
+    assert f"at once 1 time in 4 steps.\n    Latest cause: {cause}." in str(sw.explain(twins.ours))
 
 
 def test_the_short_report_shows_a_large_table_before_many_small_ones():
@@ -220,7 +222,7 @@ def test_the_short_report_shows_a_large_table_before_many_small_ones():
     (optimizer := optim.AdamW(model.parameters())).defer(model)
     sum(layer(torch.tensor([1])).sum() for layer in model).backward()
     optimizer.step()
-    assert "7.weight is deferred: a row catches up" in str(sw.explain(optimizer))
+    assert "7.weight is deferred: a row gets the updates" in str(sw.explain(optimizer))
 
 
 def test_defer_takes_modules_and_weights_together():
@@ -237,5 +239,5 @@ def test_defer_takes_modules_and_weights_together():
 def test_an_average_makes_only_the_first_step_dense_if_idle_rows_do_not_change():
     twins = Twins(name="Adagrad", arguments={"lr": 0.05}, always=False, ema_decay=0.9).train(8)
     text = str(sw.explain(twins.ours))
-    assert "dense steps: 1 in 8 steps (12%); the last because it was the first step" in text
+    assert "every row: 1 of 8.\n    Cause at the time: the first step creates" in text
     twins.check()

@@ -72,7 +72,12 @@ class Twins:
         return self
 
     def check(self, *, by_rows=True):
-        assert ("listed rows" in str(sw.explain(self.ours))) == by_rows
+        text = str(sw.explain(self.ours))
+        if self.weight.requires_grad:
+            assert ("only the rows that have a gradient" in text) == by_rows
+        else:
+            assert "had no gradient in the latest" in text
+            assert ("updated every row: 0 of" in text) == by_rows
         for ours, theirs in zip(self.model.parameters(), self.dense.parameters(), strict=True):
             near(ours.detach(), theirs.detach())
             for key, value in self.theirs.state[theirs].items():
@@ -157,7 +162,7 @@ def test_checkpoints_go_to_torch_and_come_back():
 def test_other_classes(name):
     arguments = {"lr": 0.05} | ({"momentum": 0.9, "dampening": 0.2} if name == "SGD" else {})
     twins = Twins(name=name, arguments=arguments).train(30)
-    assert "listed rows" in str(sw.explain(twins.ours))
+    assert "only the rows that have a gradient" in str(sw.explain(twins.ours))
     torch.testing.assert_close(twins.weight.data, twins.other.data, rtol=1e-5, atol=1e-6)
 
 
@@ -233,7 +238,9 @@ def test_a_tied_head_steps_densely_and_explain_says_why():
     model[1].weight = model[0].weight
     twins = Twins(model).train()
     twins.check(by_rows=False)
-    assert "as a tied output head is" in str(sw.explain(twins.ours))
+    text = str(sw.explain(twins.ours))
+    assert "the weight is used in linear(), which makes its gradient dense" in text
+    assert "normal for a tied output head" in text
 
 
 GRADIENT_USES = {

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import numpy as np
 import pytest
@@ -55,8 +56,9 @@ def test_every_recipe_gives_its_norms_and_its_usual_result(make):
 )
 def test_every_back_end_agrees_and_adds_no_pass(backend, recipe, options):
     both = check_dense(recipe, backend, **options)
-    ours, theirs = ([x for x in str(sw.explain(o)).splitlines() if "slots:" in x] for o in both)
-    assert ours == theirs
+    texts = (str(sw.explain(optimizer, details=True)) for optimizer in both)
+    ours, theirs = (re.findall("State with .*|A step of .*", text) for text in texts)
+    assert ours == theirs != []
 
 
 @pytest.mark.parametrize("backend", EVERY_BACKEND)

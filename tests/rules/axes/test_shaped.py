@@ -76,7 +76,7 @@ def test_one_calls_result_goes_to_another_without_a_pass():
     optimizer = sw.Optimizer([weight := np.zeros(3)], twice.using(lr=1.0))
     optimizer.step([np.arange(3.0)])
     assert weight.tolist() == [0, -6, -12]
-    assert "2 passes" in str(sw.explain(optimizer))
+    assert "2 passes" in str(sw.explain(optimizer, details=True))
 
 
 def test_slots_that_trade_values_get_the_old_ones():

@@ -298,6 +298,6 @@ def test_the_report_on_a_deep_model_fits_on_a_screen():
     sum(param.sum() for param in model.parameters()).backward()
     optimizer.step()
     text = str(sw.explain(optimizer))
-    assert "Muon; 6,400 elements: layers.*.weight\n" in text
+    assert "Muon for 6,400 weights: layers.*.weight\n" in text
     assert len(text.splitlines()) < 24
     assert "layers.99.weight" in str(sw.explain(optimizer, details=True))

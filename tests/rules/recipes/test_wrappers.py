@@ -37,8 +37,8 @@ def test_a_wrapper_that_changes_nothing_changes_no_recipe(make):
 @pytest.mark.parametrize(
     ("recipe", "passes"),
     [
-        (sw.lookahead(sw.adamw()), "1 pass;"),
-        (sw.cautious(sw.adamw(), rescale=False), "1 pass;"),
+        (sw.lookahead(sw.adamw()), "1 pass over"),
+        (sw.cautious(sw.adamw(), rescale=False), "1 pass over"),
         (sw.cautious(sw.adamw()), "2 passes"),
         (sw.lookahead(sw.cautious(sw.adamw())), "2 passes"),
         (sw.lookahead(sw.prodigy()), "2 passes"),
@@ -47,7 +47,7 @@ def test_a_wrapper_that_changes_nothing_changes_no_recipe(make):
 def test_only_rescaling_adds_a_pass(recipe, passes):
     optimizer = run(recipe)[1]
     assert_ran_on(optimizer, "cpu")
-    assert passes in str(sw.explain(optimizer))
+    assert passes in str(sw.explain(optimizer, details=True))
 
 
 def test_a_wrappers_names_meet_no_others():

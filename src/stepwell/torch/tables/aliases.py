@@ -36,15 +36,15 @@ def unwatched_reader(weight: Tensor, behind: bool, known_holders: int) -> str | 
         return "it is in shared memory, where other processes can read it"
     if compat.count_aliases(weight) > 2 * behind:
         return (
-            "another tensor shares its memory, such as a view, `weight.data`, an entry of an "
-            "earlier `model.state_dict()` or the tensor given to `from_pretrained`. Delete that "
-            "tensor, or keep a clone in its place"
+            "another tensor shares its memory. It may be a view, `weight.data`, part of a "
+            "`model.state_dict()` or the input of `from_pretrained`. Delete that tensor if you "
+            "still have it, or keep a clone in its place"
         )
     if compat.native_holders(weight) > known_holders:
         return (
             "C++ code holds the weight, as a TorchScript module or a DLPack capsule does. "
-            "Delete that object, or make it from a copy of the model. If it is "
-            "DistributedDataParallel, pass the wrapped model to defer"
+            "Delete that object if you still have it, or make it from a copy of the model. If it "
+            "is DistributedDataParallel, pass the wrapped model to defer"
         )
     if not compat.can_set_python_dispatch():
         return "this version of torch does not let stepwell see every read of the weight"
@@ -66,6 +66,6 @@ def held_state(state: State) -> str | None:
         if type(value) is Tensor and value.ndim and (is_held or compat.count_aliases(value)):
             return (
                 f"other code holds its state {key!r}, as an earlier `optimizer.state_dict()` does. "
-                "Delete that, or keep a clone in its place"
+                "Delete that if you still have it, or keep a clone in its place"
             )
     return None

@@ -15,6 +15,8 @@ from torch import nn
 
 # A weak reference to a layer, which is alive whenever one of its methods is running.
 _GetLayer: TypeAlias = Callable[[], nn.Module]
+# Brings a layer's deferred weights up to date. Its second argument tells `explain` the cause.
+_CatchUp: TypeAlias = Callable[[nn.Module, str], None]
 
 
 class _LayerReference(weakref.ref[nn.Module]):
@@ -29,11 +31,10 @@ def _is_hook(value: object) -> bool:
     return isinstance(value, partial) and value.func in _METHODS.values()
 
 
-def install_hooks(layer: nn.Module, catch_up: Callable[[nn.Module], None]) -> None:
-    """Make ``layer`` call ``catch_up(layer)`` when it is put in eval mode or scripted.
+def install_hooks(layer: nn.Module, catch_up: _CatchUp) -> None:
+    """Make ``layer`` call ``catch_up`` when it is put in eval mode or scripted.
 
-    ``catch_up`` brings the layer's deferred weights up to date. The methods are overridden on this
-    instance only.
+    The methods are overridden on this instance only.
     """
     reference = _LayerReference(layer)
     for name, method in _METHODS.items():
@@ -47,17 +48,15 @@ def remove_hooks(layer: nn.Module) -> None:
             del vars(layer)[name]
 
 
-def _train(
-    reference: _GetLayer, catch_up: Callable[[nn.Module], None], mode: bool = True
-) -> object:
+def _train(reference: _GetLayer, catch_up: _CatchUp, mode: bool = True) -> object:
     layer = reference()
     if not mode:
-        catch_up(layer)
+        catch_up(layer, "the model's eval()")
     return type(layer).train(layer, mode)
 
 
-def _prepare_scriptable(reference: _GetLayer, catch_up: Callable[[nn.Module], None]) -> object:
-    catch_up(layer := reference())
+def _prepare_scriptable(reference: _GetLayer, catch_up: _CatchUp) -> object:
+    catch_up(layer := reference(), "torch.jit.script")
     own = getattr(type(layer), "__prepare_scriptable__", None)
     return layer if own is None else own(layer)
 

@@ -22,6 +22,7 @@ from stepwell.torch.tables.gradient import TableGradient, each_row
 # The keyword arguments of `F.embedding` or `F.embedding_bag`.
 _Options: TypeAlias = dict[str, Any]
 ID_TYPES = (torch.int64, torch.int32)
+LOOKUP_WITH = "a lookup with"  # Starts the description of a lookup that has a dense gradient.
 
 
 class RowSource(Protocol):
@@ -32,6 +33,9 @@ class RowSource(Protocol):
 
     def refresh(self, ids: Tensor) -> bool:
         """Catch up some rows in place, or return False if one is out of range."""
+
+    def note_dense_use(self, use: str) -> None:
+        """Record a use that makes the table's next gradient dense, for ``explain``."""
 
 
 class _RowGradient(torch.autograd.Function):
@@ -143,11 +147,19 @@ def _has_valid_arguments(input: Tensor, weight: Tensor, options: _Options) -> bo
     return weight.ndim == 2 and are_ids(input, weight)
 
 
+def _note_dense_option(table: RowSource, options: _Options) -> None:
+    """Record which option, if any, leaves a lookup to torch and so gives it a dense gradient."""
+    for name, value in (("scale_grad_by_freq", True), ("mode", "max")):
+        if options.get(name) == value:
+            table.note_dense_use(f"{LOOKUP_WITH} {name}={value!r}")
+
+
 def embedding(table: RowSource, input: Tensor, weight: Tensor, **options: Any) -> Any:
     if not _has_valid_arguments(input, weight, options):
         return NotImplemented
     ids = flat_ids(input)
     if options["scale_grad_by_freq"]:
+        _note_dense_option(table, options)
         return F.embedding(input, weight, **options) if table.refresh(ids) else NotImplemented
     if options["max_norm"] is not None:
         if not table.refresh(ids):
@@ -227,6 +239,7 @@ def embedding_bag(table: RowSource, input: Tensor, weight: Tensor, **options: An
     is_needed = weight.is_cpu or _needs_gradient(weight)
     found = _bag_of_each_id(input, options) if is_linear and is_needed else None
     if found is None or options["scale_grad_by_freq"]:
+        _note_dense_option(table, options)
         return F.embedding_bag(input, weight, **options) if table.refresh(ids) else NotImplemented
     rows = _bags(ids, *found, weight, options)
     result = weight.new_empty((found[1], weight.shape[1]))

@@ -68,6 +68,7 @@ class Table(DeferredTable):
         self.check_read: Callable[[Tensor], None] | None = None
         self._uses = 0  # The number of reads in progress. The weight is not released during one.
         self._orphaned = self._was_looked_up = False
+        self._dense_uses = 0, set[str]()  # The number of steps before these uses, and the uses.
 
     def follow_strategy(self) -> None:
         super().follow_strategy()
@@ -79,7 +80,7 @@ class Table(DeferredTable):
     def take_over(self) -> None:
         """Become the weight's only table. If another optimizer has one, that catches up first."""
         if earlier := table_of(self.array):
-            earlier.catch_up(cause="a new optimizer")
+            earlier.catch_up(cause="a new optimizer for the same weight")
             self.array.table = self
         setattr(self.param, WAS_DEFERRED, (id(self.param), self.report.name, self.chooser.always))
 
@@ -128,6 +129,29 @@ class Table(DeferredTable):
         self.layers.add(layer)
         if self.param is self.array:  # A DTensor cannot be scripted or exported through DLPack.
             install_hooks(layer, _catch_up_layer)
+
+    def is_replaced(self) -> bool:
+        """Tell whether the layers that are known have other weights, and none has this one.
+
+        A layer that still has a weight which ``replace`` took out is no evidence, since the model
+        may have a new layer. Such a weight has kept this table's mark.
+        """
+        held = [weight for layer in self.layers for weight in layer.parameters()]
+        mark = self.report.name, self.chooser.always
+        return bool(held) and not any(
+            weight is self.param or vars(weight).get(WAS_DEFERRED) == (id(weight), *mark)
+            for weight in held
+        )
+
+    def note_dense_use(self, use: str) -> None:
+        """Record a use of the weight, such as ``linear()``, that makes its gradient dense."""
+        if torch.is_grad_enabled():
+            self._dense_uses = self.report.steps, {*self.dense_uses(), use}
+
+    def dense_uses(self) -> set[str]:
+        """Return what :meth:`note_dense_use` has recorded since the last step."""
+        steps, uses = self._dense_uses
+        return uses if steps == self.report.steps else set()
 
     def before_read(self, *, of_rows: bool) -> None:
         """Check that the weight may be read now, and count a read of only some rows.
@@ -217,9 +241,9 @@ def _catch_up_weight(
         weight.become_plain()
 
 
-def _catch_up_layer(layer: Module) -> None:
+def _catch_up_layer(layer: Module, cause: str) -> None:
     for weight in layer.parameters(recurse=False):
-        _catch_up_weight(weight, "its layer's eval(), or torch.jit.script if you use that")
+        _catch_up_weight(weight, cause)
 
 
 def _deferred_in(value: object) -> Iterator[Tensor]:
@@ -257,9 +281,13 @@ def _run(func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, obj
         for table in tables:
             table.before_read(of_rows=False)
         for weight in weights:
-            _catch_up_weight(weight, _name_of(func))
+            _catch_up_weight(weight, f"a use of the whole weight in {_name_of(func)}")
         if not compat.is_observed():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            for table in tables:
+                if isinstance(result, Tensor) and result.grad_fn:
+                    table.note_dense_use(_name_of(func))
+            return result
         with ExitStack() as stack:
             for table in tables:
                 stack.enter_context(table.posing_as_plain())
@@ -285,7 +313,7 @@ def _dispatch(func: Callable[..., Any], types: object, args: Any = (), kwargs: A
         if not any(map(compat.has_python_dispatch, weights)):
             return NotImplemented  # Another argument's class has brought the op here.
         for weight in weights:
-            _catch_up_weight(weight, str(func))
+            _catch_up_weight(weight, f"a use of the whole weight in {func}")
             compat.set_python_dispatch(weight, False)
         return func(*args, **kwargs)
 

@@ -8,7 +8,6 @@ any other has made, and they all take the same kind of step.
 from __future__ import annotations
 
 import gc
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwell.jobs.warn import warn
 from stepwell.lifecycle.strategy import Strategy
 from stepwell.torch import compat
 from stepwell.torch.distributed.model_parallel import device_for
@@ -31,8 +31,11 @@ _DENSE_LAYER = (
     "stepwell.torch.shard_tables(model) before you wrap the model"
 )
 _ALONE = "DistributedDataParallel has not run since the last step, or it is used with Join"
-_RESTARTED = "a step after defer, a save or a load is dense, so that the ranks start alike"
-_ELSEWHERE = "on another rank, something could read it without catching it up"
+_RESTARTED = "the ranks resynchronize after defer(), a save or a load. Nothing needs to be done"
+_ELSEWHERE = (
+    "on another rank, other code holds the table's memory or its state. Print this report on that "
+    "rank to see what holds it"
+)
 # For each DDP that holds a deferred table, how many training batches it has seen.
 _batches = weakref.WeakKeyDictionary[DistributedDataParallel, int]()
 
@@ -125,8 +128,7 @@ class Replicas:
         table = self._table
         table.chooser.refusal = _DENSE_LAYER
         table.restart_chooser()
-        message = f"stepwell: {table.report.name} is stepped densely, because {_DENSE_LAYER}"
-        warnings.warn(message, stacklevel=1)
+        warn(f"{table.report.name} is stepped densely, because {_DENSE_LAYER}")
 
     def find_group(self, declared: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
         """Return the ranks that are certain to take the coming step of this table too, if any.

@@ -14,12 +14,19 @@ from stepwell.torch import compat
 from stepwell.torch.distributed import shards
 from stepwell.torch.tables.aliases import held_state, is_shared_memory, unwatched_reader
 from stepwell.torch.tables.gradient import TableGradient
+from stepwell.torch.tables.lookups import LOOKUP_WITH
 from stepwell.torch.tables.parameter import DeferredParameter, Table, table_of
 from stepwell.torch.tables.replicas import Replicas
 from stepwell.torch.tables.state import DeferredState
 from stepwell.types import State
 
 _EMPTY = "this rank has none of its rows"
+_DENSE_GRADIENT = (
+    "its gradient was dense. That happens if other code reads or replaces the gradient, or if "
+    "several lookups together use most of the rows"
+)
+_TIED = "That is normal for a tied output head, a full softmax or a penalty on the whole table"
+_DENSE_SHARD = "the weight is also used outside its layer, or other code reads its gradient"
 _SHARD_TABLES = "Call stepwell.torch.shard_tables(model) first"
 
 
@@ -60,12 +67,6 @@ class SteppedTable(Table):
         replicas: Keeps the table bit-equal with its copies on other ranks, if it has any.
     """
 
-    why_dense = (
-        "the weight is also used outside lookups, as a tied output head is; or other code has read "
-        "its gradient's elements; or several lookups together listed most of its rows; or a lookup "
-        "has mode='max' or scale_grad_by_freq"
-    )
-
     is_inherited = False  # True if `defer` was called only on an earlier optimizer.
 
     def __init__(self, weight: Tensor, deferral: Deferral, access: Access, *, always: bool) -> None:
@@ -73,7 +74,6 @@ class SteppedTable(Table):
         self.param, self.replicas = weight, Replicas(self)
         self._foreseen: str | None = None  # A reader that was found ahead of the step.
         if weight is not self.array:
-            self.why_dense = "the weight is also used outside its layer, or its gradient was read"
             self.chooser.refusal = "" if self.array.numel() else _EMPTY
 
     def restart_chooser(self) -> None:
@@ -88,7 +88,7 @@ class SteppedTable(Table):
     def find_reader(self, state: State | None) -> str | None:
         """Describe what could read the table without catching it up, if anything could."""
         if table_of(self.array) is not self:
-            return "another optimizer has deferred it since; call defer again"
+            return "a newer optimizer has deferred it. Call defer() again to take it back"
         behind = self.deferral.behind
         return unwatched_reader(self.array, behind, self.replicas.holders) or (
             # Reading the state catches the table up, so nobody holds that of one which is behind.
@@ -127,6 +127,7 @@ class SteppedTable(Table):
         if not (inputs and is_same and inputs.weight.data_ptr() == weight.data_ptr()):
             inputs = self._new_inputs(raw_state(state), setting)
         if grad is None:
+            self.why_dense = "it had no gradient, which this rule treats as a dense one of zeros"
             return inputs, self.entries_without_gradient(setting)
         if type(grad) is Sparse:
             return inputs, len(grad.ids)
@@ -137,7 +138,14 @@ class SteppedTable(Table):
             step.grads[index] = grad.dense()
         elif grad.is_sparse and grad.sparse_dim() == 1:
             return inputs, compat.coo_parts(grad)[1].shape[0]
+        self.why_dense = self._why_gradient_is_dense()
         return inputs, DENSE
+
+    def _why_gradient_is_dense(self) -> str:
+        if not (uses := sorted(self.dense_uses())):
+            return _DENSE_GRADIENT if self.param is self.array else _DENSE_SHARD
+        reason = f"the weight is used in {' and in '.join(uses)}, which makes its gradient dense"
+        return reason if all(use.startswith(LOOKUP_WITH) for use in uses) else f"{reason}. {_TIED}"
 
     def _new_inputs(self, state: State, setting: Setting) -> TableStep:
         with compat.without_dispatch():
@@ -172,7 +180,7 @@ class SteppedTable(Table):
             raise ValueError(
                 f"{self.deferral.label} is deferred, but its replacement cannot be: {cause}"
             )
-        self.catch_up(cause="replace")
+        self.catch_up(cause="the optimizer's replace()")
 
     def move_to(self, new: Tensor) -> None:
         self.detach()

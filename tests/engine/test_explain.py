@@ -1,0 +1,97 @@
+"""The wording and the figures of ``explain``'s report."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import stepwell as sw
+import stepwell.torch as optim
+
+
+def stepped(shapes, recipe=None, **options):
+    params = [np.ones(shape, np.float32) for shape in shapes]
+    optimizer = sw.Optimizer(params, recipe or sw.adamw(), **options)
+    optimizer.step([np.ones_like(param) for param in params])
+    return optimizer
+
+
+def test_the_whole_report_on_16_bit_weights_with_options():
+    model = nn.Linear(16, 4).bfloat16()
+    options = {"state_dtype": "int8", "clip_norm": 1.0, "ema_decay": 0.9}
+    optimizer = optim.AdamW(model.named_parameters(), **options)
+    model(torch.ones(16).bfloat16()).sum().backward()
+    optimizer.step()
+    average = (
+        "    the ema_decay average: float32; not 8 bits, because its values are model weights, "
+        "which need more precision"
+    )
+    assert str(found := sw.explain(optimizer)).splitlines() == [
+        'The last step ran on compiled CPU kernels (backend "cpu").',
+        f"The optimizer state takes {found.state_bytes} bytes.",
+        "Options: state_dtype='int8', clip_norm=1.0, ema_decay=0.9",
+        "",
+        "Update rule: adamw",
+        "  State with one number for each weight: exp_avg, exp_avg_sq, the ema_decay average",
+        "  1 bfloat16 parameter (weight), 64 weights in all:",
+        "    the weights: bfloat16, rounded stochastically",
+        "    exp_avg, exp_avg_sq: int8, with one float32 scale for each block of up to 128 numbers",
+        average,
+        "  1 bfloat16 parameter (bias), 4 weights in all:",
+        "    the weights: bfloat16, rounded stochastically",
+        "    exp_avg, exp_avg_sq: bfloat16, rounded stochastically; not 8 bits, because a "
+        "parameter of fewer than 8 weights would save too little memory",
+        average,
+    ]
+
+
+@pytest.mark.parametrize(("width", "scales"), [(8, 1), (128, 1), (130, 2)])
+def test_the_traffic_counts_the_scale_of_a_partly_filled_block(width, scales):
+    text = str(sw.explain(stepped([(3, width)], state_dtype="int8"), details=True))
+    slots = 2 * (1 + 4 * scales / width)
+    assert f"for each weight ({8 + slots:.4g} read + {4 + slots:.4g} written)" in text
+
+
+def test_groups_that_read_alike_are_merged():
+    first, second = nn.Linear(3, 3), nn.Linear(3, 3)
+    groups = [{"params": first.parameters()}, {"params": second.parameters(), "weight_decay": 0}]
+    optimizer = optim.AdamW(groups)
+    second(first(torch.ones(3))).sum().backward()
+    optimizer.step()
+    text = str(sw.explain(optimizer))
+    assert text.count("Update rule") == 1
+    assert text.endswith("4 float32 parameters, 24 weights in all")
+    assert "Options" not in text
+
+
+def test_matrices_and_vectors_are_merged_only_if_they_read_alike():
+    decaying = sw.rule(lambda p, g, s, t, *, lr: lr * (g + p if p.ndim > 1 else g))
+    assert str(sw.explain(stepped([(2, 2), 2], decaying.using(lr=0.1)))).count("Update rule") == 1
+    text = str(sw.explain(stepped([(9, 9), 9], sw.adafactor(), state_dtype="bfloat16")))
+    assert "adafactor, for 2-D parameters" in text
+    assert "one number for each column: col_var" in text
+    assert "row_var, col_var: float32, because state_dtype applies only to" in text
+
+
+def test_an_option_of_only_some_parameters_is_marked():
+    optimizer = stepped([4, 4])
+    optimizer.overrides[0]["clip_value"] = 2.0
+    assert "Options: clip_value=2.0 (for some parameters)\n" in str(sw.explain(optimizer))
+
+
+@pytest.mark.parametrize("make", [sw.adamw, sw.lamb, sw.soap, sw.adafactor, sw.prodigy])
+def test_the_listing_has_one_key_and_no_bookkeeping_or_empty_heading(make):
+    optimizer = stepped([(4, 4), (4, 2, 2)], make(), ema_decay=0.9, clip_norm=1.0)
+    text = str(sw.explain(optimizer, details=True))
+    assert text.count("Key to the steps") == 1
+    assert "weight:" not in text.replace("each weight:", "")
+    assert not re.search(r"^  \S.*:$(?!\n    )", text, re.MULTILINE)
+    assert set(re.findall(r"\bx\d+\b(?!,)", text)) <= set(re.findall(r"(x\d+) = ", text))
+
+
+def test_a_pass_with_nothing_to_do_is_left_out():
+    rule = sw.rule(lambda p, g, s, t, *, lr: lr * sw.call(np.negative, g))
+    text = str(sw.explain(stepped([4], rule.using(lr=0.1)), details=True))
+    assert not re.search(r"^  \S.*:$(?!\n    )", text, re.MULTILINE)

@@ -1,6 +1,6 @@
 """Exports an array optimizer's state as plain data, and validates such data when loading it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from stepwell.rules.matched_muon import saved_layout
 from stepwell.types import Group, GroupView, State, StateView
 
 FORMAT_VERSION = 1
+# A checkpoint has None for every option that is off. This key lists those that the run once had.
+_TURNED_OFF = "turned_off"
 
 
 def _on_host(entry: Entry, values: GroupView) -> Group:
@@ -23,8 +25,12 @@ def _on_host(entry: Entry, values: GroupView) -> Group:
     return {k: v if k in OPTIONS else entry.recipe.clean(k, v) for k, v in values.items()}
 
 
-def export(entries: Sequence[Entry]) -> dict[str, Any]:
-    """Return a checkpoint whose arrays are the live optimizer state, not copies."""
+def export(entries: Sequence[Entry], used_options: Set[str]) -> dict[str, Any]:
+    """Return a checkpoint whose arrays are the live optimizer state, not copies.
+
+    ``used_options`` are the options that the run has had at any time.
+    """
+    off = sorted(name for name in used_options if entries[0].inherited[name] is None)
     return {
         "format_version": FORMAT_VERSION,
         "params": {
@@ -33,6 +39,7 @@ def export(entries: Sequence[Entry]) -> dict[str, Any]:
                 "shape": entry.param.shape,
                 "hyperparams": _on_host(entry, entry.inherited),
                 "overrides": _on_host(entry, entry.overrides),
+                **({_TURNED_OFF: off.copy()} if off else {}),
             }
             for entry in entries
         },
@@ -87,6 +94,12 @@ def projections(entries: Sequence[Entry], checkpoint: Mapping[str, Any]) -> dict
     return {id(entry.param): float(value) for entry, value in found if value is not None}
 
 
+def turned_off(checkpoint: Mapping[str, Any]) -> set[str]:
+    """Return the options that a validated checkpoint's run had, and then turned off."""
+    saved = next(iter(checkpoint["params"].values()))
+    return {name for name in OPTIONS if name in saved.get(_TURNED_OFF, ())}
+
+
 def _restore(
     live: Entry,
     saved: Mapping[str, Any],
@@ -94,16 +107,25 @@ def _restore(
     shared: dict[Hashable, Group],
 ) -> Entry:
     if saved["recipe"] != live.recipe.name:
-        raise ValueError(f"{live.label} was saved by {saved['recipe']}, not by {live.recipe.name}")
+        raise ValueError(
+            f"{live.label} was saved by {saved['recipe']}, not by {live.recipe.name}. Use the "
+            "recipe that saved it. If you only renamed the rule, set 'recipe' to "
+            f"{live.recipe.name!r} in the state dict's 'params'. To get a file's state dict, load "
+            "the file with the rule under its old name"
+        )
     if (shape := tuple(saved["shape"])) != live.param.shape:
-        raise ValueError(f"{live.label} was saved with shape {shape}, but has {live.param.shape}")
+        raise ValueError(
+            f"{live.label} was saved with shape {shape}, but has {live.param.shape}. Load into "
+            "parameters of the saved shapes. To change the number of rows, then call replace()"
+        )
+    off = list(saved.get(_TURNED_OFF, ()))
     inherited = _on_host(live, live.inherited)
     for name, value in saved["hyperparams"].items():
         if name in STORAGE and inherited[name] is not None:
             continue
         if name not in OPTIONS:
             inherited[name] = live.clean(name, value)
-        elif value is not None:  # An option that the run did not set keeps its live value.
+        elif value is not None or name in off:  # An option that the run never had stays as it is.
             inherited[name] = clean_option(name, value)
     overrides = dict(saved["overrides"])
     overrides |= saved_layout(live.recipe, inherited | overrides, live.param.ndim)
@@ -118,7 +140,13 @@ def _restore(
         overrides={name: live.clean(name, value) for name, value in overrides.items()},
     )
     # Validate the state against the loaded hyperparameters, which may decide a slot's shape.
-    entry.state = {k: entry.clean_state(k, value) for k, value in state.items() if k != PROJECTION}
+    try:
+        entry.state = {k: entry.clean_state(k, x) for k, x in state.items() if k != PROJECTION}
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. Correct that value, or restart the parameter by emptying its dict in the "
+            "state dict's 'state'"
+        ) from error
     check_complete(entry.setting(), entry.label, entry.state, counted=True)
     entry.builder.convert(entry.setting(), entry.state, saved["hyperparams"] | saved["overrides"])
     return entry

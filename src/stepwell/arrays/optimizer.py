@@ -39,6 +39,17 @@ def _new_lifecycle(
     return lifecycle
 
 
+def _note_options(params: ArrayParams, used: set[str]) -> None:
+    """Add the options that are set now to ``used``. All parameters inherit the same ones."""
+    values = next(iter(params.entries.values())).inherited
+    used.update(name for name in OPTIONS if values[name] is not None)
+
+
+def _note_edit(params: ArrayParams, used: set[str]) -> None:
+    _note_options(params, used)
+    params.note_edit()
+
+
 def _update(lifecycle: Lifecycle[ArrayParams], grads: list[Array]) -> None:
     params, engine = lifecycle.params, lifecycle.engine
     assert engine is not None
@@ -99,6 +110,9 @@ class Optimizer:
             if not describe(entries[-1].framework, param, entries[-1].label).writable:
                 raise ValueError(f"{entries[-1].label} is read-only")
         self._lifecycle = _new_lifecycle(entries, tree, backend)
+        # The options that the run has had at any time, so that a checkpoint can tell one that was
+        # turned off from one that was never set.
+        self._used_options = {name for name, value in given.items() if value is not None}
         if given.get("state_dtype"):
             check_saves_memory(param.setting for param in self._lifecycle.params.all())
 
@@ -197,7 +211,7 @@ class Optimizer:
     def hyperparams(self) -> MutableMapping[str, Any]:
         """The live hyperparameters of every parameter that does not override them."""
         params = self._lifecycle.params
-        return Hyperparams(params.entries.values(), params.note_edit)
+        return Hyperparams(params.entries.values(), partial(_note_edit, params, self._used_options))
 
     @property
     def overrides(self) -> PerParameter[Overrides]:
@@ -233,7 +247,7 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the hyperparameters, overrides and state. The weights are not in it."""
         with self._lifecycle.settled(Op.SAVE):
-            return copy.deepcopy(checkpoint.export(self._entries()))
+            return copy.deepcopy(checkpoint.export(self._entries(), self._used_options))
 
     def load_state_dict(self, state_dict: GroupView) -> None:
         """Load a copy of a :meth:`state_dict`, or raise ``ValueError`` and change nothing."""
@@ -246,7 +260,7 @@ class Optimizer:
         """Write the :meth:`state_dict` as a safetensors file, replacing any old one atomically."""
         # A step in another thread waits, so the file holds one whole step.
         with self._lifecycle.settled(Op.SAVE):
-            files.write(path, checkpoint.export(self._entries()))
+            files.write(path, checkpoint.export(self._entries(), self._used_options))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Load a file that :meth:`save` wrote, or raise an error and change nothing."""
@@ -269,6 +283,8 @@ class Optimizer:
                 for live, loaded in zip(entries, restored, strict=True):
                     checkpoint.reuse_arrays(live, loaded)
                     vars(live).update(vars(loaded))
+                self._used_options |= checkpoint.turned_off(saved)
+                _note_options(self._lifecycle.params, self._used_options)
                 self._lifecycle.params.note_load()
                 self._lifecycle.note_load(projections)
 
@@ -312,6 +328,7 @@ class Optimizer:
                     "deferred": list(tables),
                     "always": [key for key, table in tables.items() if table.chooser.always],
                     "current": {key: table.array.copy() for key, table in behind.items()},
+                    "used_options": sorted(self._used_options),
                     "tree": lifecycle.params.nesting.tree,
                     "entries": copy.deepcopy(entries, memo),
                 }
@@ -324,6 +341,8 @@ class Optimizer:
             entry.overrides |= saved_layout(entry.recipe, values, entry.param.ndim)
         tree = state.get("tree", dict.fromkeys(entry.key for entry in entries))
         self._lifecycle = _new_lifecycle(entries, tree, state["backend"])
+        self._used_options = set(state.get("used_options", ()))
+        _note_options(self._lifecycle.params, self._used_options)
         for key, values in state.get("current", {}).items():
             self._lifecycle.params.entry(key).param[...] = values
         self._lifecycle.restore(state)

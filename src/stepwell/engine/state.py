@@ -113,6 +113,7 @@ class StateBuilder:
     Attributes:
         described: The description of ``param``.
         placement: Set if ``param`` may be a shard of a larger tensor.
+        remedy: What the error for an array of the wrong shape ends with.
     """
 
     framework: Framework
@@ -120,6 +121,7 @@ class StateBuilder:
     param: Array
     described: Buffer
     placement: Placement | None = None
+    remedy: str = ""
 
     def spec(self, setting: Setting, key: str) -> ArraySpec:
         """Return the shape and types that the array under a key of the state must have."""
@@ -170,7 +172,7 @@ class StateBuilder:
         given = describe(self.framework, source, name, spec.dtypes)
         shape = spec.shape(self.described.shape)
         if given.shape != shape and (spec.level.axes or math.prod(given.shape) != 1):
-            raise ValueError(f"{name} has shape {given.shape}, expected {shape}")
+            raise ValueError(f"{name} has shape {given.shape}, expected {shape}{self.remedy}")
         return given.dtype
 
     def _filled(self, spec: ArraySpec, dtype: str, values: Array) -> Array:
@@ -344,9 +346,11 @@ def check_complete(setting: Setting, label: str, saved: StateView, counted: bool
     if counted:
         needed.append("step")
     if missing := [name for name in needed if not holds(saved, name)]:
-        raise ValueError(
-            f"the state of {label} lacks {missing[0]!r}. Load a complete checkpoint from the same "
-            "kind of optimizer. To restart this parameter instead, remove all of its state. If "
-            "you are loading a checkpoint, remove that state from the checkpoint"
+        remedy = (
+            "Add that key, with the number of steps that the parameter has taken"
+            if missing == ["step"]
+            else "Add that key, or load a complete checkpoint from the same kind of optimizer. If "
+            "its values are lost, remove the parameter's other state too, which restarts it"
         )
+        raise ValueError(f"the state of {label} lacks {missing[0]!r}. {remedy}")
     planned.remember(kind, True)

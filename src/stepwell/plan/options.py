@@ -24,21 +24,29 @@ OPTIONS = (*PER_PARAMETER, *SHARED)  # Stored and saved in each group, beside it
 _CHOICES = {"rounding": get_args(Rounding), "state_dtype": STATE_DTYPES}
 # The cutoff for "did you mean". At difflib's default, weight_decay would suggest ema_decay.
 _LIKENESS = 0.75
+# Other libraries' keywords, each with the one that stepwell has for it.
+SYNONYMS = {
+    name: ours
+    for names, ours in (
+        ("max_grad_norm max_norm global_clipnorm grad_clip clip_grad_norm", "clip_norm"),
+        ("clipvalue clip_grad_value", "clip_value"),
+        ("momentum_dtype variance_dtype mu_dtype", "state_dtype"),
+        ("ema_momentum use_ema", "ema_decay"),
+        ("learning_rate", "lr"),
+    )
+    for name in names.split()
+}
 # What to do in place of other libraries' keywords.
-_ADVICE = {
+_ADVICE = {name: f"Use {ours}." for name, ours in SYNONYMS.items()} | {
     name: advice
     for names, advice in (
-        ("max_grad_norm max_norm global_clipnorm grad_clip clip_grad_norm", "Use clip_norm."),
-        ("clipvalue clip_grad_value", "Use clip_value."),
         ("optim_bits", 'For 8-bit state, pass state_dtype="int8".'),
-        ("momentum_dtype variance_dtype mu_dtype", "Use state_dtype."),
         ("kahan_sum use_kahan_summation", 'Pass rounding="compensated".'),
         (
             "bf16_stochastic_round stochastic_rounding",
             "Leave it out: that rounding is the default.",
         ),
         ("is_paged min_8bit_size block_wise block_size", "Leave it out: it has no counterpart."),
-        ("ema_momentum use_ema", "Use ema_decay."),
         ("learning_rate", "The learning rate is called lr."),
         (
             "relative_step scale_parameter warmup_init",
@@ -185,8 +193,8 @@ def split_options(
 def restored(live: GroupView, saved: GroupView) -> Group:
     """Return the current options that survive loading a checkpoint.
 
-    These are the options that the checkpoint does not set, and ``rounding`` and ``state_dtype`` if
-    they are set now.
+    These are the options that the checkpoint lacks, and ``rounding`` and ``state_dtype`` if they
+    are set now. An option that was saved as ``None`` was turned off, and stays off.
     """
-    kept = {name: live[name] for name in OPTIONS if name in live and saved.get(name) is None}
+    kept = {name: live[name] for name in OPTIONS if name in live and name not in saved}
     return kept | {name: live[name] for name in STORAGE if live.get(name) is not None}

@@ -186,8 +186,13 @@ def unknown_name(
     """Return the error message "<owner> has no <kind> <name>", for a name not in ``known``.
 
     It suggests the known name that is most similar, if difflib scores the similarity at
-    ``likeness`` or more, from 0 to 1. Otherwise it lists all the known names.
+    ``likeness`` or more, from 0 to 1. Failing that, it suggests the few names of which ``name`` is
+    one word, as ``ema`` is of ``ema_decay``. Otherwise it lists all the known names.
     """
     close = difflib.get_close_matches(str(name), known, n=1, cutoff=likeness)
-    hint = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(known) or 'none'}."
+    close = close or [one for one in dict.fromkeys(known) if name in one.split("_")]
+    if 0 < len(close) <= 3:
+        hint = f"Did you mean {' or '.join(map(repr, close))}?"
+    else:
+        hint = f"It has: {', '.join(known) or 'none'}."
     return f"{owner} has no {kind} {name!r}. {hint}"

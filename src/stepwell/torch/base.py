@@ -24,10 +24,10 @@ from stepwell.plan.totals import check_alike
 from stepwell.rules.recipe import RESERVED, Recipe
 from stepwell.torch import compat, encoded
 from stepwell.torch.arguments import IMPLEMENTATIONS, plain_values
-from stepwell.torch.checkpoint import in_place, loading, saving, state_dicts
+from stepwell.torch.checkpoint import in_place, loading, order, saving, state_dicts
 from stepwell.torch.distributed import model_parallel, shards
 from stepwell.torch.distributed.sharded_steps import check_partitioned
-from stepwell.torch.groups import inherited, label
+from stepwell.torch.groups import inherited, label, warn_of_misspellings
 from stepwell.torch.interop import callers, trainer
 from stepwell.torch.interop.grad_scaler import ScalingFlag, forget_scale
 from stepwell.torch.lifecycle import TorchLifecycle
@@ -147,6 +147,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Finish construction: validate and store the keyword ``options``, such as ``clip_norm``.
 
         Options that the user did not pass are not added to ``defaults`` or the parameter groups.
+        Nor does a group get one that was passed as ``None``, which there would mean "turned off".
         """
         params = self._lifecycle.params
         chosen = {name: options[name] for name in IMPLEMENTATIONS if name in options}
@@ -169,10 +170,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             _check_keys(group, params.backend)
             for name, value in given.items():
-                group.setdefault(name, value)
+                if value is not None or name not in OPTIONS:
+                    group.setdefault(name, value)
         params.reader.forget()
         self._check_groups(settings := params.read_groups().of_groups)
         check_saves_memory(settings)
+        for number, setting in enumerate(settings):
+            warn_of_misspellings(self.param_groups, number, setting.recipe, self.defaults)
         if self.defaults.get("fused"):
             self._step_supports_amp_scaling = True
         trainer.check_arguments(self)
@@ -204,12 +208,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._check_groups(params.read_groups().of_groups, len(groups) - 1)
         else:
             self._check_groups(params.read_alone([added]), len(groups) - 1)
+        warn_of_misspellings(groups, len(groups) - 1, self._recipe_of(added), self.defaults)
         self._lifecycle.cached_norms = None
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group as torch does, or raise an error and add nothing."""
         params, is_built = self._lifecycle.params, self._lifecycle.is_built
         params.model_parallel.forget_from(len(self.param_groups))
+        unset = []
         if isinstance(param_group, dict):
             # The key will be removed, so leave the caller's dict alone.
             if model_parallel.KEY in param_group:
@@ -219,6 +225,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 for name, value in inherited(self.param_groups, param_group).items():
                     param_group.setdefault(name, value)
             param_group |= plain_values(param_group, self.defaults)
+            unset = [k for k in OPTIONS if self.defaults.get(k, 0) is None and k not in param_group]
         groups, kept = self.param_groups, vars(self)
         # torch compares the names of the first group and the new one, and then all the parameters.
         try:
@@ -227,6 +234,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         finally:
             kept["param_groups"] = groups
         params.added.add(groups, added := alone[-1])
+        for name in unset:  # torch has copied every default.
+            del added[name]
         groups.append(added)
         try:
             if is_built:  # Only now are the group's parameters a list.
@@ -419,6 +428,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._recipe_of,
             lambda group: SettingReader(self._recipe_of(group)).read(self._hyperparams_of(group)),
             lifecycle.given_out,
+            order.pairing(state_dict),
             [],
             [],
         )

@@ -1,19 +1,34 @@
 """Reading a torch optimizer's parameter groups: labels, inherited options and settings."""
 
+import difflib
+import functools
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, islice, repeat
 from operator import itemgetter
 
 from torch import Tensor
 
-from stepwell.plan.options import CLIPPING, SHARED, leading, skipping_together
+from stepwell.jobs.warn import warn
+from stepwell.plan.options import CLIPPING, OPTIONS, SHARED, SYNONYMS, leading, skipping_together
 from stepwell.plan.settings import Setting, SettingReader
 from stepwell.rules.recipe import Recipe
 from stepwell.types import Group, GroupView
 
 get_params = itemgetter("params")
 _REPEATED = "some parameters appear in more than one parameter group"
+# A group may have the user's own keys. A key this similar to a known name is taken as a
+# misspelling.
+_MISSPELT = 0.85
+# Keys that are never misspellings: the options, and those that torch, schedulers and training
+# libraries add.
+_USUAL = frozenset(
+    {
+        *("params", "param_names", "name", *OPTIONS),
+        *("initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"),
+        *("lr_scale", "lr_mult", "wd_mult"),
+    }
+)
 
 
 def label(number: int, group: Group, position: int) -> str:
@@ -29,6 +44,34 @@ def listed(groups: Sequence[Group]) -> Iterator[tuple[str, Tensor]]:
     for number, group in enumerate(groups):
         for position, param in enumerate(group["params"]):
             yield label(number, group, position), param
+
+
+@functools.lru_cache(maxsize=256)
+def misspelt_name(key: str, known: tuple[str, ...]) -> str | None:
+    """Return the name in ``known`` that a group's unknown ``key`` seems to misspell, if any."""
+    if key in _USUAL or key.startswith("_"):
+        return None
+    return next(iter(difflib.get_close_matches(key, known, n=1, cutoff=_MISSPELT)), None)
+
+
+def warn_of_misspellings(
+    groups: Sequence[Group], number: int, recipe: Recipe, defaults: GroupView
+) -> None:
+    """Warn of each key of group ``number`` that the optimizer ignores, but that resembles its own.
+
+    Only the first group that has the key gets the warning.
+    """
+    for key in groups[number]:
+        if key in defaults or key in _USUAL or key in recipe.hyperparams:
+            continue
+        known, text = (*recipe.hyperparams, *defaults, *OPTIONS), str(key)
+        likely = SYNONYMS.get(text) or misspelt_name(text.lower(), known)
+        if likely and not any(key in group for group in islice(groups, number)):
+            warn(
+                f"parameter group {number} has the key {key!r}, which the optimizer "
+                f"ignores. Did you mean {likely!r}? If the key is your own, start its name with "
+                "an underscore to avoid this warning"
+            )
 
 
 def inherited(groups: Sequence[Group], added: Group) -> Group:

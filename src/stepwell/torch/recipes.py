@@ -1,6 +1,5 @@
 """Any recipe as a torch optimizer."""
 
-import difflib
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -12,14 +11,11 @@ from stepwell.rules.hyperparams import unknown_name
 from stepwell.rules.recipe import Recipe, require_recipe
 from stepwell.torch.arguments import IMPLEMENTATIONS, TorchOptions
 from stepwell.torch.checkpoint import foreign
+from stepwell.torch.groups import misspelt_name
 from stepwell.torch.interop.cycles import with_cycled_momentum
 from stepwell.torch.modes import WithModes
 from stepwell.torch.muon import layouts
 from stepwell.types import Group, GroupView
-
-# A group may have the user's own keys. A key this similar to a hyperparameter's name is taken as a
-# misspelling.
-_MISSPELT = 0.85
 
 
 class RecipeOptimizer(WithModes):
@@ -63,7 +59,7 @@ class RecipeOptimizer(WithModes):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         defaults = self.defaults
         recipe = require_recipe(param_group.get("recipe", defaults["recipe"]))
-        known = [*recipe.hyperparams, *OPTIONS, *IMPLEMENTATIONS]
+        known = (*recipe.hyperparams, *OPTIONS, *IMPLEMENTATIONS)
         strange = param_group.keys() - {*known, "params", "recipe"}
         if param_group.keys() >= recipe.hyperparams.keys():
             # A reused group may have been given "betas" by the code below.
@@ -73,7 +69,7 @@ class RecipeOptimizer(WithModes):
                 raise ValueError(f"{recipe.name} calls its rate 'lr', not 'learning_rate'")
             if (full := recipe.rule.full_name(key)) is not None:
                 raise ValueError(f"in a group of {recipe.name}, write {full!r} in place of {key!r}")
-            if key in defaults or difflib.get_close_matches(str(key), known, cutoff=_MISSPELT):
+            if key in defaults or misspelt_name(str(key), known):
                 raise ValueError(unknown_name(recipe.name, "hyperparameter", key, known))
         # A group with its own recipe inherits the options, but no hyperparameter.
         if recipe is not defaults["recipe"]:
@@ -114,10 +110,19 @@ class RecipeOptimizer(WithModes):
         elif saved["recipe"] != recipe.name:
             raise ValueError(
                 f"a group was saved by {saved['recipe']}, not by {recipe.name}. Load the "
-                "checkpoint into an optimizer with the recipe that saved it"
+                "checkpoint into an optimizer with the recipe that saved it. If you only renamed "
+                f"the rule, set 'recipe' to {recipe.name!r} in that group of the checkpoint's "
+                "param_groups"
             )
         kept = {name: live[name] for name in recipe.hyperparams}
         return {**kept, **super()._restore_group(live, saved), "recipe": recipe}
+
+    def __repr__(self) -> str:
+        # A recipe's own text has its first values, which the group may have changed since.
+        text = super().__repr__()
+        for recipe in set(map(self._recipe_of, self.param_groups)):
+            text = text.replace(f" recipe: {recipe}\n", f" recipe: {recipe.name}\n")
+        return text
 
 
 def _name_recipes(_: object, state_dict: dict[str, Any]) -> None:

@@ -39,6 +39,7 @@ OPTION_EDITS = {"clip_norm": [2.0, 50.0], "ema_decay": [0.5, 0.9]}
 FREQUENCIES = {
     "edit": 3,
     "edit_option": 1,
+    "turn_off_option": 1,
     "defer": 3,
     "catch_up": 1,
     "look_up": 3,
@@ -257,6 +258,19 @@ class History:
             self.model.options[name] = value = self.pick(OPTION_EDITS[name])
             self.note(name, value)
             self.ours.edit_all(name, value)
+
+    def turn_off_option(self):
+        """Turn an option off, and most often resume in an optimizer that is built with it."""
+        if not self.model.options:
+            return
+        name = self.pick(sorted(self.model.options))
+        self.note(name)
+        self.model.turned_off[name] = self.model.options.pop(name)
+        self.ours.edit_all(name, None)
+        if self.chance(0.7):
+            self.note("and resume")
+            self.save()
+            self.load(into_new=True)
 
     def add_param_group(self):
         if len(self.model.params) < len(SHAPES):
@@ -507,7 +521,7 @@ class History:
         else:
             self.ours.opt.load_state_dict(self.checkpoint.state_dict)
 
-    def load(self):
+    def load(self, into_new=False):
         """Go back to the checkpoint, in the same optimizer if that still fits, or in a new one."""
         if self.checkpoint is None:
             return
@@ -517,10 +531,12 @@ class History:
             param.hyperparams["lazy"] and i in self.ours.deferred
             for i, param in enumerate(saved.params)
         )
-        if shapes[0] != shapes[1] or becomes_lazy or self.chance(0.2):
+        if into_new or shapes[0] != shapes[1] or becomes_lazy or self.chance(0.2):
             self.note("into a new optimizer")
             rules, weights = [param.rule for param in saved.params], map(self.draw, shapes[0])
-            self.ours = self.front_end(rules, weights, **self.model.options)
+            self.ours = self.front_end(
+                rules, weights, **self.model.options, **self.model.turned_off
+            )
             self.views, self.shared = [], False
         optimizer_first = self.chance(0.5) or self.shared
         if optimizer_first:

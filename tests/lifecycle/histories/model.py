@@ -190,10 +190,14 @@ class Report(NamedTuple):
 
 
 class Model:
-    """An optimizer. ``options`` may have clip_norm, skip_nonfinite, ema_decay and monitor."""
+    """An optimizer. ``options`` may have clip_norm, skip_nonfinite, ema_decay and monitor.
+
+    ``turned_off`` has the options that it once had, with their last values.
+    """
 
     def __init__(self, params, options):
         self.params, self.options, self.training = list(params), dict(options), False
+        self.turned_off = {}
 
     @property
     def has_modes(self):

@@ -27,7 +27,7 @@ from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL, SCALAR, spec_of, specs_of
 from stepwell.plan.trace import Plan, per_plan
 from stepwell.rules.adafactor import adafactor_rule
-from stepwell.torch.checkpoint.size_checks import check_stranger, densified
+from stepwell.torch.checkpoint.size_checks import SHAPE_REMEDY, check_stranger, densified
 from stepwell.torch.distributed import shards
 from stepwell.torch.stepping import update
 from stepwell.torch.tensors.forms import form_of
@@ -93,7 +93,9 @@ def vet(
         check_stranger(f"the saved {key!r} of {name}", saved[key], param)
     if not keys:
         return state
-    builder = StateBuilder(TORCH, name, param, describe(TORCH, param, name), placement)
+    builder = StateBuilder(
+        TORCH, name, param, describe(TORCH, param, name), placement, SHAPE_REMEDY
+    )
     for key in keys:
         what, value = f"the saved {key!r} of {name}", saved[key]
         if isinstance(value, Tensor) and value.layout is not torch.strided:
@@ -152,7 +154,9 @@ def vet_shard(
         if isinstance(value, Tensor) and key in specs and specs[key].level.axes:
             found, shape = _real_shape(value), specs[key].shape(_real_shape(param))
             if found != shape:
-                raise ValueError(f"the saved {key!r} of {name} has shape {found}, expected {shape}")
+                raise ValueError(
+                    f"the saved {key!r} of {name} has shape {found}, expected {shape}{SHAPE_REMEDY}"
+                )
     if split:
         for slot in setting.recipe.rule.state:
             # Decode the slot, since a shard boundary could split a quantization block.

@@ -83,7 +83,7 @@ def attach(
         }
         states |= {key: _state_to_save(param, states[key]) for key, param in members.items()}
         own = [states.get(key, {}) for key in group["params"]]
-        options = {name: group[name] for name in OPTIONS if group.get(name) is not None}
+        options = {name: group[name] for name in OPTIONS if name in group}
         counts = []
         if _lists_counts(group, counted=counted):
             counts = [int(state.pop("step", 0)) for state in own]
@@ -139,10 +139,11 @@ def detach(number: int, group: Group, states: SavedStates, *, distributed: bool)
         states[key] = {k: v for k, v in states[key].items() if not (isinstance(v, dict) and not v)}
     name = next((k for k in _CARRIERS if isinstance(group.get(k), WithManifest)), None)
     listed = [k for k in OPTIONS if isinstance(group.get(k), dict)]
+    group = {key: value for key, value in group.items() if key not in listed}
     if name is None:
-        return group | dict.fromkeys(listed)
-    manifest, group = group[name].manifest, {**group, name: float(group[name])}
-    group |= {option: manifest["options"].get(option) for option in listed}
+        return group
+    manifest, group[name] = group[name].manifest, float(group[name])
+    group |= {option: value for option, value in manifest["options"].items() if option in listed}
     for key, salt in zip(group["params"], manifest.get("salts", ()), strict=False):
         if salt and (distributed or "step" in states.get(key, {})):
             states[key] = {**states.get(key, {}), SALT: salt}
@@ -152,7 +153,10 @@ def detach(number: int, group: Group, states: SavedStates, *, distributed: bool)
     if not distributed or _latest_step(own) > manifest["step"]:
         return group
     if lost := set(manifest["keys"]).difference(*own):
-        options = ", ".join(f"{k}={v!r}" for k, v in manifest["options"].items())
+        options = ", ".join(
+            f"the {k} that it started with" if v is None else f"{k}={v!r}"
+            for k, v in manifest["options"].items()
+        )
         raise _left_out(number, min(lost), options or "its hyperparameters")
     for key, count in zip(group["params"], manifest["counts"], strict=False):
         if count:
@@ -162,6 +166,21 @@ def detach(number: int, group: Group, states: SavedStates, *, distributed: bool)
         if position in manifest["unused"] and not any(shards.local(x).any() for x in momenta):
             states.pop(key, None)
     return {**group, **manifest["options"]}
+
+
+def reordered(group: Group, names: Sequence[str]) -> Group:
+    """Return a loaded group with its ``param_names`` and its manifest in the order of ``names``.
+
+    ``set_state_dict`` puts a group's parameters in the live order, but not these lists.
+    """
+    places = {name: position for position, name in enumerate(group.get("param_names", ()))}
+    order, group = [places[name] for name in names], group | {"param_names": list(names)}
+    for key in _CARRIERS:
+        if isinstance(group.get(key), WithManifest) and len(places) == len(names):
+            old, group[key] = group[key].manifest, WithManifest(group[key])
+            lists = {k: [old[k][i] for i in order] for k in ("counts", "salts") if old.get(k)}
+            group[key].manifest = old | lists | {"unused": list(map(order.index, old["unused"]))}
+    return group
 
 
 def check_arrived(number: int, added: set[str], states: Sequence[State]) -> None:

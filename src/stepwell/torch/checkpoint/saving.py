@@ -34,7 +34,9 @@ def finish_state_dict(
             run can still be saved after a bad value has stopped it.
     """
     params, states = lifecycle.params, state_dict["state"]
-    live_groups = params.reference().param_groups
+    live_groups, defaults = params.reference().param_groups, params.reference().defaults
+    for group in state_dict["param_groups"]:  # Deleting an option's key turns it off too.
+        group |= {k: None for k in OPTIONS if defaults.get(k) is not None and k not in group}
     if lifecycle.access.stepped_elsewhere:
         states = state_dict["state"] = state_dicts.snapshot(states)
     state_dicts.settle(states, saved, distributed=template is not None)

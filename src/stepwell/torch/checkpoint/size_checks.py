@@ -11,6 +11,13 @@ from torch import Tensor
 
 from stepwell.torch import compat
 
+# The end of the error for a saved tensor of the wrong shape.
+SHAPE_REMEDY = (
+    ". Build the optimizer with the same parameters, in the same order, as the one that saved the "
+    "checkpoint. If you changed this parameter's shape on purpose, delete its entry from the "
+    "checkpoint's 'state', which restarts it"
+)
+
 
 def _check_size(what: str, tensor: Tensor, allowed: int) -> None:
     if tensor.numel() <= allowed or tensor.layout is not torch.strided:
@@ -31,7 +38,9 @@ def check_stranger(what: str, value: object, param: Tensor) -> None:
 def densified(what: str, value: Tensor, param: Tensor) -> Tensor:
     """Return a sparse slot as a dense tensor. Check its shape and indices, as torch does not."""
     if value.numel() > math.prod(max(size, 1) for size in param.shape):
-        raise ValueError(f"{what} has shape {tuple(value.shape)}, expected {tuple(param.shape)}")
+        raise ValueError(
+            f"{what} has shape {tuple(value.shape)}, expected {tuple(param.shape)}{SHAPE_REMEDY}"
+        )
     if not value.is_sparse:
         raise TypeError(f"{what} has layout {value.layout}, and is neither dense nor sparse COO")
     ids, values = compat.coo_parts(value)

@@ -21,7 +21,7 @@ from stepwell.formats.registry import encoding_of, every_key, keys_of
 from stepwell.plan.settings import Setting
 from stepwell.plan.storage import RESIDUAL
 from stepwell.rules.recipe import Recipe
-from stepwell.torch.checkpoint import foreign, in_place, libraries, loading, manifests
+from stepwell.torch.checkpoint import foreign, in_place, libraries, loading, manifests, order
 from stepwell.torch.checkpoint.libraries.conversion import Conversion
 from stepwell.torch.checkpoint.types import SavedStates, StateDict
 from stepwell.torch.distributed import shards
@@ -122,6 +122,7 @@ class Loader(NamedTuple):
     """Validates a state dict before loading, through hooks that optimizer subclasses override.
 
     Attributes:
+        pairing: The saved state at each position, before the user's pre-hooks ran.
         borrowed: Receives each parameter with the checkpoint's tensors that are not yet copied.
         awaiting_weights: Receives each parameter of which some state depends on the weights that
             are yet to be loaded, with the function that computes that state.
@@ -133,6 +134,7 @@ class Loader(NamedTuple):
     recipe_of: Callable[[Group], Recipe]
     setting_of: Callable[[Group], Setting]
     given_out: GivenOut | None
+    pairing: list[object]
     borrowed: list[tuple[Tensor, State]]
     awaiting_weights: list[tuple[Tensor, Callable[[Tensor], State]]]
 
@@ -146,6 +148,7 @@ class Loader(NamedTuple):
             )
         live_groups, saved_groups = self.optimizer.param_groups, state_dict["param_groups"]
         _check_sizes(*([len(g["params"]) for g in one] for one in (saved_groups, live_groups)))
+        saved_groups = order.checked_groups(live_groups, state_dict, self.pairing)
         groups, arrived, states = [], dict(state_dict["state"]), SavedStates()
         distributed = callers.in_distributed_checkpoint()
         filled = self.given_out is not None and self.given_out.was_filled(state_dict)

@@ -254,3 +254,13 @@ def test_a_rules_own_norm_is_right_beside_a_total_and_the_measured_norm(backend)
     opt = sw.Optimizer(params, both.using(lr=1), skip_nonfinite=True, backend=backend)
     opt.step([[3.0, 4.0], [1.0]])
     assert [param.tolist() for param in params] == [[-13, -13], [-9]]
+
+
+def test_a_new_group_with_its_own_clip_value_still_follows_clip_norm():
+    first, second = torch.zeros(1), torch.zeros(1)
+    first.grad, second.grad = torch.tensor([3.0]), torch.tensor([4.0])
+    optimizer = optim.SGD([first], lr=1, clip_norm=9)
+    optimizer.param_groups[0]["clip_norm"] = 1
+    optimizer.add_param_group({"params": [second], "clip_value": 0.9})
+    optimizer.step()
+    assert (first.item(), second.item()) == pytest.approx((-0.6, -0.8))

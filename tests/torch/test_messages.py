@@ -107,7 +107,7 @@ def test_calling_a_rule_with_only_hyperparameters_shows_both_uses():
     ("call", "action"),
     [
         (lambda opt, p: opt.step(), "take an optimizer step"),
-        (lambda opt, p: opt.step(lambda: 0.0), "step"),
+        (lambda opt, p: opt.step(lambda: 0.0), "take an optimizer step"),
         (lambda opt, p: opt.state_dict(), "save the optimizer's state"),
         (lambda opt, p: opt.load_state_dict({}), "load the optimizer's state"),
         (lambda opt, p: copy.deepcopy(opt), "copy or pickle"),

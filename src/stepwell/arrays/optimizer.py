@@ -174,7 +174,8 @@ class Optimizer:
         """Reset a parameter's optimizer state, as if a new optimizer started from its values.
 
         With ``rows`` (row numbers or a mask), only those rows are reset, and the step count is
-        kept.
+        kept. The state of SOAP, and of Prodigy with ``slice_p`` above 1, cannot be divided into
+        rows. With those two, the whole parameter is reset, even if you pass ``rows``.
         """
         self._lifecycle.reset(key, rows)
 

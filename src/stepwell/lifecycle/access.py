@@ -10,7 +10,7 @@ from stepwell.jobs.locks import new_lock
 from stepwell.lifecycle.operations import Op
 from stepwell.lifecycle.overwrites import Overwrites
 
-_ACTIONS: dict[Op | None, str] = {
+_ACTIONS: dict[Op, str] = {
     Op.STEP: "take an optimizer step",
     Op.SAVE: "save the optimizer's state",
     Op.TEMPLATE: "save or load a distributed checkpoint of the optimizer",
@@ -21,7 +21,6 @@ _ACTIONS: dict[Op | None, str] = {
     Op.SHARE: "call share_memory()",
     Op.SWITCH_MODE: "switch the optimizer between train() and eval()",
 }
-_ANY_ACTION = "step, save, load, copy or change the optimizer"
 
 
 class Access:
@@ -40,17 +39,18 @@ class Access:
         self.overwrites = Overwrites()
         self.stepping_threads: set[int] = set()
 
-    def check_unswapped(self, op: Op | None = None) -> None:
+    def check_unswapped(self, op: Op) -> None:
         """Raise an error inside ``averaged()``. The message names the operation ``op``.
 
         Call this before an operation that needs the trained weights, or whose effect would be
         undone when they are swapped back.
         """
         if self.swapped:
+            action = _ACTIONS.get(op, "change the optimizer")
             raise RuntimeError(
-                f"cannot {_ACTIONS.get(op, _ANY_ACTION)} inside `with optimizer.averaged():`. In "
-                "that block, the averaged weights are swapped in for the trained weights. Move "
-                "this call after the end of the block"
+                f"cannot {action} inside `with optimizer.averaged():`. In that block, the averaged "
+                "weights are swapped in for the trained weights. Move this call after the end of "
+                "the block"
             )
 
     @property

@@ -94,7 +94,7 @@ class Lifecycle(Generic[P]):
     def _settle(self, op: Op) -> None:
         skipped, access = SKIPPED.get(op, ()), self.access
         if Precondition.NOT_SWAPPED not in skipped:
-            access.check_unswapped()
+            access.check_unswapped(op)
         if not access.swapped:  # These two compare the state with the trained weights.
             if Precondition.MODE_KNOWN not in skipped:
                 modes.follow_loaded_weights(self.params, access.overwrites)
@@ -113,8 +113,8 @@ class Lifecycle(Generic[P]):
         access = self.access
         with access.lock:
             if self._unsettled:
-                self._settle(Op.STEP)
-                self._start_stepping()
+                self._settle_and_step(update, *arguments)
+                return
             self.cached_norms = None
             access.stepping_threads.add(get_ident())
             if self.params.may_have_modes:
@@ -124,6 +124,20 @@ class Lifecycle(Generic[P]):
                 update(*arguments)
             if self.tables.due:
                 self.tables.choose_strategies()
+
+    def _settle_and_step(
+        self, update: Callable[[*Arguments], None], *arguments: *Arguments
+    ) -> None:
+        """Take the first step since another operation. A refused step does not end a restart."""
+        self._settle(Op.STEP)
+        restarted = self.restarted.export()
+        self._start_stepping()
+        try:
+            self.step(update, *arguments)
+        except Exception:
+            self.restarted.restore_unchanged(restarted)
+            self._unsettled = True
+            raise
 
     def _start_stepping(self) -> None:
         """Stop copying the weights into new slots, since a step is about to use those slots.
@@ -206,7 +220,7 @@ class Lifecycle(Generic[P]):
         return self.engine.skipped_steps if self.engine else 0
 
     def norms(self, keys: Callable[[], Iterable[Key]]) -> dict[Key, Norms]:
-        """Return each parameter's gradient, update and weight norms from the last step.
+        """Return each monitored parameter's gradient, update and weight norms from the last step.
 
         ``keys`` lists the parameters' keys in order. Raises ``AttributeError`` unless the option
         ``monitor`` is set.
@@ -214,13 +228,14 @@ class Lifecycle(Generic[P]):
         if (known := self.cached_norms) is not None:
             return known
         with self.settled(Op.INSPECT):
-            if not any(param.setting.plan.guards.monitor for param in self.params.all()):
+            monitored = [param.setting.plan.guards.monitor for param in self.params.all()]
+            if not any(monitored):
                 raise AttributeError(NOT_MONITORED)
             found = self.engine.norms.read() if self.engine else {}
             if self.stepped_singly:
                 parts = self.backward_engines.items()
                 found = {part[i]: x for part, one in parts for i, x in one.norms.read().items()}
-            known = {key: found.get(position, Norms()) for position, key in enumerate(keys())}
+            known = {key: found.get(i, Norms()) for i, key in enumerate(keys()) if monitored[i]}
             # A CUDA graph's replay changes the norms with no call that could drop the cache.
             if self.engine and not any(engine.was_captured for engine in self._engines()):
                 self.cached_norms = known

@@ -34,6 +34,11 @@ class _Rows:
     fingerprint: Hashable
 
 
+def _is_shrunk(param: Param, rows: np.ndarray | None) -> bool:
+    """Tell whether a parameter has lost some ``rows`` in place, so that ``replace`` is due."""
+    return rows is not None and bool(rows.max() >= len(param.array))
+
+
 class Restarted:
     """The rows that ``reset`` or ``replace`` gave fresh state since the optimizer's last step.
 
@@ -84,6 +89,18 @@ class Restarted:
     def restore(self, exported: Iterable[tuple[int, np.ndarray | None, Hashable]]) -> None:
         self._pending = [_Rows(*values) for values in exported]
 
+    def restore_unchanged(
+        self, exported: Iterable[tuple[int, np.ndarray | None, Hashable]]
+    ) -> None:
+        """Go on watching the rows that a failed step has not updated. ``exported`` predates it."""
+        self.restore(exported)
+        self._pending = [
+            one
+            for one in self._pending
+            if _is_shrunk(param := self._params.one(one.position), one.rows)
+            or self._fingerprint(param, one.rows) == one.fingerprint
+        ]
+
     def follow_weights(self, unstarted: Sequence[int]) -> None:
         """Refresh the slots that start as a copy of the weights, where restarted rows changed.
 
@@ -97,8 +114,8 @@ class Restarted:
             restart_of(self._params, params[position]).follow_weights()
         for one in self._pending:
             param = params[one.position]
-            if one.rows is not None and one.rows.max() >= len(param.array):
-                continue  # The parameter was shrunk in place, and replace() is about to be called.
+            if _is_shrunk(param, one.rows):
+                continue
             if (now := self._fingerprint(param, one.rows)) != one.fingerprint:
                 restart_of(self._params, param).follow_weights(one.rows)
                 self._overwrites.accept(self._params.framework, param.array, param.array)

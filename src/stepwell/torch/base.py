@@ -222,7 +222,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 param_group = dict(param_group)
             if is_built:
                 _check_keys(param_group, params.backend)
-                for name, value in inherited(self.param_groups, param_group).items():
+                for name, value in inherited(self.param_groups).items():
                     param_group.setdefault(name, value)
             param_group |= plain_values(param_group, self.defaults)
             unset = [k for k in OPTIONS if self.defaults.get(k, 0) is None and k not in param_group]
@@ -278,7 +278,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         loss, lifecycle = None, self._lifecycle
         if closure is not None:
-            lifecycle.access.check_unswapped()  # Before the closure runs on the wrong weights.
+            # Refuse before the closure runs on the wrong weights.
+            lifecycle.access.check_unswapped(Op.STEP)
             with torch.enable_grad():
                 loss = closure()
         if not self.state and callers.is_priming(self.param_groups):
@@ -343,7 +344,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         Args:
             param: One of this optimizer's parameters.
             rows: Row numbers or a mask, to reset only those rows. The step count is then kept. For
-                a table that is sharded by rows, pass the same ones on every rank.
+                a table that is sharded by rows, pass the same row numbers on every rank. The state
+                of SOAP, and of Prodigy with ``slice_p`` above 1, cannot be divided into rows. With
+                those two, the whole parameter is reset, even if you pass ``rows``.
         """
         self._lifecycle.reset(param, rows)
 

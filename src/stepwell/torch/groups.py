@@ -74,19 +74,14 @@ def warn_of_misspellings(
             )
 
 
-def inherited(groups: Sequence[Group], added: Group) -> Group:
+def inherited(groups: Sequence[Group]) -> Group:
     """Return the options that an added group takes from the existing groups.
 
     The optimizer's defaults would not do, because the groups may have been edited since.
     """
-    names = list(SHARED)
-    if added.keys().isdisjoint(CLIPPING):
-        names += [
-            k
-            for k in CLIPPING
-            if groups and k in groups[0] and all(g.get(k) == groups[0][k] for g in groups)
-        ]
-    return {name: group[name] for group in groups[:1] for name in names if name in group}
+    first = groups[0] if groups else {}
+    agreed = (k for k in CLIPPING if k in first and all(g.get(k) == first[k] for g in groups))
+    return {name: first[name] for name in (*SHARED, *agreed) if name in first}
 
 
 class AddedParameters:

@@ -79,8 +79,6 @@ class TorchLifecycle(Lifecycle[TorchParams]):
 
     def _settle(self, op: Op) -> None:
         skipped = SKIPPED.get(op, ())
-        if Precondition.NOT_SWAPPED not in skipped:
-            self.access.check_unswapped(op)
         if self.awaiting_weights and Precondition.MODE_KNOWN not in skipped:
             with uninterrupted():
                 for param, compute in self.awaiting_weights:

@@ -132,3 +132,13 @@ def test_it_can_be_turned_on_in_a_run():
     opt.hyperparams["monitor"] = True
     opt.step([np.ones(4)])
     assert opt.norms[0] == (2, 2, 4)
+
+
+def test_a_group_that_is_not_monitored_has_no_norms():
+    watched, other = torch.zeros(4), torch.zeros(4)
+    watched.grad = other.grad = torch.ones(4)
+    optimizer = optim.SGD([{"params": [watched], "monitor": True}, {"params": [other]}], lr=1)
+    optimizer.step()
+    assert {id(param): norms for param, norms in optimizer.norms.items()} == {
+        id(watched): (2, 2, 2)
+    }

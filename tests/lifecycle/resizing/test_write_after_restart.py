@@ -96,3 +96,39 @@ def test_a_write_after_the_next_step_is_averaged_as_any_other():
     before = run.saved()[1]["weight:average"]
     run.weight[0] = 9
     assert_equal(run.saved()[1]["weight:average"], before)
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("front_end", ["torch", "arrays"])
+def test_a_refused_step_does_not_end_a_restart(front_end, name):
+    results = []
+    for is_refused in (True, False):
+        run = Run(front_end, name)
+        run.train()
+        run.optimizer.reset(run.key)
+        if is_refused:
+            outside = torch.sparse_coo_tensor(
+                [[9]], torch.ones(1, 3), (4, 3), check_invariants=False
+            )
+            run.weight.grad = outside
+            with pytest.raises(IndexError):
+                run.optimizer.step(*() if run.is_torch else [[sw.Rows([9], np.ones((1, 3)))]])
+        run.weight += 1
+        run.train()
+        results.append(run.saved())
+    assert_equal(*results)
+
+
+def test_a_step_that_fails_after_its_update_ends_a_restart():
+    weight = torch.ones(1 << 20, requires_grad=True)  # So large that it is stepped by itself.
+    optimizer = optim.SGD([weight], lr=1, ema_decay=0.5)
+    optimizer.step_in_backward(weight.sum())
+    optimizer.reset(weight)
+
+    early = torch.ones((), requires_grad=True) * 1  # The backward pass reaches this last.
+    early.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step_in_backward((early * weight).sum())
+    assert weight[0] == -1
+    with optimizer.averaged():
+        assert weight[0] == -0.5

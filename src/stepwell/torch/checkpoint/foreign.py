@@ -58,8 +58,9 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
             and not isinstance(recipe.declared(name).default, bool)
         ):
             raise ValueError(
-                f"a saved group lacks {name!r}, so it is not from {recipe.name}. Load the "
-                "checkpoint into the kind of optimizer that saved it"
+                f"a saved group lacks {name!r}, so it is not from {recipe.name}, or it is from a "
+                "library that stores other settings. Load the checkpoint into the kind of "
+                "optimizer that saved it"
             )
     if _DECOUPLED not in saved:
         for name in saved.keys() & _RENAMED.keys() - live.keys():

@@ -92,7 +92,10 @@ def plot(runs: dict[str, list[list[Run]]], path: Path) -> None:
 
 def report(rates: dict[str, float], runs: dict[str, list[list[Run]]]) -> None:
     baseline = mean(runs["AdamW"][0])
-    print("| Optimizer | Rate | Held-out loss | Seconds | Steps to AdamW's loss | Seconds to it |")
+    print(
+        "| Optimizer | Learning rate | Held-out loss | Seconds | Steps to AdamW's loss "
+        "| Seconds to AdamW's loss |"
+    )
     print("|---|---|---|---|---|---|")
     for name, lengths in runs.items():
         finals, whole = [run.losses[-1] for run in lengths[0]], mean(lengths[0])

@@ -82,7 +82,14 @@ plugins:
             separate_signature: true
             line_length: 80
             show_bases: false
-            show_if_no_docstring: true
+            show_overloads: false
+            show_root_heading: true
+            show_root_full_path: false
             show_root_toc_entry: false
+            heading_level: 3
             show_source: false
             docstring_section_style: list
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false

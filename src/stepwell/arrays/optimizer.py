@@ -61,14 +61,18 @@ def _update(lifecycle: Lifecycle[ArrayParams], grads: list[Array]) -> None:
 
 
 class Optimizer:
-    """Updates NumPy or CuPy arrays in place.
+    """An optimizer that updates NumPy or CuPy arrays in place.
+
+    The methods identify a parameter by its *key*. In a list or a tuple, the key is the parameter's
+    index. In a dict, it is the dict key. In nested containers, it is a tuple such as
+    ``("layers", 0)``.
 
     Args:
-        params: Arrays with any strides, in lists, tuples and dicts. A parameter's key is its
-            position or its name. In nested containers, the key is the path as a tuple.
-        recipe: One recipe for all, or containers like ``params`` that hold recipes.
-        **options: ``lazy``, ``clip_norm``, ``clip_value``, ``skip_nonfinite``, ``rounding``,
-            ``state_dtype``, ``seed``, ``ema_decay``, ``monitor`` and ``backend``.
+        params: A list, tuple or dict of arrays. These containers may be nested. The arrays need not
+            be contiguous.
+        recipe: One recipe for all parameters, such as ``sw.adamw()``. To give each parameter its
+            own recipe, pass a container of recipes with the same structure as ``params``.
+        **options: Options such as ``clip_norm`` and ``state_dtype``. See the manual's Options page.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -117,26 +121,41 @@ class Optimizer:
             check_saves_memory(param.setting for param in self._lifecycle.params.all())
 
     def step(self, grads: Iterable[Array] | Mapping[Any, Array]) -> None:
-        """Update every parameter, or raise an error and change nothing.
+        """Update the parameters from their gradients.
+
+        If a gradient or a hyperparameter is invalid, this raises an error before it updates any
+        parameter. The gradients are never modified.
 
         Args:
-            grads: Containers like ``params`` that hold, for each parameter, an array,
-                :class:`Rows`, or ``None``. ``None`` skips the parameter in this step, unless the
-                recipe's dialect treats a missing gradient differently. Gradients are never
-                modified.
+            grads: A container with the same structure as ``params``. Each entry is one of these:
+
+                - An array with the parameter's shape.
+                - :class:`Rows`, a sparse gradient.
+                - ``None``, which skips the parameter in this step. There are two exceptions.
+                  Recipes from ``stepwell.dialects.chainer`` use a zero gradient, and recipes from
+                  ``stepwell.dialects.arrayfire`` raise an error.
         """
         lifecycle = self._lifecycle
         lifecycle.step(_update, lifecycle, lifecycle.params.nesting.in_order(grads, "gradients"))
 
     def defer(self, key: Hashable, *, always: bool = False) -> DeferredArray:
-        """Defer a table: each step updates only the rows that the gradient lists.
+        """Speed up a large embedding table by postponing the updates of unused rows.
 
-        Other rows fall behind and are caught up when read, so the result is the dense optimizer's.
-        Steps stay dense while that is faster, as for a small table, unless ``always`` is true.
+        Momentum and weight decay change a row even in a step in which its gradient is zero. So an
+        ordinary step updates the whole table. For a deferred table, a step updates only the rows
+        that are in its :class:`Rows` gradient. The updates of an unused row are postponed until
+        that row is read. The values that you read are the same as without ``defer``, up to
+        rounding.
+
+        Args:
+            key: The table's key.
+            always: By default, a step still updates every row when that is faster, as it is for a
+                small table. Pass ``True`` to postpone updates in that case too.
 
         Returns:
-            The table to use from now on. It is indexed like an array, and is always up to date. The
-            original array lags behind until :meth:`catch_up`.
+            An object that you index like an array. Read the table through this object, which first
+            applies the postponed updates. The original array can hold old values until you call
+            :meth:`catch_up`.
         """
         lifecycle, params = self._lifecycle, self._lifecycle.params
         with lifecycle.settled(Op.DEFER):
@@ -152,9 +171,9 @@ class Optimizer:
             return DeferredArray(self, key, table)
 
     def gather(self, key: Hashable, ids: Array) -> Array:
-        """Return an up-to-date copy of the rows ``ids`` of the parameter ``key``.
+        """Return a copy of the rows ``ids`` of the parameter ``key``.
 
-        If the parameter is a deferred table, those rows first catch up on the steps they missed.
+        For a deferred table, this first applies the postponed updates of those rows.
         """
         entry = self._lifecycle.params.entry(key)
         with self._lifecycle.access.lock:
@@ -167,104 +186,164 @@ class Optimizer:
             return entry.param[ids]
 
     def catch_up(self) -> None:
-        """Bring every row of the deferred tables up to date, also in the original arrays."""
+        """Apply all the updates that :meth:`defer` has postponed.
+
+        After this call, the original arrays hold the current values.
+        """
         self._lifecycle.tables.catch_up()
 
     def reset(self, key: Hashable, rows: Array = None) -> None:
-        """Reset a parameter's optimizer state, as if a new optimizer started from its values.
+        """Reset one parameter's optimizer state, as if the optimizer were new.
 
-        With ``rows`` (row numbers or a mask), only those rows are reset, and the step count is
-        kept. The state of SOAP, and of Prodigy with ``slice_p`` above 1, cannot be divided into
-        rows. With those two, the whole parameter is reset, even if you pass ``rows``.
+        The parameter's weights do not change.
+
+        Args:
+            key: The parameter's key.
+            rows: Row numbers or a boolean mask. Only the state of these rows is reset, and the step
+                count is kept. SOAP, and Prodigy with ``slice_p`` above 1, reset the state of all
+                rows and the step count, even if you pass ``rows``.
         """
         self._lifecycle.reset(key, rows)
 
     def replace(self, key: Hashable, new: Array, rows: Array = None) -> None:
-        """Replace a parameter by an array with another number of rows, keeping the rows' state.
+        """Replace a parameter with an array that has more, fewer or reordered rows.
+
+        The optimizer state of the old rows is carried over. (SOAP, and Prodigy with ``slice_p``
+        above 1, reset the state instead.) The weights are not copied, so fill ``new`` yourself.
 
         Args:
             key: The key of the parameter to replace.
             new: The array to update from now on.
-            rows: For each new row, the old row whose state it gets, or -1 to start afresh; or a
-                mask of the old rows to keep. By default the leading rows keep their state.
+            rows: Says which old row's state each new row gets. It is one of these:
+
+                - ``None``: new row ``i`` gets the state of old row ``i``. Added rows get the
+                  initial state.
+                - Row numbers, one for each new row: new row ``i`` gets the state of old row
+                  ``rows[i]``. If ``rows[i]`` is -1, the row gets the initial state.
+                - A boolean mask with one entry for each old row: the new rows get the states of the
+                  old rows that are ``True``, in order.
         """
         self._lifecycle.replace(key, new, rows)
 
     def train(self) -> None:
-        """Switch a schedule-free recipe to train mode, which :meth:`step` requires.
+        """Put the training weights in the parameters of a schedule-free optimizer.
 
-        Call this at the start, and after :meth:`eval`.
+        Call this before the first step, and again after each :meth:`eval`. Otherwise :meth:`step`
+        raises an error. Only parameters that use :func:`stepwell.schedule_free_adamw` are affected.
         """
         self._lifecycle.set_mode(training=True)
 
     def eval(self) -> None:
-        """Switch a schedule-free recipe to eval mode, in which the weights hold their average.
+        """Put the averaged weights in the parameters of a schedule-free optimizer.
 
-        Parameters with other recipes are not changed.
+        Call this before you evaluate or export the model. Only parameters that use
+        :func:`stepwell.schedule_free_adamw` are affected.
         """
         self._lifecycle.set_mode(training=False)
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Swap the ``ema_decay`` averages into the parameters until the ``with`` block ends."""
+        """Return a context manager in which the parameters hold their moving averages.
+
+        This requires the option ``ema_decay``. Evaluate or export the averaged model inside
+        ``with opt.averaged():``. When the block ends, the parameters get their training weights
+        back.
+        """
         return self._lifecycle.averaged()
 
     @property
     def hyperparams(self) -> MutableMapping[str, Any]:
-        """The live hyperparameters of every parameter that does not override them."""
+        """The hyperparameters, as a mapping that you can read and change between steps.
+
+        ``opt.hyperparams["lr"] = 0.01`` sets the learning rate of all parameters, except those that
+        have their own ``lr`` in :attr:`overrides`.
+        """
         params = self._lifecycle.params
         return Hyperparams(params.entries.values(), partial(_note_edit, params, self._used_options))
 
     @property
     def overrides(self) -> PerParameter[Overrides]:
-        """For each parameter, the hyperparameters and options that it does not inherit."""
+        """The hyperparameters that are set for single parameters.
+
+        ``opt.overrides[key]["lr"] = 0.01`` sets the learning rate of one parameter. After
+        ``del opt.overrides[key]["lr"]``, that parameter uses :attr:`hyperparams` again. You can set
+        the options ``lazy``, ``clip_norm``, ``clip_value``, ``rounding`` and ``state_dtype`` in the
+        same way.
+        """
         params = self._lifecycle.params
         return PerParameter(params.entries, lambda entry: Overrides(entry, params.note_edit))
 
     @property
     def state(self) -> PerParameter[State]:
-        """For each parameter, its slots by name and its ``"step"``. An assigned value is copied."""
+        """The optimizer state of each parameter.
+
+        ``opt.state[key]["exp_avg"]`` is one state array, and ``opt.state[key]["step"]`` is the step
+        count. If you assign an array to an entry, the optimizer stores a copy of that array.
+        """
         entries = self._lifecycle.params.entries
         settled = partial(self._lifecycle.settled, Op.USE_STATE)
         return PerParameter(entries, lambda entry: State(entry, entries.values(), settled))
 
     @property
     def grad_norm(self) -> float | None:
-        """The 2-norm of the last step's gradients taken together, before clipping.
+        """The 2-norm of all the gradients of the last step, before clipping.
 
-        It is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` had it measured.
+        The value is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` is set.
         """
         return self._lifecycle.grad_norm
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps this optimizer has skipped because a gradient held an inf or a NaN."""
+        """The number of steps that were skipped because a gradient held an inf or a NaN.
+
+        The option ``skip_nonfinite`` turns skipping on. Setting ``clip_norm`` turns it on by
+        default.
+        """
         return self._lifecycle.skipped_steps
 
     @property
     def norms(self) -> dict[Hashable, Norms]:
-        """Each parameter's ``grad``, ``update`` and ``weight`` norms in the last step."""
+        """A dict with three 2-norms for each parameter, measured in the last step.
+
+        This requires the option ``monitor=True``. ``opt.norms[key]`` has these attributes:
+
+        - ``grad``: the norm of the gradient, before clipping.
+        - ``update``: the norm of the change in the weights.
+        - ``weight``: the norm of the weights after the step.
+        """
         return self._lifecycle.norms(self._lifecycle.params.entries.keys)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of the hyperparameters, overrides and state. The weights are not in it."""
+        """Return a copy of the hyperparameters, the overrides and the optimizer state.
+
+        The weights are not included.
+        """
         with self._lifecycle.settled(Op.SAVE):
             return copy.deepcopy(checkpoint.export(self._entries(), self._used_options))
 
     def load_state_dict(self, state_dict: GroupView) -> None:
-        """Load a copy of a :meth:`state_dict`, or raise ``ValueError`` and change nothing."""
+        """Load a copy of a dict that :meth:`state_dict` returned.
+
+        If the dict is invalid, this raises ``ValueError`` and loads nothing.
+        """
         try:
             self._restore(state_dict)
         except ValueError as error:
             raise ValueError(f"cannot load the state dict: {error}") from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the :meth:`state_dict` as a safetensors file, replacing any old one atomically."""
+        """Write :meth:`state_dict` to a safetensors file.
+
+        An existing file at ``path`` is replaced atomically.
+        """
         # A step in another thread waits, so the file holds one whole step.
         with self._lifecycle.settled(Op.SAVE):
             files.write(path, checkpoint.export(self._entries(), self._used_options))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Load a file that :meth:`save` wrote, or raise an error and change nothing."""
+        """Load a file that :meth:`save` wrote.
+
+        If the file is invalid, this raises an error and loads nothing.
+        """
         try:
             self._restore(files.read(path, self._entries()))
         except ValueError as error:

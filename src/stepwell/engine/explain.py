@@ -164,15 +164,22 @@ class Explained(Protocol):
 
 
 def explain(optimizer: object, *, details: bool = False) -> Explanation:
-    """Describe how an optimizer ran its last step, in a report that you can print.
+    """Return a report on how an optimizer ran its last step.
 
-    The report gives the back end, the size of the state, the options that are set, each rule with
-    its state and its parameters, and the cause of any slow step.
+    The report gives the back end, the size of the optimizer state, and the options that are set. It
+    lists each update rule with the parameters that use it. If the step could not use compiled
+    kernels, the report says why.
+
+    Print the report to read it. The report also has these attributes:
+
+    - ``backends``: the set of back ends that ran the last step. The possible members are ``"cpu"``,
+      ``"cuda"``, ``"foreach"`` and ``"interpret"``.
+    - ``state_bytes``: the size of the optimizer state in bytes, without the step counts.
 
     Args:
-        optimizer: A stepwell optimizer, or Accelerate's or Lightning's wrapper of one.
-        details: Also list each step's operations and memory traffic, and shorten no list of
-            parameters or tables.
+        optimizer: A stepwell optimizer. Accelerate's or Lightning's wrapper of one works too.
+        details: If True, also report the operations of a step, and the bytes that a step reads and
+            writes. Long lists of parameters and tables are then printed in full.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -7,11 +7,16 @@ from stepwell.types import Array
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Rows:
-    """A gradient that lists some rows of its parameter. The other rows are zero.
+    """A sparse gradient, given as row numbers and the gradients of those rows.
+
+    A row that is not in ``ids`` has a zero gradient. A row is one index of the parameter's first
+    axis.
 
     Attributes:
-        ids: Row numbers, of any integer type and any shape. Rows that repeat are summed.
-        values: The rows, with shape ``ids.shape + param.shape[1:]``.
+        ids: The row numbers, as an integer array of any shape. If a row number appears several
+            times, its gradients are added.
+        values: The gradient for each entry of ``ids``. The shape is
+            ``ids.shape + param.shape[1:]``.
 
     Example:
         >>> import numpy as np, stepwell as sw

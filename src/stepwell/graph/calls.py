@@ -30,33 +30,43 @@ def call(
     parameter. Each result must have that first axis too.
 
     Args:
-        function: The function to run. Hyperparameters reach it as Python numbers. Constants, such
-            as strings, reach it unchanged.
+        function: The function to run. It receives hyperparameters as Python numbers, and constants
+            such as strings unchanged.
         *values: The arguments for ``function``.
-        like: One of the rule's values, such as ``p`` or ``s.m``, that has the shape of the result.
-            Only its shape is used, and it is not passed to ``function``. If ``function`` returns a
-            tuple, give a tuple with a value for each result. If the result is one number for each
-            parameter, give ``t``. The default is ``otherwise``. If ``otherwise`` is missing or is
-            a Python number, the default is the first of ``values``.
-        every: Run ``function`` only when the parameter's step count ``t`` is a multiple of this
-            number. Requires ``otherwise``.
+        like: A value of the rule that has the same shape as the result, such as ``p`` or ``s.m``.
+            Only its shape is used. If the result is one number for each parameter tensor, pass
+            ``t``. If ``function`` returns a tuple, pass a tuple with one value for each result.
+            Without ``like``, the shape comes from:
+
+            - ``otherwise``, if you passed it and it is not a Python number.
+            - The first of ``values``, in all other cases.
+
+        every: Run ``function`` only when the step count ``t`` is a multiple of this number. ``t``
+            starts at 1, so with ``every=10`` the first run is in step 10. To run in steps 1, 11, 21
+            and so on, use ``when=(t - 1) % 10 == 0`` instead. Requires ``otherwise``.
         when: Run ``function`` only when this condition is true, such as ``t == 1``. The condition
-            is tested for each parameter separately, at every step. It must be one truth value for
-            the whole parameter. With ``every``, both conditions must be true. Requires
-            ``otherwise``.
-        otherwise: The result for a parameter in a step in which ``function`` does not run for it.
+            must be one truth value for each parameter tensor. If you also pass ``every``, both
+            conditions must be true. Requires ``otherwise``.
+        otherwise: The result of ``call`` in the steps in which ``function`` does not run.
         copy: Pass ``False`` only if ``function`` neither changes its arguments nor returns views of
             them. stepwell can then skip copying the arguments.
-        precision: With ``"bfloat16"``, every array argument is cast to bfloat16. That includes
-            slots, and single numbers such as ``t`` and norms, but not hyperparameters. An array
-            that ``function`` returns may be rounded to bfloat16, even if it is float32. The rule
-            gets the result as float32. ``"fastest"`` does the same on CUDA, and on CPUs that
-            multiply bfloat16 matrices faster than float32 ones. Elsewhere ``"fastest"`` casts
-            nothing. Both values apply only to torch parameters on the CPU or CUDA. Neither applies
-            to float64 parameters, or with ``differentiable=True``.
-        batch_axes: The number of the parameter's leading axes whose entries ``function`` treats
-            independently, such as the axis of experts in a mixture of experts. If the parameter is
-            sharded along those axes, each rank runs ``function`` on its own shard.
+        precision: Lets ``function`` compute in bfloat16. It is one of these:
+
+            - ``None``: the arguments are not cast.
+            - ``"bfloat16"``: every array argument is cast to bfloat16. That includes ``t`` and
+              norms, but not hyperparameters. The result may be rounded to bfloat16, and the rule
+              receives it as float32.
+            - ``"fastest"``: the same as ``"bfloat16"`` on CUDA, and on CPUs with bfloat16
+              instructions. On other CPUs, the same as ``None``.
+
+            ``precision`` affects only torch parameters on the CPU or CUDA. It is ignored for
+            float64 parameters, and with ``differentiable=True``.
+
+        batch_axes: The number of leading axes of the parameter that are batch axes for
+            ``function``. For example, pass 1 if the parameter's shape is (experts, outputs, inputs)
+            and ``function`` treats each expert separately. Do not count the extra first axis that
+            stacking adds. If the parameter is sharded along a batch axis, each rank runs
+            ``function`` on its own shard.
     """
     if precision not in (None, BFLOAT16, FASTEST):
         raise ValueError(f"precision must be None, {BFLOAT16!r} or {FASTEST!r}, got {precision!r}")

@@ -109,10 +109,10 @@ def squares(x: Value) -> Value:
 
 
 def norm(x: Term) -> Term:
-    """Return the 2-norm of all elements of ``x``, as one number for each parameter.
+    """Return the 2-norm of all elements of ``x``, as one number for each parameter tensor.
 
-    A step that uses the norm reads the tensors behind ``x`` twice: once for the norm, and once for
-    the update.
+    A rule that uses a norm needs an extra pass over memory. For example, with ``sw.norm(g)`` a step
+    reads ``g`` once for the norm, and once more for the update.
     """
     if isinstance(x, Value) and x.node.level.axes:
         return sqrt(squares(x))
@@ -122,15 +122,17 @@ def norm(x: Term) -> Term:
 def total(x: Term) -> Term:
     """Return the sum of ``x`` over all its elements, and over all parameters that use this rule.
 
-    The sum covers every parameter group. A parameter that the step skips, because it has no
-    gradient, adds nothing. If ``x`` has one number for each tensor, row or column, each of those
-    numbers is added once. So ``sw.total(sw.norm(g))`` is the sum of the gradients' norms.
+    The sum covers every parameter group. A parameter that is skipped because it has no gradient
+    adds nothing. ``x`` may be smaller than the parameter. For example, ``sw.total(sw.norm(g))``
+    adds one norm for each parameter tensor.
 
-    In distributed training, the sum includes all shards of a DTensor, and the parameters that
-    ``ZeroRedundancyOptimizer`` gives to other ranks. A parameter that several ranks hold copies of,
-    as under DDP or as a replicated DTensor, is counted once. The exception is the option
-    ``model_parallel``. stepwell assumes that the ranks of that process group hold different
-    parameters. So a weight that two pipeline stages share is counted twice.
+    In distributed training:
+
+    - The sum includes all shards of a DTensor.
+    - The sum includes the parameters that ``ZeroRedundancyOptimizer`` gives to other ranks.
+    - A parameter that has a copy on several ranks, as under DDP, is counted once.
+    - With the option ``model_parallel``, the sums of all ranks in that process group are added. So
+      a weight that two pipeline stages share is counted twice.
     """
     caller = CALLER.get()
     if caller is None or not isinstance(caller.t, Value):

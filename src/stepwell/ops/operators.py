@@ -71,11 +71,11 @@ def rmsprop(
         grad: A dense gradient.
         mean_squares: The average of the squared gradients.
         mom: The last update.
-        lr: A number, or an array of one element. The update has its sign, so with a positive
-            ``lr``, subtract the update from the weights.
-        decay: The decay of ``mean_squares``.
-        momentum: The decay of ``mom``.
-        epsilon: Added under the root.
+        lr: The learning rate, as a number or an array of one element. If ``lr`` is positive,
+            subtract the returned update from the weights.
+        decay: The coefficient of the moving average ``mean_squares``.
+        momentum: The factor that multiplies ``mom`` in each step.
+        epsilon: Added to ``mean_squares`` under the square root.
         step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
             restart the state, since the same number gives the same rounding noise.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
@@ -127,7 +127,7 @@ def adagrad(
             ``out=(param, moment)``.
         moment: The sum of the squared gradients.
         lr: A number, or an array of one element.
-        epsilon: Added to the root.
+        epsilon: Added to ``sqrt(moment)``.
         step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
             restart the state, since the same number gives the same rounding noise.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.

@@ -27,7 +27,7 @@ def adabelief(
     maximize: bool = False,
     decoupled_weight_decay: bool = True,
 ) -> Recipe:
-    """AdaBelief, as ``optax.adabelief``: Adam on the gradient's variance about its average.
+    """AdaBelief, as in ``optax.adabelief``: Adam that divides by the gradient's standard deviation.
 
     ::
 
@@ -37,11 +37,13 @@ def adabelief(
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_var`` (v).
-        eps: Added to v at every step, and to its root. It compares to the square of Adam's ``eps``.
-        weight_decay: Decays the weight itself, as in :func:`adamw`.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_var``
+            (v).
+        eps: Added to v in every step, and also to ``sqrt(v)``. To get about the effect of Adam's
+            ``eps=1e-8``, use its square, ``1e-16``.
+        weight_decay: Decoupled weight decay, as in :func:`adamw`.
         maximize: Maximize the objective instead of minimizing it.
-        decoupled_weight_decay: ``False`` adds the decay to the gradient instead.
+        decoupled_weight_decay: If False, add ``weight_decay * p`` to the gradient instead.
 
     Example:
         >>> import numpy as np, stepwell as sw

@@ -23,7 +23,7 @@ def adadelta(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adadelta, as ``torch.optim.Adadelta``.
+    """Adadelta, as in ``torch.optim.Adadelta``.
 
     ::
 
@@ -33,10 +33,11 @@ def adadelta(
         p = p - lr * d
 
     Args:
-        lr: A factor on the step. Adadelta finds the step's size itself, so 1 is usual.
-        rho: The decay of ``square_avg`` (v) and ``acc_delta`` (u).
-        eps: Added under both roots. It sets the size of the first steps.
-        weight_decay: Adds this multiple of the weight to the gradient.
+        lr: The learning rate. Adadelta adapts the step size itself, so the usual value is 1.
+        rho: The coefficient of the moving averages ``square_avg`` (v) and ``acc_delta`` (u).
+        eps: Added to both u and v under the square root. A larger value makes the first steps
+            larger.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

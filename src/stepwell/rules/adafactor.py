@@ -55,24 +55,26 @@ def adafactor(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adafactor, as ``torch.optim.Adafactor``: a second moment per row and column, to save memory.
+    """Adafactor, as in ``torch.optim.Adafactor``. It keeps state for rows and columns only.
 
     ::
 
-        R, C = the means of g**2 along the last axis and the one before, averaged over the steps
+        R = moving average of mean(g**2, axis=-1)
+        C = moving average of mean(g**2, axis=-2)
         u = g / max(sqrt(R * C / max(mean(R), eps1)), eps1)
         alpha = max(eps2, rms(p)) * min(lr, 1 / sqrt(t))
         p = (1 - lr * weight_decay) * p - alpha * u / max(1, rms(u) / d)
 
-    ``row_var`` holds R and ``col_var`` holds C. A vector keeps the whole ``variance``.
+    The state ``row_var`` holds R, and ``col_var`` holds C. A 1-D parameter instead has the state
+    ``variance``, a moving average of ``g**2`` for each element.
 
     Args:
-        lr: The largest step, as a fraction of the weights' root mean square.
-        beta2_decay: Step t has the weight ``t**beta2_decay`` in the averages.
-        eps: ``(eps1, eps2)``. ``None`` stands for float32's machine epsilon, or for float64's if
-            the weights are float64.
-        d: The root mean square to which u is clipped.
-        weight_decay: Decays the weight itself, as in :func:`adamw`.
+        lr: The upper limit on the size of a step, as a fraction of ``rms(p)``.
+        beta2_decay: In step t, the coefficient of the moving averages is ``1 - t**beta2_decay``.
+        eps: ``(eps1, eps2)`` in the formula. If eps1 is ``None``, it is float32's machine epsilon,
+            or float64's for float64 weights.
+        d: u is scaled down if ``rms(u)`` is above this value.
+        weight_decay: Decoupled weight decay, as in :func:`adamw`.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

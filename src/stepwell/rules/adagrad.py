@@ -77,7 +77,7 @@ def adagrad(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad, as ``torch.optim.Adagrad``.
+    """Adagrad, as in ``torch.optim.Adagrad``.
 
     ::
 
@@ -86,9 +86,10 @@ def adagrad(
 
     Args:
         lr: The learning rate.
-        lr_decay: How fast the rate falls with the step.
-        weight_decay: Adds this multiple of the weight to the gradient.
-        initial_accumulator_value: Where ``sum`` (h) starts.
+        lr_decay: Lowers the learning rate at each step, as in the formula. 0 keeps the rate
+            constant.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
+        initial_accumulator_value: The starting value of the state ``sum`` (h).
         eps: Added to the square root in the denominator.
         maximize: Maximize the objective instead of minimizing it.
 
@@ -114,7 +115,7 @@ def rowwise_adagrad(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad with one accumulator per row, for embedding tables too large for full state.
+    """Adagrad with one number of state for each row, which saves memory for embedding tables.
 
     ::
 

@@ -110,7 +110,7 @@ def adam(
     maximize: bool = False,
     decoupled_weight_decay: bool = False,
 ) -> Recipe:
-    """Adam, as ``torch.optim.Adam``.
+    """Adam, as in ``torch.optim.Adam``.
 
     ::
 
@@ -120,12 +120,13 @@ def adam(
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        eps: Added to the square root of the second moment, after bias correction.
-        weight_decay: Adds this multiple of the weight to the gradient.
-        amsgrad: Divide by the largest v so far, kept in ``max_exp_avg_sq``.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        eps: Added to ``sqrt(v)``, after bias correction.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
+        amsgrad: Use the largest v so far in place of v. The state ``max_exp_avg_sq`` holds it.
         maximize: Maximize the objective instead of minimizing it.
-        decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
+        decoupled_weight_decay: If True, ``weight_decay`` works as in :func:`adamw`.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -148,13 +149,14 @@ def adamw(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adam with decoupled weight decay, as ``torch.optim.AdamW``.
+    """Adam with decoupled weight decay, as in ``torch.optim.AdamW``.
 
     ::
 
         p = (1 - lr * weight_decay) * p - adam's step
 
-    The arguments are those of :func:`adam`.
+    ``weight_decay`` shrinks the weights directly, and is not added to the gradient. The other
+    arguments have the same meaning as in :func:`adam`.
 
     Example:
         >>> import numpy as np, stepwell as sw

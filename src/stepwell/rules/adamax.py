@@ -23,7 +23,7 @@ def adamax(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adam with a decaying maximum in place of the mean square, as ``torch.optim.Adamax``.
+    """Adam with a decaying maximum in place of the mean square, as in ``torch.optim.Adamax``.
 
     ::
 
@@ -33,9 +33,10 @@ def adamax(
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` (m) and ``exp_inf`` (u).
-        eps: Added to each gradient's magnitude.
-        weight_decay: Adds this multiple of the weight to the gradient.
+        betas: b1 is the coefficient of the moving average ``exp_avg`` (m). b2 multiplies the
+            running maximum ``exp_inf`` (u) in each step.
+        eps: Added to ``abs(g)``.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -49,16 +49,19 @@ def adan(
 
     ::
 
-        c = g - the last g
-        m, d, v = the corrected averages of g, of c and of (g + b2 * c)**2
+        c = g - previous g
+        m, d, v = bias-corrected moving averages of g, c and (g + b2 * c)**2
         p = (p - lr * (m + b2 * d) / (sqrt(v) + eps)) / (1 + lr * weight_decay)
 
     Args:
-        lr: The learning rate. It can be several times AdamW's.
-        betas: The decays of ``exp_avg`` (m), ``exp_avg_diff`` (d) and ``exp_avg_sq`` (v).
-        eps: Added to the square root of the second moment, after bias correction.
-        weight_decay: Decays the weight itself.
-        no_prox: Decay before the step, as :func:`adamw` does.
+        lr: The learning rate. It can be several times as large as AdamW's.
+        betas: The coefficients b1, b2 and b3 of the moving averages ``exp_avg`` (m),
+            ``exp_avg_diff`` (d) and ``exp_avg_sq`` (v).
+        eps: Added to ``sqrt(v)``, after bias correction.
+        weight_decay: Decoupled weight decay. See ``no_prox``.
+        no_prox: If False, divide the weights by ``1 + lr * weight_decay`` after the step, as in the
+            formula. If True, multiply them by ``1 - lr * weight_decay`` before the step, as
+            :func:`adamw` does.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

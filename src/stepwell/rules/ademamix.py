@@ -51,7 +51,7 @@ def ademamix(
     beta3_warmup: float = 0,
     maximize: bool = False,
 ) -> Recipe:
-    """AdEMAMix, as ``optax.contrib.ademamix``: AdamW with a second, very slow momentum.
+    """AdEMAMix, as in ``optax.contrib.ademamix``: AdamW with a second, long-term momentum.
 
     ::
 
@@ -61,13 +61,16 @@ def ademamix(
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``exp_avg_slow``.
-        alpha: The weight of the slow momentum.
-        eps: Added to the square root of the second moment, after bias correction.
-        weight_decay: Decays the weight itself, as in :func:`adamw`.
-        alpha_warmup: The steps over which alpha rises from 0. The paper uses the whole run.
-        beta3_warmup: The steps over which the half-life of b3 rises from that of b1. The paper uses
-            the whole run.
+        betas: The coefficients b1, b2 and b3 of the moving averages ``exp_avg`` (m), ``exp_avg_sq``
+            (v) and ``exp_avg_slow`` (slow).
+        alpha: The factor that multiplies ``slow`` in the step.
+        eps: Added to ``sqrt(v)``, after bias correction.
+        weight_decay: Decoupled weight decay, as in :func:`adamw`.
+        alpha_warmup: The number of steps over which the factor on ``slow`` rises linearly from 0 to
+            ``alpha``. 0 means no warm-up. The paper uses the length of the whole run.
+        beta3_warmup: The number of steps over which b3 rises from ``betas[0]`` to ``betas[2]``. The
+            half-life of ``slow`` grows linearly during these steps. 0 means no warm-up. The paper
+            uses the length of the whole run.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -48,7 +48,7 @@ def adopt(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
 ) -> Recipe:
-    """ADOPT, as in timm: Adam that scales by earlier gradients only, and converges for any b2.
+    """ADOPT, as in timm: Adam that divides each gradient by the size of the earlier gradients.
 
     ::
 
@@ -60,11 +60,13 @@ def adopt(
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        eps: The smallest value that the root of v may take.
-        clip_exp: How fast the bound on a scaled gradient grows, or ``None`` for no bound.
-        weight_decay: Adds this multiple of the weight to the gradient.
-        decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        eps: The lower limit on ``sqrt(v)``.
+        clip_exp: Each element of ``g / sqrt(v)`` is clipped to a magnitude of
+            ``(t - 1)**clip_exp``. ``None`` turns this clipping off.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
+        decoupled_weight_decay: If True, ``weight_decay`` works as in :func:`adamw`.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

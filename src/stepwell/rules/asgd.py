@@ -33,7 +33,7 @@ def asgd(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Averaged SGD, as ``torch.optim.ASGD``: a decaying rate, and a running mean of the weights.
+    """Averaged SGD, as in ``torch.optim.ASGD``. The state ``ax`` holds an average of the weights.
 
     ::
 
@@ -43,11 +43,13 @@ def asgd(
         mu = 1 / max(t - t0, 1)
 
     Args:
-        lr: Where ``eta`` starts. A change takes effect one step late, as in torch.
-        lambd: Decays both the weight and the rate.
-        alpha: The power with which the rate falls.
-        t0: The step after which ``ax`` averages the weights. Until then it is a copy of them.
-        weight_decay: Adds this multiple of the weight to the gradient.
+        lr: The starting value of the learning rate ``eta``. If you change ``lr``, the change takes
+            effect one step late, as in torch.
+        lambd: Shrinks the weights, and also lowers ``eta`` over time.
+        alpha: The exponent in the formula for ``eta``.
+        t0: The step count after which averaging starts. Until then, ``ax`` is a copy of the
+            weights.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -45,23 +45,25 @@ def came(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """CAME, as in ``came_pytorch``: Adafactor with momentum, which slows down where steps disagree.
+    """CAME, as in ``came_pytorch``: a variant of Adafactor that has momentum.
 
     ::
 
-        u = g / sqrt(the factored average of g**2 + eps1), clipped to an rms of clip_threshold
+        u = g / sqrt(factored(g**2 + eps1, b2))
+        u = u / max(1, rms(u) / clip_threshold)
         m = b1 * m + (1 - b1) * u
-        p = (1 - lr * weight_decay) * p - lr * m / sqrt(the factored average of (u - m)**2 + eps2)
+        p = (1 - lr * weight_decay) * p - lr * m / sqrt(factored((u - m)**2 + eps2, b3))
 
-    A factored average keeps one number for each row and each column, as Adafactor's does. A vector
-    keeps its whole ``exp_avg_sq``, and steps by ``lr * m``.
+    ``factored(x, b)`` is a moving average of x with the coefficient b. As in Adafactor, it is
+    approximated from one number for each row and one for each column. For a 1-D parameter, the
+    average of ``g**2`` has one number for each element, and the step is ``lr * m``.
 
     Args:
         lr: The learning rate.
-        eps: ``(eps1, eps2)``.
-        clip_threshold: The root mean square to which u is clipped.
-        betas: The decays of ``exp_avg`` (m) and of the two factored averages.
-        weight_decay: Decays the weight itself, as in :func:`adamw`.
+        eps: ``(eps1, eps2)`` in the formula. Both prevent a division by zero.
+        clip_threshold: u is scaled down if ``rms(u)`` is above this value.
+        betas: The coefficients b1, b2 and b3 of the three moving averages in the formula.
+        weight_decay: Decoupled weight decay, as in :func:`adamw`.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -75,7 +75,7 @@ def lamb(
     trust_ratio: bool = True,
     maximize: bool = False,
 ) -> Recipe:
-    """LAMB, as ``optax.lamb``: AdamW's direction, with a length set by the weights' norm.
+    """LAMB, as in ``optax.lamb``: AdamW with each tensor's step scaled by the norm of that tensor.
 
     ::
 
@@ -83,11 +83,13 @@ def lamb(
         p = p - lr * norm(p) / norm(u) * u      # The ratio is 1 if either norm is 0.
 
     Args:
-        lr: The length of a step, as a fraction of the tensor's norm.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v), as in :func:`adam`.
-        eps: Added to the square root of the second moment, after bias correction.
-        weight_decay: Adds this multiple of the weight to the direction.
-        trust_ratio: ``False`` leaves the ratio out, as is usual for biases and norm layers.
+        lr: The norm of a step, as a fraction of ``norm(p)``.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        eps: Added to ``sqrt(v)``, after bias correction.
+        weight_decay: Adds ``weight_decay * p`` to u.
+        trust_ratio: If False, the ratio of the norms is replaced by 1. That is usual for biases and
+            norm layers.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:
@@ -113,7 +115,7 @@ def lars(
     trust_ratio: bool = True,
     maximize: bool = False,
 ) -> Recipe:
-    """LARS, as ``optax.lars``: SGD with momentum, at a rate set by the weights' norm.
+    """LARS, as in ``optax.lars``: momentum SGD with each tensor's step scaled by the tensor's norm.
 
     ::
 
@@ -123,13 +125,15 @@ def lars(
         p = p - b
 
     Args:
-        lr: The learning rate. It is inside the buffer, so a change reaches only new gradients.
-        momentum: The decay of ``momentum_buffer`` (b). At 0 there is none.
-        weight_decay: Adds this multiple of the weight to the gradient.
-        trust_coefficient: The length of ``ratio * u``, as a fraction of the tensor's norm.
-        eps: Added to the gradient's norm.
+        lr: The learning rate. It multiplies each gradient before the gradient is added to the
+            momentum b. So changing ``lr`` does not rescale the momentum from earlier steps.
+        momentum: The momentum factor. 0 turns momentum off. The state ``momentum_buffer`` holds b.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
+        trust_coefficient: The norm of ``ratio * u``, as a fraction of ``norm(p)``.
+        eps: Added to ``norm(u)``.
         nesterov: Use Nesterov momentum.
-        trust_ratio: ``False`` leaves the ratio out, as is usual for biases and norm layers.
+        trust_ratio: If False, the ratio of the norms is replaced by 1. That is usual for biases and
+            norm layers.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -22,7 +22,7 @@ def lion(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Lion, which steps by the sign of a momentum, and so has half of Adam's state.
+    """Lion, which updates each weight by the sign of its momentum. Its state is half of Adam's.
 
     ::
 
@@ -30,10 +30,12 @@ def lion(
         m = b2 * m + (1 - b2) * g
 
     Args:
-        lr: The size of every step. Start from a third to a tenth of AdamW's.
-        betas: The momentum's weight in the step, and the decay of ``exp_avg`` (m).
-        weight_decay: Decays the weight itself. Raise AdamW's value by the factor by which you lower
-            ``lr``.
+        lr: The learning rate. Apart from weight decay, each step changes a weight by this amount.
+            Use a value 3 to 10 times smaller than for AdamW.
+        betas: b1 mixes the momentum with the gradient inside ``sign``. b2 is the coefficient of the
+            moving average ``exp_avg`` (m).
+        weight_decay: Decoupled weight decay. If your ``lr`` is 10 times smaller than for AdamW,
+            make ``weight_decay`` 10 times larger.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

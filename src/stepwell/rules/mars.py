@@ -66,19 +66,20 @@ def mars(
 
     ::
 
-        c = g + gamma * b1 / (1 - b1) * (g - the last g)
+        c = g + gamma * b1 / (1 - b1) * (g - previous g)
         p = adamw's new weight for the gradient c / max(norm(c), 1)
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` and ``exp_avg_sq``.
-        eps: Added to the square root of the second moment, after bias correction.
-        weight_decay: Decays the weight itself, as in :func:`adamw`.
-        gamma: The strength of the correction.
-        mars_type: ``"lion"`` steps by the sign of ``exp_avg``.
-        optimize_1d: Apply the correction to 1-D parameters too. Otherwise they get plain AdamW.
-        lr_1d_factor: Multiplies ``lr`` for the parameters that get plain AdamW.
-        betas_1d: The betas for those parameters. ``None`` means ``betas``.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` and ``exp_avg_sq``.
+        eps: The ``eps`` of AdamW.
+        weight_decay: Decoupled weight decay, as in :func:`adamw`.
+        gamma: Scales the term ``g - previous g`` in c. At 0, c is the plain gradient.
+        mars_type: With ``"adamw"``, the step is AdamW's. With ``"lion"``, the step is
+            ``lr * sign(exp_avg)``.
+        optimize_1d: If True, 1-D parameters use MARS too. If False, they use plain AdamW.
+        lr_1d_factor: Multiplies ``lr`` for the parameters that use plain AdamW.
+        betas_1d: The ``betas`` of the parameters that use plain AdamW. ``None`` means ``betas``.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -231,38 +231,55 @@ def matched_muon(
     split: int | tuple[int, ...] | None = None,
     maximize: bool = False,
 ) -> Recipe:
-    """Muon for matrices, convolutions and stacks, scaled so that AdamW's rate and decay suit it.
+    """Muon with its step scaled so that you can reuse AdamW's learning rate and weight decay.
+
+    Unlike :func:`muon`, this recipe also accepts convolution kernels and stacks of matrices.
 
     ::
 
-        u = newton_schulz(the momentum), for each matrix of A by B in the weight
+        u = newton_schulz(the momentum), for each matrix of shape (A, B) in the weight
         p = (1 - lr * weight_decay) * p - lr * 0.2 * sqrt(max(A, B)) * u
 
     Args:
-        lr: The learning rate, as for :func:`adamw`.
-        weight_decay: Decays the weight itself.
-        momentum: The decay of ``momentum_buffer``.
+        lr: The learning rate. Start from the rate that you use for AdamW.
+        weight_decay: Decoupled weight decay, as in :func:`adamw`.
+        momentum: The coefficient of the moving average of the gradients, ``momentum_buffer``.
         nesterov: Use Nesterov momentum.
-        ns_coefficients: The coefficients of the odd quintic in each Newton-Schulz iteration.
-        ns_steps: The number of iterations.
-        ns_eps: Each matrix is divided by its norm before the iterations, or by this if that is
-            larger. Steps shrink once the norm is below it.
-        ns_dtype: The iterations' dtype: ``"bfloat16"``, ``"float32"`` or ``"float64"``. The default
-            is float32, or float64 for float64 weights. A torch optimizer uses bfloat16 in place of
-            float32 on a CUDA GPU. It also does on a CPU with AVX512-BF16 or AMX instructions,
-            unless several processes each compute the same matrix, since their CPUs may differ.
-        polar_express: Use Polar Express's coefficients, which differ for each iteration.
-        normuon: Also normalize each output neuron's step by its second moment, as NorMuon does.
-        normuon_beta: The decay of those second moments.
-        layout: What the weight's axes are. ``"out_in"`` and ``"in_out"`` are a matrix, or a stack
-            of matrices along the earlier axes. ``"filters"`` is one matrix whose outputs are the
-            first axis, as in torch's convolutions. ``"filters_last"`` is one matrix whose outputs
-            are the last axis, as in Flax's and Keras's kernels. ``"out_in_or_filters"`` is
-            ``"out_in"`` up to three axes, and ``"filters"`` beyond. Without a layout, a matrix is
-            ``"out_in"``, a torch optimizer's weight of four or five axes is ``"filters"``, and any
-            other weight of more than two axes is refused.
-        split: For a fused weight, such as attention's Q, K and V, the number of equal parts along
-            the outputs, or their relative sizes. Each part is orthogonalized separately.
+        ns_coefficients: ``(a, b, c)``. Each Newton-Schulz iteration maps every singular value x of
+            the matrix to ``a * x + b * x**3 + c * x**5``.
+        ns_steps: The number of Newton-Schulz iterations.
+        ns_eps: Before the iterations, each matrix is divided by ``max(its norm, ns_eps)``. This
+            prevents a division by zero.
+        ns_dtype: The dtype of the iterations: ``"bfloat16"``, ``"float32"`` or ``"float64"``. The
+            default is the first of these that applies:
+
+            - float64, for float64 weights.
+            - bfloat16, for torch parameters on a CUDA GPU.
+            - bfloat16, for torch parameters on a CPU with AVX512-BF16 or AMX instructions. This
+              case does not apply if several ranks each compute the same matrix.
+            - float32.
+
+        polar_express: Use the coefficients of the Polar Express paper in place of
+            ``ns_coefficients``.
+        normuon: Use NorMuon, which divides each output neuron's step by a running root mean square
+            of that neuron's steps.
+        normuon_beta: The coefficient of NorMuon's moving average.
+        layout: The meaning of the parameter's axes:
+
+            - ``"out_in"``: (..., outputs, inputs). Any leading axes index separate matrices.
+            - ``"in_out"``: (..., inputs, outputs). Any leading axes index separate matrices.
+            - ``"filters"``: (outputs, ...), as in torch's convolutions. The other axes are
+              flattened, which gives one matrix.
+            - ``"filters_last"``: (..., outputs), as in Flax's and Keras's convolutions. The other
+              axes are flattened, which gives one matrix.
+            - ``"out_in_or_filters"``: ``"out_in"`` for 2 or 3 axes, and ``"filters"`` for more.
+
+            The default for 2 axes is ``"out_in"``. In a torch optimizer, the default for 4 or 5
+            axes is ``"filters"``. In all other cases, you must pass ``layout``.
+
+        split: Divides a weight that joins several layers, such as attention's Q, K and V, along its
+            output axis. Pass the number of equal parts, or a tuple of their relative sizes. Each
+            part is orthogonalized separately.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -19,11 +19,13 @@ MODIFIERS = {
 
 @dataclass(frozen=True)
 class Assign:
-    """Return ``Assign(value)`` from a rule to set the parameter to ``value``.
+    """Return ``Assign(value)`` from a rule or a wrapper to give the new weights directly.
 
-    Any other result of a rule is a step, which stepwell subtracts from the parameter. Decoupled
-    weight decay still applies: stepwell subtracts ``lr * weight_decay * p`` from ``value``. If a
-    wrapper returns ``Assign``, its ``value`` gets no further decay.
+    Without ``Assign``, stepwell subtracts the returned value from the weights.
+
+    - If a rule returns ``Assign(value)``, the new weights are ``value``. With decoupled weight
+      decay, they are ``value - lr * weight_decay * p``.
+    - If a wrapper returns ``Assign(value)``, the new weights are always exactly ``value``.
     """
 
     value: Term

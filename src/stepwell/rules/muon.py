@@ -64,7 +64,7 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
 ) -> Recipe:
-    """Muon, as ``torch.optim.Muon``: orthogonalised momentum, for matrices.
+    """Muon, as in ``torch.optim.Muon``: orthogonalized momentum, for 2-D parameters.
 
     ::
 
@@ -74,15 +74,19 @@ def muon(
 
     Args:
         lr: The learning rate.
-        weight_decay: Decays the weight itself, as in :func:`adamw`.
-        momentum: The decay of ``momentum_buffer`` (m).
+        weight_decay: Decoupled weight decay, as in :func:`adamw`.
+        momentum: The coefficient of the moving average of the gradients, ``momentum_buffer`` (m).
         nesterov: Use Nesterov momentum.
-        ns_coefficients: The coefficients of the odd quintic in each Newton-Schulz iteration.
-        eps: The matrix is divided by its norm before the iterations, or by this if that is larger.
-        ns_steps: The number of iterations, which run in bfloat16.
-        adjust_lr_fn: The gain of a matrix of A by B. ``None`` and ``"original"`` give
-            ``sqrt(max(1, A / B))``, and ``"spectral_unclamped"`` gives ``sqrt(A / B)``.
-            ``"match_rms_adamw"`` gives ``0.2 * sqrt(max(A, B))``, which suits AdamW's rate.
+        ns_coefficients: ``(a, b, c)``. Each Newton-Schulz iteration maps every singular value x of
+            the matrix to ``a * x + b * x**3 + c * x**5``.
+        eps: Before the iterations, the matrix is divided by ``max(its norm, eps)``.
+        ns_steps: The number of Newton-Schulz iterations. They run in bfloat16.
+        adjust_lr_fn: Sets ``gain`` for a matrix of shape (A, B):
+
+            - ``None`` or ``"original"``: ``sqrt(max(1, A / B))``.
+            - ``"spectral_unclamped"``: ``sqrt(A / B)``.
+            - ``"match_rms_adamw"``: ``0.2 * sqrt(max(A, B))``. With this gain, you can reuse
+              AdamW's learning rate.
 
     Example:
         >>> import numpy as np, stepwell as sw

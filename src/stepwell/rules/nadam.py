@@ -56,7 +56,7 @@ def nadam(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adam with Nesterov momentum that warms up, as ``torch.optim.NAdam``.
+    """Adam with Nesterov momentum that warms up, as in ``torch.optim.NAdam``.
 
     ::
 
@@ -67,11 +67,12 @@ def nadam(
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v), as in :func:`adam`.
-        eps: Added to the square root of the second moment, after bias correction.
-        weight_decay: Adds this multiple of the weight to the gradient.
-        momentum_decay: How fast mu rises from half of b1. ``mu_product`` holds P.
-        decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        eps: Added to ``sqrt(v)``, after bias correction.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
+        momentum_decay: Sets how fast mu rises from ``b1 / 2`` toward b1. A larger value is faster.
+        decoupled_weight_decay: If True, ``weight_decay`` works as in :func:`adamw`.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -112,27 +112,37 @@ def prodigy(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Prodigy, as in ``prodigyopt``: Adam at a rate d that it estimates for the whole model.
+    """Prodigy, as in ``prodigyopt``: Adam that estimates its own learning rate, d.
 
     ::
 
-        m, v = the averages of d * g and of its square
-        r = b3 * r + d**2 * lr * total(g * (p0 - p));  s = b3 * s + d**2 * lr * g
-        p = p - lr * d * m / (sqrt(v) + d * eps);  d = max(d, d_coef * r / total(abs(s)))
+        m, v = moving averages of d * g and (d * g)**2
+        r = b3 * r + d**2 * lr * total(g * (p0 - p))
+        s = b3 * s + d**2 * lr * g
+        p = p - lr * d * m / (sqrt(v) + d * eps)
+        d = max(d, d_coef * r / total(abs(s)))
+
+    p0 is the initial weights. ``total`` sums over all parameters, so the whole model has one d.
 
     Args:
-        lr: A factor on the estimate. Leave it at 1, and schedule it down to 0.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        beta3: The decay of the sums r and s. ``None`` is the square root of the second beta.
-        eps: Added to the root, in units of d.
-        weight_decay: Decays the weight itself, at the estimated rate.
-        decouple: ``False`` adds the decay to the gradient instead.
-        use_bias_correction: Correct the averages as Adam does.
-        safeguard_warmup: Leave ``lr`` out of s, so that a warm-up does not inflate d.
-        d0: The first d.
-        d_coef: A factor on the estimate, and the one to tune: try 0.5 or 2.
-        growth_rate: The most that d may be multiplied by in a step, after its first rise.
-        slice_p: Estimate d from one element in every ``slice_p``. That saves state, but is slower.
+        lr: Multiplies d. Pass 1. If you use a learning rate scheduler, let the scheduler lower
+            ``lr`` from 1 toward 0.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        beta3: The coefficient b3 of the running sums r and s. ``None`` means ``sqrt(b2)``.
+        eps: ``d * eps`` is added to ``sqrt(v)``.
+        weight_decay: Decoupled weight decay. Each step subtracts ``lr * d * weight_decay * p``.
+        decouple: If False, add ``weight_decay * p`` to the gradient instead.
+        use_bias_correction: Apply Adam's bias correction.
+        safeguard_warmup: If True, the update of s omits the factor ``lr``. This keeps d from
+            growing too large during a learning rate warm-up.
+        d0: The starting value of d.
+        d_coef: Multiplies each new estimate of d. To get smaller or larger steps, change ``d_coef``
+            and not ``lr``. Try 0.5 or 2.
+        growth_rate: The largest factor by which d may grow in one step. This limit does not apply
+            while d still equals ``d0``.
+        slice_p: Estimate d from only one in every ``slice_p`` elements. A value above 1 makes the
+            optimizer state smaller, but each step takes more time.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -31,7 +31,7 @@ def radam(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Rectified Adam, as ``torch.optim.RAdam``: Adam with a warm-up that needs no tuning.
+    """Rectified Adam, as in ``torch.optim.RAdam``: Adam with a warm-up that needs no tuning.
 
     ::
 
@@ -40,12 +40,13 @@ def radam(
         p = p - lr * m / (1 - b1**t) * (r * sqrt(1 - b2**t) / (sqrt(v) + eps) if rho > 5 else 1)
 
     Args:
-        lr: The learning rate. Until rho passes 5, it multiplies the momentum without dividing by
-            v's root, as in SGD.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v), as in :func:`adam`.
-        eps: Added to the square root of the second moment, before bias correction.
-        weight_decay: Adds this multiple of the weight to the gradient.
-        decoupled_weight_decay: Decay the weight itself, as :func:`adamw` does.
+        lr: The learning rate. In the first steps, while ``rho <= 5``, the step is not divided by
+            ``sqrt(v)``. Those steps are like SGD with momentum.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        eps: Added to ``sqrt(v)``, before bias correction.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
+        decoupled_weight_decay: If True, ``weight_decay`` works as in :func:`adamw`.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -36,9 +36,11 @@ RESERVED = frozenset(
 class Rule:
     """An optimizer's update function, with the state and hyperparameters that it declares.
 
-    Make a rule with the decorator :func:`rule`. ``my_rule.using(lr=...)`` returns a recipe, which
-    you pass to an optimizer. ``my_rule(p, g, s, t, lr=...)`` runs your function directly. Use that
-    form to debug the rule on floats or NumPy arrays, or to call the rule from another rule.
+    Make a rule with the decorator :func:`rule`. You can use a rule in two ways:
+
+    - ``my_rule.using(lr=...)`` returns a recipe, which you pass to an optimizer.
+    - ``my_rule(p, g, s, t, lr=...)`` runs your function directly. Use this form to debug the rule
+      on floats or NumPy arrays, or to call the rule from another rule.
     """
 
     name: str
@@ -91,11 +93,18 @@ class Rule:
             return self._function(*p_g_s_t, **hyperparams)
 
     def using(self, **hyperparams: object) -> Recipe:
-        """Return the recipe that runs this rule with the given hyperparameters.
+        """Return a recipe: this rule with the given values for its hyperparameters.
 
-        Besides its own hyperparameters, every rule takes ``weight_decay``,
-        ``decoupled_weight_decay`` and ``maximize``. A rule that has its own ``weight_decay``
-        argument does not get ``decoupled_weight_decay``.
+        You can also pass three hyperparameters that your function does not have to declare.
+        stepwell applies them for you:
+
+        - ``weight_decay`` adds ``weight_decay * p`` to the gradient.
+        - ``decoupled_weight_decay=True`` makes ``weight_decay`` work as in AdamW instead.
+        - ``maximize=True`` negates the gradient.
+
+        If your function declares one of these arguments, the function must apply that argument
+        itself. If the function declares ``weight_decay`` but not ``decoupled_weight_decay``,
+        passing ``decoupled_weight_decay`` is an error.
         """
         return Recipe(self, hyperparams, self.name)
 

@@ -174,7 +174,7 @@ def adagrad_da(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad with dual averaging and l1 and l2 penalties. p0 is the initial weights.
+    """Adagrad with dual averaging, and with L1 and L2 penalties that pull the weights toward zero.
 
     ::
 
@@ -183,16 +183,18 @@ def adagrad_da(
         w = sqrt(h) / lr * p0 - z
         p = lr * sign(w) * max(|w| - l1 * t, 0) / (l2 * t * lr + sqrt(h))
 
-    Each step computes the weights from the state, which holds p0 as ``initial_weight``. So after
-    you write to the weights, call the optimizer's ``reset``. The penalties pull toward zero.
+    p0 is the initial weights, which the state ``initial_weight`` holds. Each step recomputes the
+    weights from the optimizer state. So if you change the weights yourself, call the optimizer's
+    ``reset``. Otherwise the next step overwrites your change.
 
     Args:
-        lr: The learning rate. It scales the whole distance from p0, so at 0 the weights are p0.
-        l1: The strength of the L1 penalty, which is weighed against the mean of all steps' losses.
-            A weight that starts at zero stays zero while ``|z| / t <= l1``, where z is the state
-            ``grad_sum`` and t is the step count.
-        l2: The strength of the L2 penalty, which is also weighed against the mean of the losses.
-        initial_accumulator_value: Where ``sum`` (h) starts.
+        lr: The learning rate. Changing ``lr`` also rescales the progress of all earlier steps. A
+            step with ``lr=0`` sets the weights back to p0.
+        l1: The strength of the L1 penalty, relative to the mean loss of all steps so far. A weight
+            that starts at zero stays zero while the magnitude of its mean gradient is at most
+            ``l1``.
+        l2: The strength of the L2 penalty, also relative to the mean loss.
+        initial_accumulator_value: The starting value of the state ``sum`` (h).
         maximize: Maximize the objective instead of minimizing it.
 
     Example:
@@ -220,7 +222,7 @@ def ftrl(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """FTRL-Proximal (follow the regularized leader), for sparse models. p0 is the initial weights.
+    """FTRL-Proximal (follow the regularized leader). Its L1 penalty can set weights to zero.
 
     ::
 
@@ -230,20 +232,22 @@ def ftrl(
         a = (h**-lr_power + beta) / lr
         p = sign(a * p0 - z) * max(|a * p0 - z| - l1, 0) / (a + 2 * l2)
 
-    Each step computes the weights from the state, which holds p0 as ``initial_weight``. So after
-    you write to the weights, call the optimizer's ``reset``. The penalties pull toward zero.
+    p0 is the initial weights, which the state ``initial_weight`` holds. Each step recomputes the
+    weights from the optimizer state. So if you change the weights yourself, call the optimizer's
+    ``reset``. Otherwise the next step overwrites your change.
 
     Args:
-        lr: The learning rate. At 0 the weights do not move, and z's update leaves out the term that
-            divides by ``lr``.
-        l1: The strength of the L1 penalty. It is weighed against the sum of all steps' losses, and
-            not against their mean. A weight that starts at zero stays zero while ``|z| <= l1``,
-            where z is the state ``linear``.
-        l2: The strength of the L2 penalty, which is also weighed against the sum of the losses.
-        beta: Slows the first steps of each weight.
-        lr_power: How an element's rate falls with ``sum`` (h). At 0 it is constant.
-        l2_shrinkage: An L2 penalty that is added to each gradient in z, but not in h.
-        initial_accumulator_value: Where h starts.
+        lr: The learning rate. A step with ``lr=0`` does not change the weights, but still adds the
+            gradient to the optimizer state.
+        l1: The strength of the L1 penalty, relative to the summed loss of all steps so far. A
+            weight that starts at zero stays zero while ``|z| <= l1``. The state ``linear`` holds z.
+        l2: The strength of the L2 penalty, also relative to the summed loss.
+        beta: A larger value makes each weight's first updates smaller.
+        lr_power: The exponent of h in each element's learning rate. -0.5 gives Adagrad's rate, and
+            0 gives a constant rate.
+        l2_shrinkage: The strength of a second L2 penalty. It adds ``2 * l2_shrinkage * p`` to the
+            gradient in the update of z, but not in the update of h.
+        initial_accumulator_value: The starting value of the state ``sum`` (h).
         maximize: Maximize the objective instead of minimizing it.
 
     Example:
@@ -267,7 +271,7 @@ def proximal_adagrad(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adagrad, followed by the proximal step for an l1 and an l2 penalty.
+    """Adagrad with L1 and L2 penalties, which shrink the weights toward zero after each step.
 
     ::
 
@@ -278,9 +282,11 @@ def proximal_adagrad(
 
     Args:
         lr: The learning rate.
-        l1: The strength of the absolute penalty, for each step.
-        l2: The strength of the squared penalty, for each step.
-        initial_accumulator_value: Where ``sum`` (h) starts. Above 0, as there is no epsilon.
+        l1: The strength of the L1 penalty. Each step moves a weight toward zero by ``r * l1``, and
+            stops at zero.
+        l2: The strength of the L2 penalty. Each step divides a weight by ``1 + r * l2``.
+        initial_accumulator_value: The starting value of the state ``sum`` (h). It must be above 0,
+            because the step divides by ``sqrt(h)``.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

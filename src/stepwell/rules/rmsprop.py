@@ -93,7 +93,7 @@ def rmsprop(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """RMSprop, as ``torch.optim.RMSprop``.
+    """RMSprop, as in ``torch.optim.RMSprop``.
 
     ::
 
@@ -103,11 +103,12 @@ def rmsprop(
 
     Args:
         lr: The learning rate.
-        alpha: The decay of ``square_avg`` (v) and ``grad_avg``.
+        alpha: The coefficient of the moving averages ``square_avg`` (v) and ``grad_avg``.
         eps: Added to the square root in the denominator.
-        weight_decay: Adds this multiple of the weight to the gradient.
-        momentum: The decay of ``momentum_buffer`` (b). At 0 there is none.
-        centered: Subtract the square of ``grad_avg`` from v, stopping at 0.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
+        momentum: The momentum factor. 0 turns momentum off. The state ``momentum_buffer`` holds b.
+        centered: If True, use ``max(v - grad_avg**2, 0)`` in place of v. ``grad_avg`` is the moving
+            average of the gradients.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -43,7 +43,7 @@ def rowwise_adam(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Adam with one second moment and one count for each row. A zero gradient leaves a row alone.
+    """Adam for embedding tables, with one second moment and one step count for each row.
 
     ::
 
@@ -52,8 +52,17 @@ def rowwise_adam(
         v = b2 * v + (1 - b2) * mean(g**2 over the row)
         p = (1 - lr * weight_decay) * p - lr * (m / (1 - b1**n)) / (sqrt(v / (1 - b2**n)) + eps)
 
-    So a row's first step has the size ``lr``, however late it comes. The slots are ``exp_avg``
-    (m), ``exp_avg_sq`` (v) and ``row_step`` (n), and the arguments those of :func:`adamw`.
+    A step skips each row whose gradient is all zeros. That row's weights and state do not change.
+    The bias correction uses the row's own step count, ``row_step`` (n). So a row's first update has
+    a size of about ``lr``, even late in training.
+
+    Args:
+        lr: The learning rate.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        eps: Added to ``sqrt(v)``, after bias correction.
+        weight_decay: Decoupled weight decay. It applies only to the rows that the step updates.
+        maximize: Maximize the objective instead of minimizing it.
 
     Example:
         >>> import numpy as np, stepwell as sw

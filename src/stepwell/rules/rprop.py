@@ -33,7 +33,7 @@ def rprop(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Resilient backpropagation, as ``torch.optim.Rprop``. It suits full-batch gradients.
+    """Resilient backpropagation, as in ``torch.optim.Rprop``. It suits full-batch gradients.
 
     ::
 
@@ -42,9 +42,10 @@ def rprop(
         p = p - size * sign(prev)
 
     Args:
-        lr: Where ``step_size`` starts. Changing it after the first step has no effect.
-        etas: The factors ``(shrink, grow)``.
-        step_sizes: The smallest and the largest step.
+        lr: The starting value of the state ``step_size`` (size). Changing ``lr`` after the first
+            step has no effect.
+        etas: The factors ``(shrink, grow)`` in the formula.
+        step_sizes: The lower and upper limits on ``size``.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

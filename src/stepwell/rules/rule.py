@@ -60,15 +60,22 @@ def rule(
     it.
 
     Args:
-        function: The function, when the decorator is used without arguments.
+        function: The decorated function. Python passes it when you write ``@sw.rule`` without
+            parentheses.
         state: The slots' names, or a dict from each name to a :class:`Slot`. A slot given only by
             name has the parameter's shape, and starts at 0.
-        limits: A dict from a hyperparameter's name to its allowed values. Give ``(lowest,
-            highest)``, a ``range`` of whole numbers, or a ``frozenset`` of strings. For a tuple
-            such as ``betas``, give one pair for all members, or a pair for each member.
+        limits: A dict from a hyperparameter's name to its allowed values, in one of these forms:
+
+            - ``(lowest, highest)``. Both bounds are allowed values.
+            - A ``range`` of whole numbers. As usual in Python, its end is excluded.
+            - A ``frozenset`` of strings.
+
+            For a tuple such as ``betas``, give one ``(lowest, highest)`` for all members, or one
+            for each member.
+
         switches: A dict from a hyperparameter's name to the value that turns it off, such as
-            ``{"momentum": 0}``. In place of that value, the function gets ``None``. The function
-            can then skip a term with ``if momentum is not None``.
+            ``{"momentum": 0}``. When the hyperparameter has that value, the function receives
+            ``None``. The function can then skip a term with ``if momentum is not None``.
 
     Example:
         >>> import stepwell as sw

@@ -71,27 +71,37 @@ def schedule_free_adamw(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Schedule-free AdamW, as in ``schedulefree``: it averages weights rather than decaying lr.
+    """Schedule-free AdamW, as in ``schedulefree``. It needs no learning rate schedule.
 
     ::
 
         z = z - lr * (g / (sqrt(v / (1 - b2**t)) + eps) + weight_decay * p)
-        x = the mean of all z so far, each weighted by t**r * max(lr so far)**weight_lr_power
+        c = t**r * (largest lr so far)**weight_lr_power
+        x = sum(c * z over all steps) / sum(c over all steps)
         p = b1 * x + (1 - b1) * z
 
-    The model to evaluate and to keep is x, and ``opt.eval()`` puts it in the weights. Call
-    ``opt.train()`` before the first step and after each ``eval()``: a step without it is an error.
+    The formula has three versions of the weights:
+
+    - z is updated by the gradients. It starts at the initial weights.
+    - x is an average of all past values of z. Evaluate and export x. ``opt.eval()`` puts x in the
+      parameters.
+    - p is a mix of x and z, at which the gradients are computed. ``opt.train()`` puts p in the
+      parameters.
+
+    Call ``opt.train()`` before the first step, and after each ``opt.eval()``. Otherwise
+    ``opt.step()`` raises an error.
 
     Args:
-        lr: The learning rate, which needs no schedule.
-        betas: The share of the average x in the training weights, and the decay of
-            ``exp_avg_sq`` (v).
-        eps: Added to the square root of the second moment, after bias correction.
-        weight_decay: Adds this multiple of the weight to z's step.
-        warmup_steps: The steps over which the rate rises from 0.
-        r: Above 0, later steps count for more in the average.
-        weight_lr_power: The exponent in the average's weighting above. The larger it is, the less
-            the average includes of steps with a low learning rate.
+        lr: The learning rate.
+        betas: b1 is the fraction of x in p. b2 is the coefficient of ``exp_avg_sq`` (v), the moving
+            average of ``g**2``.
+        eps: Added to ``sqrt(v)``, after bias correction.
+        weight_decay: Each step subtracts ``lr * weight_decay * p`` from z.
+        warmup_steps: The number of steps over which the learning rate rises linearly from 0 to
+            ``lr``.
+        r: The exponent of t in c. Above 0, later steps count for more in the average x.
+        weight_lr_power: The exponent of the learning rate in c. With a larger value, warm-up steps
+            count for less in the average x.
         maximize: Maximize the objective instead of minimizing it.
 
     Example:

@@ -76,18 +76,18 @@ def sgd(
     *,
     maximize: bool = False,
 ) -> Recipe:
-    """Gradient descent with optional momentum, as ``torch.optim.SGD``.
+    """Gradient descent with optional momentum, as in ``torch.optim.SGD``.
 
     ::
 
-        b = momentum * b + (1 - dampening) * g      # b = g at first
+        b = momentum * b + (1 - dampening) * g      # In the first step, b = g.
         p = p - lr * (g + momentum * b if nesterov else b)
 
     Args:
         lr: The learning rate.
-        momentum: The decay of the buffer ``momentum_buffer``. At 0 there is none.
-        dampening: The fraction of each gradient that is kept out of the buffer.
-        weight_decay: Adds this multiple of the weight to the gradient.
+        momentum: The momentum factor. 0 turns momentum off. The state ``momentum_buffer`` holds b.
+        dampening: Each gradient is multiplied by ``1 - dampening`` before it is added to b.
+        weight_decay: Adds ``weight_decay * p`` to the gradient.
         nesterov: Use Nesterov momentum.
         maximize: Maximize the objective instead of minimizing it.
 

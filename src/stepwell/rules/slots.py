@@ -67,15 +67,19 @@ class Slot:
 
     Args:
         init: The starting value of every element: a number, or the name of a hyperparameter.
-        per: How many numbers the slot holds. ``"element"``: one for each element of the parameter.
-            ``"row"``: one for each index of the parameter's first axis. ``"tensor"``: one for each
-            parameter. ``"optimizer"``: one number, shared by all parameters that use this rule.
+        per: How many numbers the slot holds:
+
+            - ``"element"``: one for each element of the parameter.
+            - ``"row"``: one for each index of the parameter's first axis.
+            - ``"tensor"``: one for each parameter tensor.
+            - ``"optimizer"``: one number, shared by all parameters that use this rule.
+
         reduced: An axis or a tuple of axes. The slot has length 1 along these axes, and the
             parameter's length along the others.
         shape: A function that takes the parameter's shape and returns the slot's shape. Each
-            keyword-only argument of the function gets the hyperparameter of the same name. Use
-            ``sw.call`` to compute the parameter's step from such a slot.
-        from_weight: If True, the slot starts as a copy of the parameter. Leave ``init`` out.
+            keyword-only argument of the function receives the hyperparameter of the same name. To
+            combine such a slot with ``p`` or ``g``, use :func:`call`.
+        from_weight: If True, the slot starts as a copy of the parameter. Do not also pass ``init``.
     """
 
     init: float | str = 0.0

@@ -129,31 +129,40 @@ def soap(
     eps: float = 1e-8,
     maximize: bool = False,
 ) -> Recipe:
-    """SOAP, as in ``pytorch-optimizer``: Adam, run in the eigenbases of Shampoo's preconditioner.
+    """SOAP, as in ``pytorch-optimizer``: Adam on rotated gradients. For a 2-D parameter:
 
     ::
 
-        m = b1 * m + (1 - b1) * g;  v = b2 * v + (1 - b2) * (Q0.T @ g @ Q1)**2
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * (Q0.T @ g @ Q1)**2
         p = p - lr * Q0 @ ((Q0.T @ m @ Q1) / (sqrt(v) + eps)) @ Q1.T
-        GG0, GG1 = the averages of g @ g.T and of g.T @ g, whose eigenvectors Q0 and Q1 follow
+        GG0, GG1 = moving averages of g @ g.T and g.T @ g
+        Q0, Q1 = approximate eigenvectors of GG0 and GG1
 
-    The first step only finds the bases. An axis of length n takes ``2 * n**2`` numbers of state.
-    The steps use ``exp_avg_rotated``, which is m in those bases. Each refresh of the bases
-    recomputes it from m.
+    Each rotated axis of the parameter has one GG matrix and one Q matrix. For an axis of length n,
+    these take ``2 * n**2`` numbers of state. The first step only computes these matrices, and does
+    not change the weights.
 
     Args:
         lr: The learning rate.
-        betas: The decays of ``exp_avg`` (m) and ``exp_avg_sq`` (v).
-        shampoo_beta: The decay of the Gram matrices GG0 and GG1. ``None`` is the second beta.
-        weight_decay: Decays the weight itself, after the step.
-        precondition_frequency: The steps between two refreshes of the bases.
-        max_precondition_dim: A longer axis is not preconditioned. Keep it below the vocabulary's
-            size.
-        merge_dims: Join neighbouring axes, such as a convolution's, up to that length.
-        precondition_1d: Give vectors a basis too.
-        correct_bias: Correct the averages as Adam does.
-        normalize_gradient: Scale each tensor's step to a root mean square of 1.
-        data_format: With ``"channels_last"``, the last of four axes is merged as the second.
+        betas: The coefficients b1 and b2 of the moving averages ``exp_avg`` (m) and ``exp_avg_sq``
+            (v).
+        shampoo_beta: The coefficient of the moving averages GG0 and GG1. ``None`` means b2.
+        weight_decay: Decoupled weight decay, applied after the step.
+        precondition_frequency: The Q matrices are updated once in this number of steps.
+        max_precondition_dim: An axis that is longer than this is not rotated, and has no GG or Q
+            matrix. Keep this value below the vocabulary size. Otherwise an embedding table gets two
+            matrices of shape (vocabulary, vocabulary).
+        merge_dims: If True, merge neighboring axes into one while the product of their lengths is
+            at most ``max_precondition_dim``. For example, with a limit of 100, the shape (64, 32,
+            3, 3) is treated as (64, 96, 3).
+        precondition_1d: If True, rotate the gradients of 1-D parameters too.
+        correct_bias: Apply Adam's bias correction.
+        normalize_gradient: If True, scale each tensor's step to a root mean square of 1, before
+            multiplying by the learning rate.
+        data_format: Matters only for 4-D parameters with ``merge_dims=True``. With
+            ``"channels_last"``, the last axis is moved to the second position before the axes are
+            merged.
         eps: Added to the square root in the denominator.
         maximize: Maximize the objective instead of minimizing it.
 

@@ -154,28 +154,32 @@ def wrapper(
 ) -> Wrapper | Callable[[Callable[..., Term]], Wrapper]:
     """Turn a function ``(update, p, g, s, t, *, ...)`` into a wrapper, which modifies any recipe.
 
-    The function must call ``update(p, g)`` exactly once. That call runs the wrapped recipe, and
-    returns an object with four attributes:
+    ``p``, ``g``, ``s`` and ``t`` are as in :func:`rule`. The function must call ``update(p, g)``
+    exactly once. That call runs the wrapped recipe, and returns an object with four attributes:
 
-    - ``step``: the amount that the wrapped rule subtracts from the weights.
+    - ``step``: the amount that the wrapped recipe subtracts from the weights, without decoupled
+      weight decay.
     - ``decay``: the amount that decoupled weight decay subtracts from the weights.
     - ``weight``: the new weights, ``p - step - decay``.
     - ``grad``: the gradient after ``maximize`` and coupled weight decay have been applied.
 
-    If the wrapped rule applies weight decay itself, by returning ``step + factor * p``, then
-    ``decay`` is ``factor * p``.
+    Some rules apply weight decay themselves, by returning ``u + factor * p``. For such a rule,
+    ``step`` is ``u``, and ``decay`` is ``factor * p``.
 
-    The function returns one of three things. The object from ``update`` keeps the wrapped recipe's
-    result. :class:`Assign` gives the new weights. Any other value is subtracted from the weights,
-    and must include ``decay`` if you want weight decay.
+    The function's return value sets the new weights:
+
+    - Return the object from ``update(p, g)`` to keep the wrapped recipe's new weights.
+    - Return ``Assign(value)`` to set the weights to ``value``.
+    - Return any other value to subtract it from the weights. To keep decoupled weight decay, add
+      ``decay`` to that value.
 
     The decorator takes ``state``, ``limits`` and ``switches``, as :func:`rule` does. If the
-    function has an argument named ``lr``, that argument gets the wrapped recipe's learning rate.
+    function has an argument named ``lr``, that argument receives the wrapped recipe's learning
+    rate.
 
     In parameter groups and checkpoints, the wrapper's slots and hyperparameters have the wrapper's
     name as a prefix, such as ``capped_most`` below. Inside the function, use the names without the
-    prefix. The wrapped recipe's slots and hyperparameters keep their names. An optimizer with a
-    wrapped schedule-free recipe still has ``train()`` and ``eval()``.
+    prefix. The wrapped recipe's slots and hyperparameters keep their names.
 
     Example:
         >>> import stepwell as sw

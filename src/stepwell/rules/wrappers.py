@@ -41,7 +41,7 @@ def _cautious_decay(update: Term, p: Term, g: Term, s: Term, t: Term) -> Term:
 
 
 def lookahead(recipe: Recipe, k: int = 5, alpha: float = 0.5) -> Recipe:
-    """Lookahead: every ``k`` steps, pull the weights back toward where they were ``k`` steps ago.
+    """Lookahead: every ``k`` steps, move the weights partway back to their values ``k`` steps ago.
 
     ::
 
@@ -53,9 +53,10 @@ def lookahead(recipe: Recipe, k: int = 5, alpha: float = 0.5) -> Recipe:
 
     Args:
         recipe: Any recipe.
-        k: The number of steps between pull-backs. The new recipe calls it ``lookahead_k``.
-        alpha: The fraction of those steps' progress that is kept. The new recipe calls it
-            ``lookahead_alpha``.
+        k: The number of steps between two such moves. In parameter groups and ``opt.hyperparams``,
+            its name is ``lookahead_k``.
+        alpha: The fraction of the last ``k`` steps' change that is kept. In parameter groups and
+            ``opt.hyperparams``, its name is ``lookahead_alpha``.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -72,17 +73,21 @@ def lookahead(recipe: Recipe, k: int = 5, alpha: float = 0.5) -> Recipe:
 
 
 def cautious(recipe: Recipe, rescale: bool = True) -> Recipe:
-    """Step only where the step has the gradient's sign. Decoupled weight decay is not masked.
+    """Update only the elements where the step has the same sign as the gradient.
 
     ::
 
         mask = step * g > 0
         p = p - step * mask / max(mean(mask), 0.001)
 
+    ``step`` is the amount that ``recipe`` would subtract from the weights. Decoupled weight decay
+    still applies to every element.
+
     Args:
         recipe: Any recipe.
-        rescale: Divide by the mask's mean, which takes one more pass over memory. The new recipe
-            calls it ``cautious_rescale``.
+        rescale: If True, divide by the mask's mean, as in the formula. That takes one more pass
+            over memory. In parameter groups and ``opt.hyperparams``, its name is
+            ``cautious_rescale``.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -105,7 +110,8 @@ def cautious_decay(recipe: Recipe) -> Recipe:
 
         p = p - step - (lr * weight_decay * p if step * p >= 0 else 0)
 
-    It needs no state and no extra pass over memory.
+    ``step`` is the amount that ``recipe`` subtracts from the weights, without weight decay. This
+    wrapper needs no state and no extra pass over memory.
 
     Args:
         recipe: Any recipe whose weight decay is decoupled, such as :func:`adamw` or :func:`lion`.

@@ -41,7 +41,10 @@ class Addition(DropIn):
 
 
 class Lion(Addition):
-    """Runs :func:`stepwell.lion`, which describes the arguments."""
+    """Lion, which updates each weight by the sign of its momentum.
+
+    See :func:`stepwell.lion` for the formula and the hyperparameters.
+    """
 
     _recipe = lion()
 
@@ -59,7 +62,10 @@ class Lion(Addition):
 
 
 class LAMB(Addition):
-    """Runs :func:`stepwell.lamb`, which describes the arguments."""
+    """LAMB: AdamW with each tensor's step scaled by the norm of that tensor.
+
+    See :func:`stepwell.lamb` for the formula and the hyperparameters.
+    """
 
     _recipe = lamb()
 
@@ -79,7 +85,10 @@ class LAMB(Addition):
 
 
 class LARS(Addition):
-    """Runs :func:`stepwell.lars`, which describes the arguments."""
+    """LARS: SGD with momentum, with each tensor's step scaled by the norm of that tensor.
+
+    See :func:`stepwell.lars` for the formula and the hyperparameters.
+    """
 
     _recipe = lars()
 
@@ -101,7 +110,10 @@ class LARS(Addition):
 
 
 class AdaBelief(Addition):
-    """Runs :func:`stepwell.adabelief`, which describes the arguments."""
+    """AdaBelief: Adam that divides by the gradient's standard deviation.
+
+    See :func:`stepwell.adabelief` for the formula and the hyperparameters.
+    """
 
     _recipe = adabelief()
 
@@ -121,7 +133,10 @@ class AdaBelief(Addition):
 
 
 class AdEMAMix(Addition):
-    """Runs :func:`stepwell.ademamix`, which describes the arguments."""
+    """AdEMAMix: AdamW with a second momentum, which averages over many more steps.
+
+    See :func:`stepwell.ademamix` for the formula and the hyperparameters.
+    """
 
     _recipe = ademamix()
 
@@ -143,7 +158,10 @@ class AdEMAMix(Addition):
 
 
 class ScheduleFreeAdamW(Addition, WithModes):
-    """Runs :func:`stepwell.schedule_free_adamw`, which describes the arguments."""
+    """Schedule-free AdamW, which averages the weights and needs no learning rate schedule.
+
+    See :func:`stepwell.schedule_free_adamw` for the formula and the hyperparameters.
+    """
 
     _recipe = schedule_free_adamw()
 
@@ -165,10 +183,10 @@ class ScheduleFreeAdamW(Addition, WithModes):
 
 
 class AdamWScheduleFree(ScheduleFreeAdamW):
-    """:class:`ScheduleFreeAdamW` with the name and the arguments of the ``schedulefree`` package.
+    """The same optimizer as :class:`ScheduleFreeAdamW`, under the ``schedulefree`` package's name.
 
-    Some trainers, such as sd-scripts, call ``eval()`` only if the class's name ends in
-    ``ScheduleFree``.
+    Use this class with trainers such as sd-scripts, which call ``eval()`` only if the class's name
+    ends in ``ScheduleFree``.
     """
 
     def __init__(
@@ -190,7 +208,10 @@ class AdamWScheduleFree(ScheduleFreeAdamW):
 
 
 class CAME(Addition):
-    """Runs :func:`stepwell.came`, which describes the arguments."""
+    """CAME: a variant of Adafactor that has momentum.
+
+    See :func:`stepwell.came` for the formula and the hyperparameters.
+    """
 
     _recipe = came()
 
@@ -210,7 +231,10 @@ class CAME(Addition):
 
 
 class SOAP(Addition):
-    """Runs :func:`stepwell.soap`, which describes the arguments."""
+    """SOAP: Adam on gradients that are rotated by the eigenvectors of Shampoo's preconditioner.
+
+    See :func:`stepwell.soap` for the formula and the hyperparameters.
+    """
 
     _recipe = soap()
 
@@ -240,10 +264,15 @@ def _was_written(shown: object) -> bool:
 
 
 class Prodigy(Addition):
-    """Runs :func:`stepwell.prodigy`, which describes the arguments.
+    """Prodigy: Adam that estimates its own learning rate.
 
-    Each group's ``"d"`` shows the estimated step size. To change it, write one value in all groups.
-    ``fsdp_in_use`` has no effect, since sharded parameters are detected automatically.
+    See :func:`stepwell.prodigy` for the formula and the hyperparameters.
+
+    ``opt.param_groups[0]["d"]`` is the current estimate. The effective learning rate is ``lr * d``.
+    To change the estimate after the first step, set ``group["d"]`` to the same value in every
+    parameter group.
+
+    ``fsdp_in_use`` has no effect, because stepwell detects sharded parameters automatically.
     """
 
     _recipe = prodigy()

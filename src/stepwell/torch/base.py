@@ -212,7 +212,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._lifecycle.cached_norms = None
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group as torch does, or raise an error and add nothing."""
+        """Add a parameter group, as in torch.
+
+        If the group is invalid, this raises an error and does not add the group.
+        """
         params, is_built = self._lifecycle.params, self._lifecycle.is_built
         params.model_parallel.forget_from(len(self.param_groups))
         unset = []
@@ -271,10 +274,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient, or raise an error and change nothing.
+        """Update every parameter that has a gradient.
+
+        If a gradient or a hyperparameter is invalid, this raises an error before it updates any
+        parameter.
 
         Args:
-            closure: Called first, with gradients enabled. Its result is returned.
+            closure: A function that computes the loss and the gradients. ``step`` calls it before
+                the update, and returns its result.
         """
         loss, lifecycle = None, self._lifecycle
         if closure is not None:
@@ -291,17 +298,22 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step_in_backward(self, loss: Tensor) -> None:
-        """Run ``loss.backward()``, ``step()`` and ``zero_grad()`` in one pass, in less memory.
+        """Do the work of ``loss.backward()``, ``step()`` and ``zero_grad()``, with less memory.
 
-        Each parameter is updated as its gradient arrives, and the gradient is freed at once. Only
-        the smallest ones, up to 4 MB of gradients in all, are updated together when the pass ends.
-        A gradient includes whatever earlier calls of ``backward()`` have accumulated. An error in
-        the middle of the pass leaves the earlier parameters updated.
+        Each parameter is updated as soon as the backward pass has computed its gradient. That
+        gradient is then freed. To save time, the smallest parameters (up to 4 MB in total) are
+        updated together after the backward pass.
+
+        To accumulate gradients, call ``loss.backward()`` for each batch but the last. Call this
+        method for the last batch.
+
+        If the backward pass raises an error, the updates that were already made are not undone.
 
         Raises:
-            ValueError: With ``clip_norm`` or ``skip_nonfinite``, which need all gradients at once.
-            RuntimeError: If a ``GradScaler`` has scaled the loss, or if other processes hold copies
-                of a parameter, as under DDP.
+            ValueError: If the step needs all the gradients at once. ``clip_norm``,
+                ``skip_nonfinite`` and Prodigy need them.
+            RuntimeError: If a ``GradScaler`` has scaled the loss. Also raised in a distributed run
+                if a parameter is not a DTensor, as under DDP.
         """
         lifecycle = self._lifecycle
 
@@ -316,82 +328,123 @@ class FusedOptimizer(torch.optim.Optimizer):
         *,
         always: bool = False,
     ) -> None:
-        """Defer embedding tables, so that each step updates only the rows that were looked up.
+        """Speed up large embedding tables by postponing the updates of unused rows.
 
-        Other rows fall behind, and are caught up when anything reads them, so the result is the
-        dense optimizer's. A table's steps stay dense while that is faster, or while another tensor
-        shares its memory, as a view does. If you later build another
-        optimizer for the same weights, it defers them without a call of this method.
+        Momentum and weight decay change a row even in a step in which its gradient is zero. So an
+        ordinary step updates the whole table. For a deferred table, a step updates only the rows
+        that the batch looked up. The updates of an unused row are postponed until that row is read.
+        The values that you read are the same as without ``defer``, up to rounding.
+
+        No updates are postponed while another tensor, such as a view, shares the table's memory.
+
+        If you build a new optimizer for a deferred table, you need not call ``defer`` again.
 
         Args:
-            tables: A weight, a module, or a list of those. A module stands for every
-                ``Embedding`` and ``EmbeddingBag`` in it whose weight this optimizer steps.
-            always: Leave rows behind even where a dense step would be faster, as for a small table.
+            tables: An embedding weight, a module, or a list of weights and modules. For a module,
+                stepwell defers every ``Embedding`` and ``EmbeddingBag`` weight that is in both the
+                module and this optimizer.
+            always: By default, a step still updates every row when that is faster, as it is for a
+                small table. Pass ``True`` to postpone updates in that case too.
 
         Raises:
-            ValueError: If the update of one row depends on other rows, as under LAMB or Muon, or if
-                FSDP has sharded the table.
+            ValueError: If a table cannot be deferred. For example, FSDP has sharded the table, or
+                the update of one row depends on other rows, as in LAMB and Muon.
         """
         self._lifecycle.defer(tables, always=always)
 
     def catch_up(self) -> None:
-        """Bring every row of the deferred tables up to date now, rather than at the next read."""
+        """Apply all the updates that :meth:`defer` has postponed.
+
+        Reading a row applies its postponed updates automatically, so this call is optional.
+        """
         self._lifecycle.tables.catch_up()
 
     def reset(self, param: Tensor, rows: Array = None) -> None:
-        """Reset a parameter's optimizer state to what a new optimizer would start with.
+        """Reset one parameter's optimizer state, as if the optimizer were new.
+
+        The parameter's weights do not change.
 
         Args:
             param: One of this optimizer's parameters.
-            rows: Row numbers or a mask, to reset only those rows. The step count is then kept. For
-                a table that is sharded by rows, pass the same row numbers on every rank. The state
-                of SOAP, and of Prodigy with ``slice_p`` above 1, cannot be divided into rows. With
-                those two, the whole parameter is reset, even if you pass ``rows``.
+            rows: Row numbers or a boolean mask. Only the state of these rows is reset, and the step
+                count is kept. For a table that is sharded by rows, pass the same rows on every
+                rank. SOAP, and Prodigy with ``slice_p`` above 1, reset the state of all rows and
+                the step count, even if you pass ``rows``.
         """
         self._lifecycle.reset(param, rows)
 
     def replace(self, old: Tensor, new: Tensor, rows: Array = None) -> None:
-        """Replace a parameter by one with another number of rows, keeping the rows' state.
+        """Replace a parameter with a tensor that has more, fewer or reordered rows.
+
+        The optimizer state of the old rows is carried over. (SOAP, and Prodigy with ``slice_p``
+        above 1, reset the state instead.) The weights are not copied, so fill ``new`` yourself.
 
         Args:
             old: One of this optimizer's parameters.
-            new: Its replacement, or the same parameter if that was resized in place.
-            rows: For each new row, the old row whose state it gets, or -1 to start afresh; or a
-                mask of the old rows to keep. By default the leading rows keep their state.
+            new: The parameter to update from now on. If you resized ``old`` in place, pass ``old``.
+            rows: Says which old row's state each new row gets. It is one of these:
+
+                - ``None``: new row ``i`` gets the state of old row ``i``. Added rows get the
+                  initial state.
+                - Row numbers, one for each new row: new row ``i`` gets the state of old row
+                  ``rows[i]``. If ``rows[i]`` is -1, the row gets the initial state.
+                - A boolean mask with one entry for each old row: the new rows get the states of the
+                  old rows that are ``True``, in order.
         """
         self._lifecycle.replace(old, new, rows)
 
     def share_memory(self) -> None:
-        """Create the state now, in shared memory, so that processes forked later all update it."""
+        """Put the optimizer state in shared memory, for Hogwild training.
+
+        Call this before you fork the worker processes. All workers then update the same optimizer
+        state. Any state that does not exist yet is created by this call.
+        """
         self._lifecycle.share_memory(self._run, counts=True)
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Swap the ``ema_decay`` averages into the parameters until the ``with`` block ends."""
+        """Return a context manager in which the parameters hold their moving averages.
+
+        This requires the option ``ema_decay``. Evaluate or export the averaged model inside
+        ``with opt.averaged():``. When the block ends, the parameters get their training weights
+        back.
+        """
         return self._lifecycle.averaged()
 
     @overridable
     def grad_norm(self) -> float | None:
-        """The 2-norm of the last step's gradients taken together, before clipping.
+        """The 2-norm of all the gradients of the last step, before clipping.
 
-        It is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` is set.
+        The value is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` is set.
         """
         return self._lifecycle.grad_norm
 
     @overridable
     def skipped_steps(self) -> int:
-        """How many steps this optimizer has skipped because a gradient held an inf or a NaN."""
+        """The number of steps that were skipped because a gradient held an inf or a NaN.
+
+        The option ``skip_nonfinite`` turns skipping on. Setting ``clip_norm`` turns it on by
+        default.
+        """
         return self._lifecycle.skipped_steps
 
     @overridable
     def norms(self) -> dict[Tensor, Norms]:
-        """Each parameter's ``grad``, ``update`` and ``weight`` norms in the last step."""
+        """A dict with three 2-norms for each parameter, measured in the last step.
+
+        This requires the option ``monitor=True``. ``opt.norms[param]`` has these attributes:
+
+        - ``grad``: the norm of the gradient, before clipping.
+        - ``update``: the norm of the change in the weights.
+        - ``weight``: the norm of the weights after the step.
+        """
         return self._lifecycle.norms(self._lifecycle.params.arrays)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as torch does.
+        """Return the optimizer state and the parameter groups, as in torch.
 
-        As in torch, the result's tensors are not copies, so later steps change them. If you call
-        this while a different thread is training, you get copies instead.
+        As in torch, the returned tensors share memory with the optimizer, so later steps change
+        them. There is one exception. If another running thread has called ``step()`` on this
+        optimizer, the returned tensors are copies.
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
         with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE), CollectorPause():
@@ -409,16 +462,16 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint as torch does.
+        """Load a checkpoint that ``state_dict()`` returned.
 
-        If any part of the checkpoint is invalid, this raises an error and loads nothing. The
-        optimizer copies the checkpoint's tensors, so later steps do not change ``state_dict``.
-        A saved tensor keeps its dtype, where torch would cast it to the parameter's.
-
-        Where the shape and dtype match, the values are copied into the memory that the optimizer's
-        state already has, so CUDA graphs and memory-mapped files stay valid. If you still hold an
-        earlier ``state_dict()`` that shares that memory, its tensors are first moved to new memory,
-        so the load does not change their values.
+        - If any part of the checkpoint is invalid, this raises an error and loads nothing.
+        - The checkpoint's tensors are copied. Later steps do not change the dict that you passed.
+        - Loading does not change a dict that ``state_dict()`` returned earlier.
+        - If you set the option ``state_dtype``, the loaded state is converted to that dtype.
+          Otherwise, float32 state stays float32 for a 16-bit parameter. (torch would cast that
+          state to 16 bits.)
+        - An existing state tensor keeps its memory address if the loaded tensor has the same shape
+          and dtype. So CUDA graphs and memory-mapped files stay valid.
         """
         lifecycle = self._lifecycle
         if (inner := lifecycle.params.reference()) is not self:  # torch would load the wrapper.

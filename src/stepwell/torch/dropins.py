@@ -103,7 +103,10 @@ class DropIn(FusedOptimizer):
 
 
 class SGD(DropIn, torch.optim.SGD):
-    """``torch.optim.SGD``, running :func:`stepwell.sgd`."""
+    """A replacement for ``torch.optim.SGD``.
+
+    See :func:`stepwell.sgd` for the formula and the hyperparameters.
+    """
 
     _recipe = Recipe(sgd_first_replaces, sgd().hyperparams, "sgd")
     _counted = False
@@ -127,7 +130,10 @@ class SGD(DropIn, torch.optim.SGD):
 
 
 class Adam(DropIn, torch.optim.Adam):
-    """``torch.optim.Adam``, running :func:`stepwell.adam`."""
+    """A replacement for ``torch.optim.Adam``.
+
+    See :func:`stepwell.adam` for the formula and the hyperparameters.
+    """
 
     _recipe = adam()
 
@@ -152,7 +158,10 @@ class Adam(DropIn, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """``torch.optim.AdamW``, running :func:`stepwell.adamw`."""
+    """A replacement for ``torch.optim.AdamW``.
+
+    See :func:`stepwell.adamw` for the formula and the hyperparameters.
+    """
 
     _recipe = adamw()
 
@@ -181,7 +190,10 @@ class AdamW(Adam, torch.optim.AdamW):
 
 
 class RMSprop(DropIn, torch.optim.RMSprop):
-    """``torch.optim.RMSprop``, running :func:`stepwell.rmsprop`."""
+    """A replacement for ``torch.optim.RMSprop``.
+
+    See :func:`stepwell.rmsprop` for the formula and the hyperparameters.
+    """
 
     _recipe = rmsprop()
 
@@ -204,7 +216,10 @@ class RMSprop(DropIn, torch.optim.RMSprop):
 
 
 class Adagrad(DropIn, torch.optim.Adagrad):
-    """``torch.optim.Adagrad``, running :func:`stepwell.adagrad`."""
+    """A replacement for ``torch.optim.Adagrad``.
+
+    See :func:`stepwell.adagrad` for the formula and the hyperparameters.
+    """
 
     _recipe = adagrad()
 
@@ -239,7 +254,10 @@ class Adagrad(DropIn, torch.optim.Adagrad):
                     state["sum"] = new_slot(TORCH, setting, "sum", param, dtype)
 
     def share_memory(self) -> None:
-        """Put the state in shared memory. As in torch, each process counts its own steps."""
+        """Put the optimizer state in shared memory, for Hogwild training.
+
+        As in ``torch.optim.Adagrad``, each process keeps its own step count.
+        """
         self._lifecycle.share_memory(self._run, counts=False)
 
     def _hyperparams_of(self, group: Group) -> GroupView:
@@ -249,7 +267,10 @@ class Adagrad(DropIn, torch.optim.Adagrad):
 
 
 class Adadelta(DropIn, torch.optim.Adadelta):
-    """``torch.optim.Adadelta``, running :func:`stepwell.adadelta`."""
+    """A replacement for ``torch.optim.Adadelta``.
+
+    See :func:`stepwell.adadelta` for the formula and the hyperparameters.
+    """
 
     _recipe = adadelta()
 
@@ -271,7 +292,10 @@ class Adadelta(DropIn, torch.optim.Adadelta):
 
 
 class Adamax(DropIn, torch.optim.Adamax):
-    """``torch.optim.Adamax``, running :func:`stepwell.adamax`."""
+    """A replacement for ``torch.optim.Adamax``.
+
+    See :func:`stepwell.adamax` for the formula and the hyperparameters.
+    """
 
     _recipe = adamax()
 
@@ -293,7 +317,10 @@ class Adamax(DropIn, torch.optim.Adamax):
 
 
 class NAdam(DropIn, WithScalars, torch.optim.NAdam):
-    """``torch.optim.NAdam``, running :func:`stepwell.nadam`."""
+    """A replacement for ``torch.optim.NAdam``.
+
+    See :func:`stepwell.nadam` for the formula and the hyperparameters.
+    """
 
     _recipe = nadam()
     _float32_recipe = Recipe(nadam_single_product, _recipe.hyperparams, "nadam")
@@ -325,7 +352,10 @@ class NAdam(DropIn, WithScalars, torch.optim.NAdam):
 
 
 class RAdam(DropIn, torch.optim.RAdam):
-    """``torch.optim.RAdam``, running :func:`stepwell.radam`."""
+    """A replacement for ``torch.optim.RAdam``.
+
+    See :func:`stepwell.radam` for the formula and the hyperparameters.
+    """
 
     _recipe = radam()
 
@@ -348,7 +378,10 @@ class RAdam(DropIn, torch.optim.RAdam):
 
 
 class Rprop(DropIn, torch.optim.Rprop):
-    """``torch.optim.Rprop``, running :func:`stepwell.rprop`."""
+    """A replacement for ``torch.optim.Rprop``.
+
+    See :func:`stepwell.rprop` for the formula and the hyperparameters.
+    """
 
     _recipe = rprop()
 
@@ -369,7 +402,10 @@ class Rprop(DropIn, torch.optim.Rprop):
 
 
 class ASGD(DropIn, WithScalars, torch.optim.ASGD):
-    """``torch.optim.ASGD``, running :func:`stepwell.asgd`."""
+    """A replacement for ``torch.optim.ASGD``.
+
+    See :func:`stepwell.asgd` for the formula and the hyperparameters.
+    """
 
     _recipe = asgd()
     _scalars = ("eta", "mu")
@@ -392,7 +428,10 @@ class ASGD(DropIn, WithScalars, torch.optim.ASGD):
 
 
 class Adafactor(DropIn, torch.optim.Adafactor):
-    """``torch.optim.Adafactor``, running :func:`stepwell.adafactor`."""
+    """A replacement for ``torch.optim.Adafactor``.
+
+    See :func:`stepwell.adafactor` for the formula and the hyperparameters.
+    """
 
     _recipe = adafactor()
 
@@ -413,7 +452,10 @@ class Adafactor(DropIn, torch.optim.Adafactor):
 
 
 class Muon(DropIn, torch.optim.Muon):
-    """``torch.optim.Muon``, running :func:`stepwell.muon`."""
+    """A replacement for ``torch.optim.Muon``.
+
+    See :func:`stepwell.muon` for the formula and the hyperparameters.
+    """
 
     _recipe = muon()
     _counted = False

@@ -1,12 +1,15 @@
-"""The functions of ``torch.optim.functional``, which step lists of tensors that the caller keeps.
+"""Replacements for torch's functional optimizers, such as ``torch.optim.adamw.adamw``.
 
-They are ``adadelta``, ``adafactor``, ``adagrad``, ``adam``, ``adamax``, ``adamw``, ``asgd``,
-``muon``, ``nadam``, ``radam``, ``rmsprop``, ``rprop``, ``sgd`` and ``sparse_adam``. Before version
-2.15, torch has each in its optimizer's module, as in ``torch.optim.adamw.adamw``.
+Each function takes one optimizer step without an optimizer object. You pass lists of parameters,
+gradients and state tensors. The function updates the parameters and the state in place.
 
-Each has the arguments of torch's function of that name. It updates all the tensors in place, or
-raises an error and changes none. ``foreach``, ``fused`` and ``capturable`` have no effect.
-16-bit tensors are rounded stochastically, as in the optimizer classes.
+The functions are ``adadelta``, ``adafactor``, ``adagrad``, ``adam``, ``adamax``, ``adamw``,
+``asgd``, ``muon``, ``nadam``, ``radam``, ``rmsprop``, ``rprop``, ``sgd`` and ``sparse_adam``.
+
+- Each function has the same arguments as torch's function of that name.
+- The arguments ``foreach``, ``fused`` and ``capturable`` have no effect.
+- If an argument is invalid, the function raises an error before it updates any parameter.
+- 16-bit tensors are rounded stochastically, as in the optimizer classes.
 
 Example:
     >>> import torch

@@ -18,9 +18,10 @@ class WithModes(FusedOptimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def train(self) -> None:
-        """Switch a schedule-free recipe to train mode, which :meth:`step` requires.
+        """Put the training weights in the parameters of a schedule-free optimizer.
 
-        Call this at the start, and after :meth:`eval`.
+        Call this before the first step, and again after each :meth:`eval`. Otherwise :meth:`step`
+        raises an error. Only parameters that use :func:`stepwell.schedule_free_adamw` are affected.
         """
         self._lifecycle.set_mode(training=True)
         if self._lifecycle.params.modes():
@@ -28,9 +29,10 @@ class WithModes(FusedOptimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def eval(self) -> None:
-        """Switch a schedule-free recipe to eval mode, in which the weights hold their average.
+        """Put the averaged weights in the parameters of a schedule-free optimizer.
 
-        Parameters with other recipes are not changed.
+        Call this before you evaluate or export the model. Only parameters that use
+        :func:`stepwell.schedule_free_adamw` are affected.
         """
         self._lifecycle.set_mode(training=False)
 

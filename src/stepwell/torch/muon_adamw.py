@@ -32,37 +32,50 @@ _SHARED = (_MUON.hyperparams.keys() | _ADAMW.hyperparams.keys()) - {*_FIXED, "la
 
 
 class MuonAdamW(FusedOptimizer):
-    """Runs :func:`stepwell.matched_muon` and :func:`stepwell.adamw`, on one model.
+    """One optimizer for a whole model: Muon for the hidden matrices, and AdamW for the rest.
 
-    Muon gets the weights of a model's hidden linear layers, attention projections and convolutions,
-    and its stacked experts. Everything else gets AdamW: embeddings, heads, routers, vectors, and
-    the parameters of other layers. ``sw.explain`` lists which parameter got which.
+    - Muon updates the weights of hidden linear layers, attention projections, convolutions, and the
+      experts of a mixture of experts.
+    - AdamW updates all other parameters, such as embeddings, output heads, routers and biases.
+
+    ``print(sw.explain(opt))`` shows which algorithm each parameter uses. See
+    :func:`stepwell.matched_muon` for Muon's formula, and for the arguments that are not listed
+    here.
 
     Args:
-        params: A model; or parameters or groups, together with ``model``; or groups that set
-            ``use_muon``. Each group is split into Muon and AdamW groups. A group may set
-            ``layout`` and ``split``, as for :func:`stepwell.matched_muon`.
-        lr: The learning rate of both Muon and AdamW. Start from the rate that you use for AdamW.
-        betas: AdamW's decay rates.
-        eps: AdamW's epsilon.
-        adamw_lr: Another learning rate for the parameters that get AdamW. A group's own ``lr``
-            takes precedence.
-        vector_weight_decay: The weight decay of biases, norm layers' gains and other vectors. They
-            are moved to a separate parameter group. This does not apply to a group in which you
-            set ``weight_decay`` or ``use_muon``.
-        model: The model that ``params`` belong to. Groups that are added later use it too.
-        adamw: Name suffixes of parameters or modules that must get AdamW, such as a head with an
-            unusual name: ``["value"]``.
-        layout: For a parameter that stacks several matrices, such as experts' weights, says whether
-            each matrix has its outputs or its inputs first. It maps a name suffix to ``"out_in"``
-            or ``"in_out"``, as in ``{"experts.gate_up_proj": "in_out"}``. An error asks for it
-            if stepwell cannot tell from the layer.
-        split: For fused weights such as attention's Q, K and V, maps a name suffix to the number of
-            parts or their relative sizes: ``{"c_attn.weight": 3}``, or ``{"qkv_proj.weight": (4, 1,
-            1)}``.
-        **options: The options of :class:`stepwell.Optimizer`.
+        params: One of these:
 
-    The other arguments are those of :func:`stepwell.matched_muon`.
+            - A model. stepwell chooses Muon or AdamW for each of its parameters.
+            - Parameters or parameter groups. Also pass ``model``, so that stepwell can choose. Each
+              group is split into Muon groups and AdamW groups.
+            - Parameter groups that each set ``"use_muon"`` to ``True`` or ``False``. Then ``model``
+              is not needed.
+
+        lr: The learning rate of both Muon and AdamW. Start from the rate that you use for AdamW.
+        betas: The ``betas`` of AdamW.
+        eps: The ``eps`` of AdamW.
+        weight_decay: The decoupled weight decay of both Muon and AdamW. For biases and norm layers,
+            see ``vector_weight_decay``.
+        adamw_lr: If given, the parameters that use AdamW have this learning rate in place of
+            ``lr``. A parameter group that sets its own ``"lr"`` ignores ``adamw_lr``.
+        vector_weight_decay: The weight decay of parameters with fewer than two axes, such as biases
+            and the weights of norm layers. stepwell puts these parameters in a separate group. A
+            parameter group that sets ``"weight_decay"`` or ``"use_muon"`` ignores
+            ``vector_weight_decay``, and uses ``weight_decay`` for all its parameters.
+        model: The model that ``params`` belong to.
+        adamw: Forces some parameters to use AdamW. Each entry is the end of a parameter's name or
+            of a module's name, as in ``["value_head"]``.
+        layout: The order of the axes of a parameter that stacks several matrices, such as the
+            weights of experts. This is a dict from the end of a parameter's name to ``"out_in"`` or
+            ``"in_out"``, as in ``{"experts.gate_up_proj": "in_out"}``. ``"out_in"`` means that the
+            shape is (matrices, outputs, inputs). If stepwell needs a layout that you did not give,
+            the constructor raises an error.
+        split: Divides a weight that joins several layers, such as attention's Q, K and V, so that
+            Muon treats each part separately. This is a dict from the end of a parameter's name to
+            the number of equal parts, as in ``{"c_attn.weight": 3}``. For unequal parts, give their
+            relative sizes, as in ``{"qkv_proj.weight": (4, 1, 1)}``. A parameter group can also set
+            ``"split"`` or ``"layout"`` to one value for all its parameters.
+        **options: Options such as ``clip_norm``. See the manual's Options page.
 
     Example:
         >>> import torch, stepwell.torch
@@ -131,7 +144,7 @@ class MuonAdamW(FusedOptimizer):
         self._take_options(options)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add parameters, divided into Muon groups and AdamW groups as the constructor does."""
+        """Add a parameter group, split into Muon and AdamW groups as in the constructor."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         if (inner := self._lifecycle.params.reference()) is not self:  # A wrapper lacks `_roles`.
@@ -193,9 +206,10 @@ class MuonAdamW(FusedOptimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as torch does, but first regroup the parameters if the checkpoint's groups differ.
+        """Load a checkpoint that ``state_dict()`` returned.
 
-        Each parameter then gets Muon or AdamW as it did in the run that was saved.
+        If the checkpoint divides the parameters into groups differently, this optimizer takes the
+        checkpoint's groups. Each parameter then uses Muon or AdamW as it did in the saved run.
         """
         lifecycle = self._lifecycle
         if (inner := lifecycle.params.reference()) is not self:

@@ -19,15 +19,18 @@ from stepwell.types import Group, GroupView
 
 
 class RecipeOptimizer(WithModes):
-    """A ``torch.optim.Optimizer`` that runs a recipe.
+    """A ``torch.optim.Optimizer`` that can run any recipe.
+
+    A recipe is an update rule with values for its hyperparameters, such as ``sw.adan(lr=1e-3)``.
+    Use this class for a recipe that has no class of its own, or to give parameter groups different
+    recipes.
 
     Args:
-        params: Parameters or parameter groups, as for torch. A group may have a ``"recipe"`` of
-            its own, and may set any of its recipe's hyperparameters, and options such as ``lazy``
-            and ``clip_value``.
-        recipe: The recipe of groups that have none.
-        **options: The options of :class:`stepwell.Optimizer`, and new values for the recipe's
-            hyperparameters.
+        params: Parameters or parameter groups, as in torch. A group may set ``"recipe"``,
+            hyperparameters such as ``"lr"``, and options such as ``"clip_value"``.
+        recipe: The recipe for each group that does not set ``"recipe"``.
+        **options: Options such as ``clip_norm``. See the manual's Options page. You can also pass a
+            hyperparameter such as ``lr``, which replaces the value in ``recipe``.
 
     Example:
         >>> import torch, stepwell as sw, stepwell.torch
@@ -55,6 +58,10 @@ class RecipeOptimizer(WithModes):
         self._take_options(given)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a parameter group, as in torch.
+
+        If the group sets ``"recipe"``, its default hyperparameters come from that recipe.
+        """
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         defaults = self.defaults
@@ -99,7 +106,11 @@ class RecipeOptimizer(WithModes):
             layouts.check_declared(self._recipe_of(group), number, group)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as torch does. In its groups, each recipe is replaced by its name."""
+        """Return the optimizer state and the parameter groups, as in torch.
+
+        In each returned group, ``"recipe"`` holds only the recipe's name, such as ``"adamw"``. To
+        load the checkpoint, first build an optimizer with the same recipes.
+        """
         with self.register_state_dict_post_hook(_name_recipes, prepend=True):
             return super().state_dict()
 

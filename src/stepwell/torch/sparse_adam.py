@@ -14,9 +14,10 @@ from stepwell.types import State
 
 
 class SparseAdam(DropIn, torch.optim.SparseAdam):
-    """``torch.optim.SparseAdam``: Adam that updates only the rows that a gradient lists.
+    """A replacement for ``torch.optim.SparseAdam``.
 
-    Dense gradients are accepted too, and update every row.
+    With a sparse gradient, a step updates only the rows that have an entry in the gradient. Unlike
+    torch's class, this class also accepts a dense gradient. A step then updates every row.
     """
 
     _recipe = lazy_adam.using(lr=1e-3, betas=(0.9, 0.999), eps=1e-8)

@@ -86,25 +86,36 @@ def _sharded(weight: Tensor, mesh: DeviceMesh) -> nn.Parameter:
 def shard_tables(
     model: nn.Module, mesh: DeviceMesh | dist.ProcessGroup | None = None, *, min_rows: int = 10_000
 ) -> set[nn.Parameter]:
-    """Give each rank a share of the rows of every large ``Embedding`` and ``EmbeddingBag``.
+    """Divide the rows of each large ``Embedding`` and ``EmbeddingBag`` among the ranks.
 
-    Each such weight becomes a DTensor with ``Shard(0)``, under its old name. Its layer then fetches
-    rows from the ranks that own them, and its gradient is the mean over the ranks, as under DDP.
-    Every rank must make the same lookups in the same order, with any ids or with none.
+    Each large table's weight becomes a DTensor with the placement ``Shard(0)``, and keeps its name.
+    A lookup fetches rows from the ranks that own them. The weight's gradient is averaged over the
+    ranks, as under DDP.
 
-    Call this on every rank, before you build the optimizer, and before you wrap ``model`` in
-    ``DistributedDataParallel``, which then leaves these weights alone.
+    Call this function on every rank. Call it before you build the optimizer, and before you wrap
+    ``model`` in ``DistributedDataParallel``. DDP then ignores the sharded weights.
+
+    Every rank must call the sharded layers the same number of times, and in the same order. The ids
+    may differ between ranks. A rank that has no ids must still call the layer, with an empty
+    tensor.
+
+    A table is not sharded in these cases:
+
+    - The table has fewer than ``min_rows`` rows.
+    - The layer's weight is computed by ``torch.nn.utils.parametrize``.
+    - Another kind of layer uses the same weight, as a tied output head does.
 
     Args:
-        model: The module that holds the tables. Each rank gets its rows from the first rank's copy.
-            A table on the meta device stays there, for you to initialize.
-        mesh: The ranks that share the rows, as a process group or a one-dimensional mesh. It must
-            have all the ranks that train the tables. The default is every rank.
-        min_rows: A table with fewer rows is left as it is. So is one that is parametrized, or whose
-            weight another kind of layer uses too, as a tied output head does.
+        model: The module that holds the tables. The starting values of all shards are copied from
+            the table on the first rank of ``mesh``. A table on the meta device stays there, and you
+            must initialize it.
+        mesh: The ranks to divide the rows among, as a process group or a one-dimensional
+            ``DeviceMesh``. It must include every rank that trains the tables. The default is all
+            ranks.
+        min_rows: The smallest number of rows for which a table is sharded.
 
     Returns:
-        The sharded weights, to pass to ``fully_shard`` as ``ignored_params``.
+        The sharded weights. If you use ``fully_shard``, pass them as its ``ignored_params``.
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("call shard_tables before you wrap the model in DistributedDataParallel")

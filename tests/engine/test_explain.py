@@ -25,8 +25,8 @@ def test_the_whole_report_on_16_bit_weights_with_options():
     model(torch.ones(16).bfloat16()).sum().backward()
     optimizer.step()
     average = (
-        "    the ema_decay average: float32; not 8 bits, because its values are model weights, "
-        "which need more precision"
+        "    the ema_decay average: float32; not 8 bits, because it holds a copy or an average of "
+        "the weights, which need more precision"
     )
     assert str(found := sw.explain(optimizer)).splitlines() == [
         'The last step ran on compiled CPU kernels (backend "cpu").',
@@ -42,7 +42,7 @@ def test_the_whole_report_on_16_bit_weights_with_options():
         "  1 bfloat16 parameter (bias), 4 weights in all:",
         "    the weights: bfloat16, rounded stochastically",
         "    exp_avg, exp_avg_sq: bfloat16, rounded stochastically; not 8 bits, because a "
-        "parameter of fewer than 8 weights would save too little memory",
+        "8 bits save little on a parameter of fewer than 8 weights",
         average,
     ]
 
@@ -72,7 +72,7 @@ def test_matrices_and_vectors_are_merged_only_if_they_read_alike():
     text = str(sw.explain(stepped([(9, 9), 9], sw.adafactor(), state_dtype="bfloat16")))
     assert "adafactor, for 2-D parameters" in text
     assert "one number for each column: col_var" in text
-    assert "row_var, col_var: float32, because state_dtype applies only to" in text
+    assert "row_var, col_var: float32 (state_dtype does not apply to such small state)" in text
 
 
 def test_an_option_of_only_some_parameters_is_marked():

@@ -148,11 +148,11 @@ def centered(p, g, s, t, *, lr):
             "its decay rate changes during the run",
         ),
         (sw.lars(weight_decay=0.1), {"momentum_buffer"}, None),
-        (lookahead.using(lr=0.1), set(), "its values are model weights"),
-        (tethered.using(lr=0.1), set(), "its values are model weights"),
+        (lookahead.using(lr=0.1), set(), "it holds a copy or an average of the weights"),
+        (tethered.using(lr=0.1), set(), "it holds a copy or an average of the weights"),
         (ridge.using(lr=0.1), {"m"}, None),
-        (trailing.using(lr=0.1), set(), "its values are model weights"),
-        (misnamed.using(lr=0.1), set(), "its values are model weights"),
+        (trailing.using(lr=0.1), set(), "it holds a copy or an average of the weights"),
+        (misnamed.using(lr=0.1), set(), "it holds a copy or an average of the weights"),
         (catching_up.using(lr=0.1), {"m"}, "it is a counter"),
         (leaky_dual.using(lr=0.1), set(), "the weights are computed from it"),
         (centered.using(lr=0.1), set(), "could make that difference zero"),
@@ -218,7 +218,7 @@ def test_a_lazy_step_leaves_every_bit_of_other_rows(backend, shape):
     for old, new in zip(before, stored(), strict=True):
         assert_same(np.delete(new, [4, 9], 0), np.delete(old, [4, 9], 0))
         assert (new[[4, 9]] != old[[4, 9]]).any()
-    assert ("each weight counts as a row" in str(sw.explain(optimizer))) == (len(shape) == 1)
+    assert ("each would need its own scale" in str(sw.explain(optimizer))) == (len(shape) == 1)
 
 
 @pytest.mark.parametrize("recipe", [sw.adam(), sw.adagrad()], ids=["sweep", "listed"])

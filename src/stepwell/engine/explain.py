@@ -350,7 +350,7 @@ def _storage(summary: Summary) -> Iterator[str]:
         elif k == PARAM or option is None:
             continue
         if not is_full_size and option not in (None, summary.dtypes[k]):
-            text += f", because state_dtype applies only to state with {_EXTENTS[Level.ELEMENT]}"
+            text += " (state_dtype does not apply to such small state)"
         elif k != PARAM and (reason := setting.fragile.get(name, summary.no_blocks)):
             text += f"; not {8 * ITEM_BYTES[option]} bits, because {reason}"
         # A reason that is about one slot calls it "it", so that slot gets a line of its own.

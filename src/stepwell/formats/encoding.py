@@ -84,10 +84,10 @@ class Encoding(ABC):
         A vector counts as one row, unless the step goes ``by_row``: each element is then a row.
         """
         if len(shape) < 2 and by_row:
-            return "each weight counts as a row, which is too short to save memory"
+            return "each weight is updated separately, so each would need its own scale"
         if math.prod(shape[len(shape) > 1 :]) < self.least_width:
             unit = "row" if len(shape) > 1 else "parameter"
-            return f"a {unit} of fewer than {self.least_width} weights would save too little memory"
+            return f"8 bits save little on a {unit} of fewer than {self.least_width} weights"
         return None
 
 

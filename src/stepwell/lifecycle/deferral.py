@@ -30,7 +30,7 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
         cause = "differentiable=True needs every row to be updated at every step"
     elif not setting.plan.program.ignores_zeros:
         lazy = (
-            "it is lazy, so it never updates a row that has no gradient, and defer() would have no "
+            "with lazy=True, a row that has no gradient is never updated, so defer() would have no "
             "updates to postpone. Pass lazy=False, or do not call defer()"
         )
         cause = lazy if setting.skips_unlisted_rows else why_not_deferred(setting.plan)

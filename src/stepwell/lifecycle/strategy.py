@@ -23,11 +23,12 @@ _TRIAL_STEPS, _LAG_STEPS, _SWEEP_STEPS, _PLAIN_STEPS = 4, 16, 256, 512
 # A replay does a dense step's arithmetic without its memory traffic. But each of its steps waits
 # for the last, so it is faster only if a row has at least this many elements to work on meanwhile.
 _REPLAYED_WIDTH = 64
-SLOW_REPLAY = "a row would have to repeat every step that it missed, which is no faster"
+SLOW_REPLAY = "the steps that a row missed would have to be applied one by one, which is no faster"
 _TOO_SMALL = "the table is so small that a dense step is faster. Nothing needs to be done"
 _TOO_MANY_ROWS = (
     "each batch uses so many of its rows that a dense step is faster. Nothing needs to be done"
 )
+NEED_NO_REMEDY = _TOO_SMALL, _TOO_MANY_ROWS  # The reasons for dense steps that are no mistake.
 _READ_OFTEN = (
     "the whole table was read at most steps, so all rows had to catch up anyway. To gain from "
     "defer(), read the whole table less often"

@@ -6,7 +6,7 @@ from itertools import combinations
 from stepwell.engine.explain import counted
 from stepwell.graph.levels import Level
 from stepwell.lifecycle.row_kernels import RowKernels
-from stepwell.lifecycle.strategy import SLOW_REPLAY, Chooser, Strategy
+from stepwell.lifecycle.strategy import NEED_NO_REMEDY, SLOW_REPLAY, Chooser, Strategy
 from stepwell.plan.deferred.plans import deferred, why_not_deferred
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import form_of, plan
@@ -73,16 +73,18 @@ class TableReport:
             lines = [
                 f"{start}, but its {when} dense (a step that updates every row).",
                 *_sentences(f"Cause: {_specific(reason, kernels)}"),
-                "Training is correct, and a step takes about as long as without defer()."
-                if is_plain
-                else "Training is correct, but a dense step does not gain from defer().",
+                "Training is correct, but defer() does not speed up a dense step.",
             ]
+            if is_plain and not chooser.refusal and reason not in NEED_NO_REMEDY:
+                wait = counted(chooser.steps_left, "step")
+                lines.append(f"If the cause is gone, stepwell will notice that in {wait}.")
         else:
             lines = [f"{start}: {_method(kernels)}."]
         if self.steps:
             lines += self._counts(kernels, with_cause=not (is_dense and self._last_was_dense))
-            if not (is_dense or self.idle_steps) and self.slow_steps <= _RARE * self.steps:
-                lines.append("This is normal, and nothing needs to be done.")
+            is_slow = is_dense or _replays(kernels) or self.slow_steps > _RARE * self.steps
+            if not (is_slow or self.idle_steps):
+                lines.append("The table is training fast, and nothing needs to be done.")
         return "\n  ".join(lines)
 
     def _counts(self, kernels: RowKernels | None, *, with_cause: bool) -> Iterator[str]:
@@ -91,12 +93,17 @@ class TableReport:
             yield f"  Cause at the time: {_sentences(_specific(self._why_dense, kernels))[0]}"
         if self._catch_ups:
             times, steps = counted(self._catch_ups, "time"), counted(self.steps, "step")
-            yield f"All rows had to catch up at once {times} in {steps}."
+            yield f"Separately, all rows had to catch up at once {times} in {steps}."
             yield f"  Latest cause: {self._why_caught_up}."
 
 
 def _sentences(text: str) -> list[str]:
     return [f"{sentence}." for sentence in text.split(". ")]
+
+
+def _replays(kernels: RowKernels | None) -> bool:
+    """Tell whether a row has to apply its missed steps one by one."""
+    return bool(kernels and kernels.plan and not kernels.plan.takes_constant_time)
 
 
 def _method(kernels: RowKernels | None) -> str:
@@ -106,14 +113,15 @@ def _method(kernels: RowKernels | None) -> str:
         return "unused rows do not change with these settings, so they never have to catch up"
     start = "a row gets the updates that it missed (it catches up) when it is next read.\n  "
     if kernels.plan.takes_constant_time:
-        return f"{start}That takes the same short time, however many steps the row missed"
+        return f"{start}Catching up is fast, however many steps the row missed"
     limit = ", until their effect dies away" if kernels.plan.life else ""
-    return f"{start}Because of {_why_replayed(kernels)}, it repeats the missed steps{limit}"
+    cause = _why_replayed(kernels)
+    return f"{start}Because of {cause}, the missed steps are applied one by one{limit}"
 
 
 def _specific(reason: str, kernels: RowKernels | None) -> str:
     """Add the settings that are to blame, if a reason is that rows must repeat their steps."""
-    if reason == SLOW_REPLAY and kernels and kernels.plan and not kernels.plan.takes_constant_time:
+    if reason == SLOW_REPLAY and kernels and _replays(kernels):
         return f"with {_why_replayed(kernels)}, {reason}"
     return reason
 

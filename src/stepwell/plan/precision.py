@@ -20,7 +20,7 @@ _LATE_STEP = 1e9  # The step at which decays are evaluated: after any warm-up.
 # A larger factor on the weight is taken to copy the weight, not to be weight decay.
 _MOST_WEIGHT_DECAY = 0.5
 _AMPLIFIED = "a matrix operation mixes its elements, and a division would amplify their errors"
-_HOLDS_WEIGHTS = "its values are model weights, which need more precision"
+_HOLDS_WEIGHTS = "it holds a copy or an average of the weights, which need more precision"
 
 
 def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:

@@ -177,7 +177,10 @@ class Recipe:
         object.__setattr__(self, "name", name)
         for key, value in values.items():
             if key in RESERVED:
-                raise TypeError(f"{name}: {key!r} belongs to the optimizer, not to a recipe")
+                raise TypeError(
+                    f"{name}: {key!r} belongs to the optimizer, not to a recipe. Pass it to the "
+                    "optimizer's constructor"
+                )
             if value is REQUIRED:
                 raise TypeError(f"{name} needs a value for {key!r}")
             values[key] = self.clean(key, value)

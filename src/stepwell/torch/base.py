@@ -355,7 +355,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def catch_up(self) -> None:
         """Apply all the updates that :meth:`defer` has postponed.
 
-        Reading a row applies its postponed updates automatically, so this call is optional.
+        Reading a row through torch applies its postponed updates automatically. You need this call
+        only before you read the table's memory in another way, such as through a NumPy array.
         """
         self._lifecycle.tables.catch_up()
 
@@ -443,8 +444,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Return the optimizer state and the parameter groups, as in torch.
 
         As in torch, the returned tensors share memory with the optimizer, so later steps change
-        them. There is one exception. If another running thread has called ``step()`` on this
-        optimizer, the returned tensors are copies.
+        them. There is one exception. If you train in one thread and call this method from another
+        thread, the returned tensors are copies.
         """
         lifecycle, is_distributed = self._lifecycle, callers.in_distributed_checkpoint()
         with lifecycle.settled(Op.TEMPLATE if is_distributed else Op.SAVE), CollectorPause():

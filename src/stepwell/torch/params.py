@@ -125,7 +125,8 @@ class TorchParams:
         )
         raise ValueError(
             f"the first argument of reset() or replace() is {found_instead}. Pass a whole "
-            "parameter that the optimizer already has, such as layer.weight"
+            "parameter that the optimizer already has, such as layer.weight. In replace(), the old "
+            "parameter comes first"
         )
 
     def local(self, array: Array) -> Array:

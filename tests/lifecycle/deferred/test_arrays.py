@@ -139,8 +139,8 @@ def test_the_other_back_ends(name, backend, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "how"),
     [
-        *((name, "the same short time") for name in ("adamw", "own", "nesterov")),
-        ("coupled", "it repeats the missed steps"),
+        *((name, "Catching up is fast") for name in ("adamw", "own", "nesterov")),
+        ("coupled", "the missed steps are applied one by one"),
     ],
 )
 def test_the_graph_shows_which_rules_have_a_short_cut(name, how):

@@ -1,5 +1,7 @@
 """What ``explain`` says of a deferred table, and the warning that a layer has another weight."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -89,8 +91,10 @@ def test_a_parametrized_layer_still_holds_its_table():
 )
 def test_the_setting_that_makes_rows_repeat_their_steps_is_named(name, options, cause):
     run = Run(nn.Embedding(100_000, 4), name, always=False, **options)
-    assert f"Cause: with {cause}, a row would have to repeat every step" in run.train(3)
-    assert f"Because of {cause}, it repeats" in Run(None, name, **options).train(3)
+    assert f"Cause: with {cause}, the steps that a row missed would have to be" in run.train(3)
+    assert f"Because of {cause}, the missed steps are applied one by one" in Run(
+        None, name, **options
+    ).train(3)
 
 
 @pytest.mark.parametrize(("name", "value"), [("mode", "max"), ("scale_grad_by_freq", True)])
@@ -109,5 +113,15 @@ def test_a_cause_that_has_gone_comes_without_advice():
     assert "1 of 21.\n    Cause at the time: another tensor shares its memory.\n" in text
     assert "Delete" not in text
     assert "sparse" not in text
-    assert text.endswith("This is normal, and nothing needs to be done.")
+    assert text.endswith("The table is training fast, and nothing needs to be done.")
     assert "deferred:" not in str(sw.explain(run.optimizer, details=True)).split("item.weight")[0]
+
+
+def test_a_lasting_cause_says_when_its_removal_will_be_noticed():
+    run = Run(nn.Embedding(100_000, 16), always=False)
+    alias = run.model.item.weight.data
+    run.train(40)
+    del alias
+    wait = int(re.search(r"stepwell will notice that in (\d+) steps", run.train(1))[1])
+    assert "its last step was dense" in run.train(wait)
+    assert "its last step was dense" not in run.train(1)

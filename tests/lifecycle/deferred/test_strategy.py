@@ -92,7 +92,7 @@ def test_a_table_is_deferred_again_when_its_gradients_stop_being_dense():
     assert "Cause: the weight is used in square()" in str(sw.explain(twins.ours))
     assert type(twins.train(15).weight) is DeferredParameter
     text = str(sw.explain(twins.ours))
-    assert "the same short time" in text
+    assert "Catching up is fast" in text
     assert "every row: 10 of 20.\n    Cause at the time: the weight is used in square()" in text
     twins.assert_behind().check()
 
@@ -112,7 +112,7 @@ def test_a_loop_that_zeroes_gradients_in_place_gets_rows_again():
 def test_a_rule_that_must_replay_narrow_rows_steps_all_of_them():
     twins = Twins(name="Adam", always=False).train(4)
     planned = planned_steps(twins.ours)
-    assert "repeat every step" in str(sw.explain(twins.ours))
+    assert "would have to be applied one by one" in str(sw.explain(twins.ours))
     assert "had to catch up at once" not in str(sw.explain(twins.train(4).ours))
     assert planned_steps(twins.ours) <= planned + 1
     twins.check(by_rows=False)
@@ -181,7 +181,7 @@ def test_an_inherited_table_goes_dense_where_defer_would_raise():
     twins.theirs = torch.optim.AdamW(twins.dense.parameters())
     twins.train(3).assert_behind().ours.param_groups[0]["lazy"] = True
     assert type(twins.train(3).weight) is nn.Parameter
-    assert "it is lazy" in str(sw.explain(twins.ours))
+    assert "with lazy=True" in str(sw.explain(twins.ours))
     twins.check(by_rows=False)
     twins.ours.replace(twins.weight, nn.Parameter(twins.weight.detach().clone().share_memory_()))
 

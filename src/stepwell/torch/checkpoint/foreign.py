@@ -73,10 +73,10 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
         known = name in _NEUTRAL or (foreign and isinstance(value, bool | int | float))
         if known and not scheduled and bool(value) != _NEUTRAL.get(name, False):
             raise ValueError(
-                f"a saved group has {name}={value!r}, which {recipe.name} lacks, so the run would "
-                "continue with a different update rule. Load the checkpoint into the kind of "
-                "optimizer that saved it. If it is from the same algorithm and the setting does "
-                "not matter, delete that key from the checkpoint"
+                f"a saved group has {name}={value!r}, which {recipe.name} lacks. So the checkpoint "
+                "is probably from another optimizer. Load it into the kind of optimizer that saved "
+                f"it. If you are sure that it suits {recipe.name}, delete the key {name!r} from "
+                "the checkpoint's param_groups"
             )
     return group
 

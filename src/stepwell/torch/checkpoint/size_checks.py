@@ -14,8 +14,9 @@ from stepwell.torch import compat
 # The end of the error for a saved tensor of the wrong shape.
 SHAPE_REMEDY = (
     ". Build the optimizer with the same parameters, in the same order, as the one that saved the "
-    "checkpoint. If you changed this parameter's shape on purpose, delete its entry from the "
-    "checkpoint's 'state', which restarts it"
+    "checkpoint. Each parameter must have the shape that it had when you saved, so build a resized "
+    "table at its saved size. To train this parameter from fresh optimizer state instead, delete "
+    "its entry from the checkpoint's 'state'"
 )
 
 

@@ -66,6 +66,6 @@ def held_state(state: State) -> str | None:
         if type(value) is Tensor and value.ndim and (is_held or compat.count_aliases(value)):
             return (
                 f"other code holds its state {key!r}, as an earlier `optimizer.state_dict()` does. "
-                "Delete that if you still have it, or keep a clone in its place"
+                "Delete that state dict or tensor if you still have it, or keep a copy in its place"
             )
     return None

@@ -144,8 +144,10 @@ class SteppedTable(Table):
     def _why_gradient_is_dense(self) -> str:
         if not (uses := sorted(self.dense_uses())):
             return _DENSE_GRADIENT if self.param is self.array else _DENSE_SHARD
-        reason = f"the weight is used in {' and in '.join(uses)}, which makes its gradient dense"
-        return reason if all(use.startswith(LOOKUP_WITH) for use in uses) else f"{reason}. {_TIED}"
+        reason = f"the weight is used in {' and in '.join(uses)}"
+        if all(use.startswith(LOOKUP_WITH) for use in uses):
+            return f"{reason}, which defer() cannot speed up"
+        return f"{reason}, so every row gets a gradient. {_TIED}"
 
     def _new_inputs(self, state: State, setting: Setting) -> TableStep:
         with compat.without_dispatch():

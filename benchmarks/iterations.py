@@ -139,9 +139,9 @@ def cases() -> Iterator[Case]:
         yield case("AdamW", workload, "torch fused", 6.0, deferred, fused)
     for work, workload, side in (
         ("AdamW", "tables-small", deferred),
-        ("Adam with L2", "tables", coupled),
-        ("AdamW, read whole,", "tables", Side(layer=ReadWhole)),
-        ("AdamW, penalized whole,", "tables", Side(layer=Penalized)),
+        ("Adam (weight_decay)", "tables", coupled),
+        ("AdamW (logging norms)", "tables", Side(layer=ReadWhole)),
+        ("AdamW (L2 in the loss)", "tables", Side(layer=Penalized)),
     ):
         yield case(work, workload, own_peer, 0.9, side, replace(side, defers=False))
     for name, target in (("bags", 2.0), ("bags-72", None)):

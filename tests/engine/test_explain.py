@@ -41,7 +41,7 @@ def test_the_whole_report_on_16_bit_weights_with_options():
         average,
         "  1 bfloat16 parameter (bias), 4 weights in all:",
         "    the weights: bfloat16, rounded stochastically",
-        "    exp_avg, exp_avg_sq: bfloat16, rounded stochastically; not 8 bits, because a "
+        "    exp_avg, exp_avg_sq: bfloat16, rounded stochastically; not 8 bits, because "
         "8 bits save little on a parameter of fewer than 8 weights",
         average,
     ]
@@ -95,3 +95,11 @@ def test_a_pass_with_nothing_to_do_is_left_out():
     rule = sw.rule(lambda p, g, s, t, *, lr: lr * sw.call(np.negative, g))
     text = str(sw.explain(stepped([4], rule.using(lr=0.1)), details=True))
     assert not re.search(r"^  \S.*:$(?!\n    )", text, re.MULTILINE)
+
+
+def test_float32_state_of_16_bit_weights_is_listed():
+    weight = torch.ones(16, dtype=torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    optimizer = optim.AdamW([weight], ema_decay=0.9)
+    optimizer.step()
+    assert str(sw.explain(optimizer)).endswith("\n    the ema_decay average: float32")

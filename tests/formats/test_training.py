@@ -141,7 +141,7 @@ def centered(p, g, s, t, *, lr):
         (tensorflow.FtrlOptimizer(0.1), set(), "without decay"),
         (sw.adam(amsgrad=True), {"exp_avg"}, "state that never decays"),
         (sw.adam(betas=(0.9, 0.9999)), {"exp_avg"}, "its decay rate is above 0.9995"),
-        (sw.rmsprop(centered=True), set(), "could make that difference zero"),
+        (sw.rmsprop(centered=True), set(), "the result of that subtraction zero"),
         (
             sw.schedule_free_adamw().using(train_mode=True),
             {"exp_avg_sq"},
@@ -155,7 +155,7 @@ def centered(p, g, s, t, *, lr):
         (misnamed.using(lr=0.1), set(), "it holds a copy or an average of the weights"),
         (catching_up.using(lr=0.1), {"m"}, "it is a counter"),
         (leaky_dual.using(lr=0.1), set(), "the weights are computed from it"),
-        (centered.using(lr=0.1), set(), "could make that difference zero"),
+        (centered.using(lr=0.1), set(), "the result of that subtraction zero"),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

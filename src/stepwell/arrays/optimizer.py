@@ -285,9 +285,10 @@ class Optimizer:
 
     @property
     def grad_norm(self) -> float | None:
-        """The 2-norm of all the gradients of the last step, before clipping.
+        """The 2-norm of the last step's gradients taken together, before clipping.
 
-        The value is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` is set.
+        The value is ``None`` unless the option ``clip_norm`` or ``skip_nonfinite`` is set. If only
+        some parameters have ``clip_norm``, the norm covers only those parameters.
         """
         return self._lifecycle.grad_norm
 

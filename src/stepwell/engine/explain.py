@@ -335,8 +335,8 @@ def _parameters(alike: Sequence[Summary]) -> str:
 def _storage(summary: Summary) -> Iterator[str]:
     """Yield the lines on how one job stores the weights and slots that it writes.
 
-    An array is listed if it has 16 bits or fewer. Under ``state_dtype`` every slot is, with the
-    reason if it does not have the type that was asked for.
+    An array is listed if it has 16 bits or fewer. With 16-bit weights or ``state_dtype`` every slot
+    is, with the reason if it does not have the type that was asked for.
     """
     setting, plan = summary.setting, summary.setting.plan
     option, written = setting.values["state_dtype"], dict(plan.program.stores)
@@ -347,7 +347,7 @@ def _storage(summary: Summary) -> Iterator[str]:
             continue
         if ITEM_BYTES[text] <= 2:
             text += f", {summary.formats[k]}"
-        elif k == PARAM or option is None:
+        elif k == PARAM or (option is None and ITEM_BYTES[summary.dtypes[PARAM]] > 2):
             continue
         if not is_full_size and option not in (None, summary.dtypes[k]):
             text += " (state_dtype does not apply to such small state)"
@@ -363,7 +363,7 @@ def _listings(rules: Sequence[_Rule]) -> list[str]:
     """Return what ``details=True`` adds: each rule's memory traffic and operations, and a key."""
     lines, code = list[str](), list[str]()
     for title, (passes, body), summaries in _sections(rules, listing):
-        lines += ["", f"A step of {title}: {counted(passes, 'pass')} over the weights"]
+        lines += ["", f"A step of {title}: {counted(passes, 'pass')} over memory"]
         stepped = (summary for summary in summaries if summary.rows != _NO_GRADIENT)
         kinds = _grouped(stepped, lambda x: (x.rows, x.remark, x.dtypes, x.formats))
         lines += [f"  {line}" for alike in kinds.values() for line in _traffic(alike)]

@@ -26,7 +26,8 @@ _REPLAYED_WIDTH = 64
 SLOW_REPLAY = "the steps that a row missed would have to be applied one by one, which is no faster"
 _TOO_SMALL = "the table is so small that a dense step is faster. Nothing needs to be done"
 _TOO_MANY_ROWS = (
-    "each batch uses so many of its rows that a dense step is faster. Nothing needs to be done"
+    "each batch has so many ids, counting repeats, that a dense step should be faster. If most of "
+    "those ids are repeats, try defer(..., always=True)"
 )
 NEED_NO_REMEDY = _TOO_SMALL, _TOO_MANY_ROWS  # The reasons for dense steps that are no mistake.
 _READ_OFTEN = (

@@ -73,11 +73,11 @@ class TableReport:
             lines = [
                 f"{start}, but its {when} dense (a step that updates every row).",
                 *_sentences(f"Cause: {_specific(reason, kernels)}"),
-                "Training is correct, but defer() does not speed up a dense step.",
+                "Dense steps give the same result.",
             ]
             if is_plain and not chooser.refusal and reason not in NEED_NO_REMEDY:
                 wait = counted(chooser.steps_left, "step")
-                lines.append(f"If the cause is gone, stepwell will notice that in {wait}.")
+                lines.append(f"stepwell will check for this cause again after {wait}.")
         else:
             lines = [f"{start}: {_method(kernels)}."]
         if self.steps:
@@ -93,7 +93,7 @@ class TableReport:
             yield f"  Cause at the time: {_sentences(_specific(self._why_dense, kernels))[0]}"
         if self._catch_ups:
             times, steps = counted(self._catch_ups, "time"), counted(self.steps, "step")
-            yield f"Separately, all rows had to catch up at once {times} in {steps}."
+            yield f"Between steps, the whole table had to catch up {times} in {steps}."
             yield f"  Latest cause: {self._why_caught_up}."
 
 

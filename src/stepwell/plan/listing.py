@@ -28,7 +28,7 @@ _KEY = (
     (r"= .*\bstep\b", "step", "the number of this step, from 1"),
     (r"\bscale\b", "scale", "the factor by which clip_norm multiplies the gradient"),
     (r"ema_average", "ema_average", "the average of the weights that ema_decay keeps"),
-    (r"ema_\w*clock", "ema_*clock", "bookkeeping for steps that the average has missed"),
+    (r"ema_\w*clock", "ema_...clock", "internal counters of ema_decay, which you can ignore"),
     (r"scratch", "scratch[i]", "a temporary array, which exists only during the step"),
     (r"is_new", "is_new(s.name)", "true in the step that creates this state"),
     (r"is_float32", "is_float32", "true if the step computes in float32, and not in float64"),

@@ -59,8 +59,8 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             reasons[name] = f"its decay rate is above {SLOWEST_DECAY}, so errors would add up"
         elif operand in cancelling:
             reasons[name] = (
-                "the update divides by a difference of two state values, and rounding could make "
-                "that difference zero"
+                "the divisor of the update is computed with a subtraction that has state on both "
+                "sides, and rounding could make the result of that subtraction zero"
             )
         elif assigned and operand in sources[PARAM]:
             reasons[name] = "the weights are computed from it, and would lose precision too"

@@ -64,7 +64,10 @@ class Rule:
         self.state = slots
         defaults, self.takes_any = read_signature(function, 4)
         if defaults is None or not ("lr" in defaults or self.takes_any):
-            raise TypeError(f"a rule's signature is {self.name}(p, g, s, t, *, lr, ...)")
+            raise TypeError(
+                f"a rule's signature is {self.name}(p, g, s, t, *, lr, ...): four positional "
+                "arguments, and then the hyperparameters, one of which must be named lr"
+            )
         defaults = {"lr": REQUIRED, **defaults}
         limits = {"lr": NON_NEGATIVE, **limits}
         self.take_hyperparams(declare(self.name, defaults, slots, limits, switches, self.takes_any))

@@ -11,7 +11,7 @@ import stepwell as sw
 import stepwell.torch as optim
 from tests.lifecycle.deferred.test_tables import HEIGHT, Twins, ids_of, near, plain_loss
 
-READ_WHOLE = "had to catch up at once"
+READ_WHOLE = "the whole table had to catch up"
 
 
 @pytest.mark.slow
@@ -50,7 +50,7 @@ def test_explain_tells_of_lookups_that_together_outnumber_the_rows():
         return sum(model(ids_of(step + i, HEIGHT)).sin().sum() for i in range(3))
 
     twins = Twins(loss=loss).train(2)
-    assert "several lookups together" in str(sw.explain(twins.ours))
+    assert "lookups together have more ids" in str(sw.explain(twins.ours))
     twins.check(by_rows=False)
 
 

@@ -70,7 +70,7 @@ def twins_of(shape, read=READS["tensor"], **options):
 def assert_never_whole(twins):
     text = str(sw.explain(twins.ours))
     assert "updated every row: 0 of" in text
-    assert "had to catch up at once" not in text
+    assert "the whole table had to catch up" not in text
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -122,6 +122,8 @@ def test_a_lasting_cause_says_when_its_removal_will_be_noticed():
     alias = run.model.item.weight.data
     run.train(40)
     del alias
-    wait = int(re.search(r"stepwell will notice that in (\d+) steps", run.train(1))[1])
+    wait = int(
+        re.search(r"stepwell will check for this cause again after (\d+) steps", run.train(1))[1]
+    )
     assert "its last step was dense" in run.train(wait)
     assert "its last step was dense" not in run.train(1)

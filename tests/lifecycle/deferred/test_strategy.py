@@ -113,7 +113,7 @@ def test_a_rule_that_must_replay_narrow_rows_steps_all_of_them():
     twins = Twins(name="Adam", always=False).train(4)
     planned = planned_steps(twins.ours)
     assert "would have to be applied one by one" in str(sw.explain(twins.ours))
-    assert "had to catch up at once" not in str(sw.explain(twins.train(4).ours))
+    assert "the whole table had to catch up" not in str(sw.explain(twins.train(4).ours))
     assert planned_steps(twins.ours) <= planned + 1
     twins.check(by_rows=False)
 
@@ -214,7 +214,7 @@ def test_a_copy_of_the_model_is_not_deferred(make):
 def test_explain_names_what_caught_the_whole_table_up(read, cause):
     twins = Twins().train(4)
     read(twins)
-    assert f"at once 1 time in 4 steps.\n    Latest cause: {cause}." in str(sw.explain(twins.ours))
+    assert f"catch up 1 time in 4 steps.\n    Latest cause: {cause}." in str(sw.explain(twins.ours))
 
 
 def test_the_short_report_shows_a_large_table_before_many_small_ones():

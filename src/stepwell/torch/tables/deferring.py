@@ -37,7 +37,8 @@ def _weights_of(given: object, stepped: set[int]) -> list[Any]:
     raise ValueError(
         "the module has no Embedding or EmbeddingBag whose weight this optimizer steps; pass the "
         "module that holds those layers. If you have given a layer a new weight, first call "
-        "replace(old_weight, new_weight). After shard_tables, build a new optimizer"
+        "replace(old_weight, new_weight). If you called shard_tables after you built the "
+        "optimizer, build a new optimizer"
     )
 
 

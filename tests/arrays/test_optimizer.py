@@ -147,7 +147,7 @@ def test_explain():
     opt.step([ones(10), ones(5)])
     assert sw.explain(opt).state_bytes == 15 * 8
     text = str(sw.explain(opt))
-    assert text.endswith("2 float32 parameters of shape (10,) and (5,), 15 weights in all")
+    assert text.endswith("2 float32 parameters of shapes (10,) and (5,), 15 weights in all")
     assert 'ran on compiled CPU kernels (backend "cpu")' in text
     assert "28 bytes for each weight (16 read + 12 written)" in str(sw.explain(opt, details=True))
     assert "betas" not in text

@@ -214,7 +214,9 @@ def test_a_default_sweep_warns_once():
         optimizer.step([rows])
     optimizer.hyperparams["amsgrad"] = True
     optimizer.step([rows])  # The suite turns any further warning into an error.
-    assert "have a gradient, but a step updates every row" in str(sw.explain(optimizer))
+    assert "updates every row, including the rows that the batch did not use" in str(
+        sw.explain(optimizer)
+    )
     optimizer.overrides[0]["lazy"] = True
     optimizer.step([rows])
     assert "only the rows that have a gradient" in str(sw.explain(optimizer))

@@ -145,7 +145,7 @@ def centered(p, g, s, t, *, lr):
         (
             sw.schedule_free_adamw().using(train_mode=True),
             {"exp_avg_sq"},
-            "its decay rate changes during the run",
+            "cannot tell whether its decay rate stays below",
         ),
         (sw.lars(weight_decay=0.1), {"momentum_buffer"}, None),
         (lookahead.using(lr=0.1), set(), "it holds a copy or an average of the weights"),

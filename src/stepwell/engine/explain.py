@@ -36,7 +36,7 @@ _EXTENTS = {
     Level.TENSOR: "one number for each parameter tensor",
     Level.OPTIMIZER: "one number that all parameters share",
 }
-_EVERY_ROW = "Only some rows have a gradient, but a step updates every row."
+_EVERY_ROW = "A step updates every row, including the rows that the batch did not use."
 _SOME_ROWS = "A step updates only the rows that have a gradient."
 _NO_GRADIENT = "There was no gradient in the last step."
 
@@ -329,7 +329,7 @@ def _parameters(alike: Sequence[Summary]) -> str:
     if len(names) == count:
         return f"{text} ({', '.join(names)})"
     shapes = dict.fromkeys(str(tuple(summary.shape)) for summary in alike)
-    return f"{text} of shape {' and '.join(shapes)}"
+    return f"{text} of {'shapes' if len(shapes) > 1 else 'shape'} {' and '.join(shapes)}"
 
 
 def _storage(summary: Summary) -> Iterator[str]:
@@ -383,7 +383,7 @@ def _traffic(alike: Sequence[Summary]) -> Iterator[str]:
     unit = "weight that is updated" if first.rows == _SOME_ROWS else "weight"
     yield f"  {read + written:.4g} bytes for each {unit} ({read:.4g} read + {written:.4g} written)"
     if scratch := sum(len(summary.labels) * summary.scratch_bytes for summary in alike):
-        yield f"  the step also needs {scratch:,} bytes in all of temporary (scratch) arrays"
+        yield f"  the step also needs temporary (scratch) arrays, of {scratch:,} bytes in total"
 
 
 def _moved(summary: Summary) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
     elif not setting.plan.program.ignores_zeros:
         lazy = (
             "with lazy=True, a row that has no gradient is never updated, so defer() would have no "
-            "updates to postpone. Pass lazy=False, or do not call defer()"
+            "updates to postpone. To use defer(), pass lazy=False"
         )
         cause = lazy if setting.skips_unlisted_rows else why_not_deferred(setting.plan)
     if cause:

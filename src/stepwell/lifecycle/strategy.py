@@ -31,8 +31,8 @@ _TOO_MANY_ROWS = (
 )
 NEED_NO_REMEDY = _TOO_SMALL, _TOO_MANY_ROWS  # The reasons for dense steps that are no mistake.
 _READ_OFTEN = (
-    "the whole table was read at most steps, so all rows had to catch up anyway. To gain from "
-    "defer(), read the whole table less often"
+    "your code read the whole table in several recent steps, so all rows had to catch up anyway. "
+    "To gain from defer(), read the whole table less often"
 )
 
 

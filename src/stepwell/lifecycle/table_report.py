@@ -73,18 +73,18 @@ class TableReport:
             lines = [
                 f"{start}, but its {when} dense (a step that updates every row).",
                 *_sentences(f"Cause: {_specific(reason, kernels)}"),
-                "Dense steps give the same result.",
+                "This affects only the speed of training, and not its result.",
             ]
             if is_plain and not chooser.refusal and reason not in NEED_NO_REMEDY:
                 wait = counted(chooser.steps_left, "step")
-                lines.append(f"stepwell will check for this cause again after {wait}.")
+                lines.append(f"stepwell will try skipping rows again within {wait}.")
         else:
             lines = [f"{start}: {_method(kernels)}."]
         if self.steps:
             lines += self._counts(kernels, with_cause=not (is_dense and self._last_was_dense))
             is_slow = is_dense or _replays(kernels) or self.slow_steps > _RARE * self.steps
             if not (is_slow or self.idle_steps):
-                lines.append("The table is training fast, and nothing needs to be done.")
+                lines.append("The table is training fast.")
         return "\n  ".join(lines)
 
     def _counts(self, kernels: RowKernels | None, *, with_cause: bool) -> Iterator[str]:

@@ -25,7 +25,7 @@ _KEY = (
     (r"", "p, g", "a parameter before the step, and its gradient"),
     (r"\bs\.", "s.name", "the optimizer state of that name"),
     (r"\bx\d", "x1, x2, ...", "intermediate values; the numbers are only labels"),
-    (r"= .*\bstep\b", "step", "the number of this step, from 1"),
+    (r"= .*\bstep\b", "step", "the parameter's step count, from 1 (t in a rule)"),
     (r"\bscale\b", "scale", "the factor by which clip_norm multiplies the gradient"),
     (r"ema_average", "ema_average", "the average of the weights that ema_decay keeps"),
     (r"ema_\w*clock", "ema_...clock", "internal counters of ema_decay, which you can ignore"),
@@ -39,6 +39,7 @@ _KEY = (
     (r"per optimizer", "per optimizer", "computed once in each step, from all parameters"),
     (r"per tensor", "per tensor", "computed once for each parameter tensor"),
     (r"per row", "per row", "computed once for each row"),
+    (r"per index", "per index of...", "computed once for each position along those axes"),
     (r"per element", "per element", "computed for each weight"),
     (r"store ", "store", "writes a value to memory"),
 )
@@ -173,7 +174,7 @@ def listing(plan: Plan) -> tuple[int, tuple[str, ...]]:
             order = set(ancestors(nodes, [*cut.nodes, *dict(stores).values()], listed)) - listed
             if order:
                 text += lines(
-                    "separate torch, NumPy or CuPy operations on whole tensors",
+                    "between the passes, finish the reductions and run any sw.call",
                     sorted(order),
                     stores,
                 )

@@ -48,9 +48,11 @@ _ADVICE = {name: f"Use {ours}." for name, ours in SYNONYMS.items()} | {
         ),
         ("is_paged min_8bit_size block_wise block_size", "Leave it out: it has no counterpart."),
         ("learning_rate", "The learning rate is called lr."),
+        ("defer", "Build the optimizer without it, and then call the method defer()."),
         (
             "relative_step scale_parameter warmup_init",
-            "transformers' Adafactor has it: pass stepwell.dialects.transformers.Adafactor(...) to "
+            "That argument belongs to transformers' Adafactor. To use that algorithm, import "
+            "stepwell.dialects, and pass stepwell.dialects.transformers.Adafactor(...) to "
             "stepwell.torch.RecipeOptimizer.",
         ),
     )

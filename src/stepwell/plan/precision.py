@@ -52,11 +52,14 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             reasons[name] = _HOLDS_WEIGHTS
         elif math.isnan(kept):
             reasons[name] = (
-                "its decay rate changes during the run or is a tensor on a GPU, and rounding "
-                "errors would add up if the rate came near 1"
+                f"stepwell cannot tell whether its decay rate stays below {SLOWEST_DECAY}. That "
+                "rate is computed from lr, from the weights, gradient or state, or from a GPU value"
             )
         elif kept > SLOWEST_DECAY:
-            reasons[name] = f"its decay rate is above {SLOWEST_DECAY}, so errors would add up"
+            reasons[name] = (
+                f"its decay rate is above {SLOWEST_DECAY} by the end of a long run, so errors "
+                "would add up"
+            )
         elif operand in cancelling:
             reasons[name] = (
                 "the divisor of the update is computed with a subtraction that has state on both "

@@ -120,7 +120,7 @@ class RecipeOptimizer(WithModes):
             saved = foreign.translated(recipe, live, saved)
         elif saved["recipe"] != recipe.name:
             raise ValueError(
-                f"a group was saved by {saved['recipe']}, not by {recipe.name}. Load the "
+                f"a parameter group was saved by {saved['recipe']}, not by {recipe.name}. Load the "
                 "checkpoint into an optimizer with the recipe that saved it. If you only renamed "
                 f"the rule, set 'recipe' to {recipe.name!r} in that group of the checkpoint's "
                 "param_groups"

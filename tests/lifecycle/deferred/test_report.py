@@ -113,7 +113,7 @@ def test_a_cause_that_has_gone_comes_without_advice():
     assert "1 of 21.\n    Cause at the time: another tensor shares its memory.\n" in text
     assert "Delete" not in text
     assert "sparse" not in text
-    assert text.endswith("The table is training fast, and nothing needs to be done.")
+    assert text.endswith("The table is training fast.")
     assert "deferred:" not in str(sw.explain(run.optimizer, details=True)).split("item.weight")[0]
 
 
@@ -123,7 +123,7 @@ def test_a_lasting_cause_says_when_its_removal_will_be_noticed():
     run.train(40)
     del alias
     wait = int(
-        re.search(r"stepwell will check for this cause again after (\d+) steps", run.train(1))[1]
+        re.search(r"stepwell will try skipping rows again within (\d+) steps", run.train(1))[1]
     )
     assert "its last step was dense" in run.train(wait)
     assert "its last step was dense" not in run.train(1)

@@ -116,7 +116,7 @@ def test_ranks_choose_one_strategy_for_a_replicated_table():
         fit(layer, optimizer, 1)
         if dist.get_rank() == 0:
             layer.module.weight.sum()
-    assert "the whole table was read at most steps" in str(sw.explain(optimizer))
+    assert "read the whole table in several recent steps" in str(sw.explain(optimizer))
     assert_same_everywhere(float(layer.module.weight.detach().double().sum()))
 
 

@@ -35,7 +35,7 @@ def _weights_of(given: object, stepped: set[int]) -> list[Any]:
         # FSDP2 goes on gathering the small tables that shard_tables has left to it.
         return [weight for weight in weights if not is_gathered_by_fsdp(weight)] or weights
     raise ValueError(
-        "the module has no Embedding or EmbeddingBag whose weight this optimizer steps; pass the "
+        "the module has no Embedding or EmbeddingBag whose weight is in this optimizer; pass the "
         "module that holds those layers. If you have given a layer a new weight, first call "
         "replace(old_weight, new_weight). If you called shard_tables after you built the "
         "optimizer, build a new optimizer"

@@ -25,8 +25,8 @@ def test_the_whole_report_on_16_bit_weights_with_options():
     model(torch.ones(16).bfloat16()).sum().backward()
     optimizer.step()
     average = (
-        "    the ema_decay average: float32; not 8 bits, because it holds a copy or an average of "
-        "the weights, which need more precision"
+        "    the ema_decay average: float32; not 8 bits, because an average of the weights needs "
+        "more precision"
     )
     assert str(found := sw.explain(optimizer)).splitlines() == [
         'The last step ran on compiled CPU kernels (backend "cpu").',

@@ -194,8 +194,8 @@ class Averaged(ContextDecorator):
         self._params.check_reaches_model(arrays, "averaged()")
         if not any(AVERAGE in param.setting.plan.slots for param in params):
             raise RuntimeError(
-                "no parameter has ema_decay set, so averaged() has no average that it may use. Set "
-                "the option, such as ema_decay=0.999, for the steps that you want averaged"
+                "no parameter has ema_decay set, so there is no average for averaged() to use. "
+                "Pass the option to the optimizer, as in ema_decay=0.999, before you train"
             )
         if self._access.swapped:  # An outer averaged() block has swapped them already.
             return

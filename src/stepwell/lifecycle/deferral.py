@@ -36,8 +36,8 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
         cause = lazy if setting.skips_unlisted_rows else why_not_deferred(setting.plan)
     if cause:
         raise ValueError(
-            f"{label} cannot be deferred under {setting.recipe.name}: {cause}. This table can "
-            "still be trained without defer()"
+            f"{label} cannot be deferred under {setting.recipe.name}: {cause}. To keep "
+            "these settings, leave out defer()"
         )
 
 

@@ -29,6 +29,10 @@ _TOO_MANY_ROWS = (
     "each batch has so many ids, counting repeats, that a dense step should be faster. If most of "
     "those ids are repeats, try defer(..., always=True)"
 )
+_TOO_MANY_LOOKUPS = (
+    "each step looks the table up several times, and for a table of this size that costs more than "
+    "skipping rows saves. Look up all of a step's ids in one call"
+)
 NEED_NO_REMEDY = _TOO_SMALL, _TOO_MANY_ROWS  # The reasons for dense steps that are no mistake.
 _READ_OFTEN = (
     "your code read the whole table in several recent steps, so all rows had to catch up anyway. "
@@ -131,6 +135,8 @@ class Chooser:
             reason = self.why_dense
         elif caught_up > listed:
             reason = _READ_OFTEN
+        elif self.lookups > self._steps and listed < sweeping:
+            reason = _TOO_MANY_LOOKUPS
         else:
             reason = _TOO_MANY_ROWS
         watched = (

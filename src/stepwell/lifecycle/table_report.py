@@ -72,8 +72,8 @@ class TableReport:
             reason = self._why_dense if self._last_was_dense else chooser.reason
             lines = [
                 f"{start}, but its {when} dense (a step that updates every row).",
+                "Dense steps train the table correctly.",
                 *_sentences(f"Cause: {_specific(reason, kernels)}"),
-                "This affects only the speed of training, and not its result.",
             ]
             if is_plain and not chooser.refusal and reason not in NEED_NO_REMEDY:
                 wait = counted(chooser.steps_left, "step")

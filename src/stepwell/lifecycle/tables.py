@@ -68,7 +68,7 @@ class DeferredTable:
     def follow_strategy(self) -> None:
         """Start or stop watching the table's reads, as the strategy requires."""
         if self.chooser.strategy is _PLAIN:
-            self.catch_up(cause="the switch to dense steps")
+            self.catch_up(cause="stepwell changed from skipping rows to dense steps")
 
     def catch_up(self, ids: Array | None = None, *, cause: str = "a read of all rows") -> None:
         """Bring some rows up to date, or by default all. ``ids`` is a contiguous int64 vector.

@@ -45,7 +45,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
     for operand, kept in shares.items():
         name, node = names[operand - FIRST_SLOT], stores[operand]
         if name == AVERAGE:
-            reasons[name] = _HOLDS_WEIGHTS
+            reasons[name] = "an average of the weights needs more precision"
         elif operand in lasting:
             reasons[name] = "it accumulates without decay, so rounding errors would add up"
         elif node in from_weight:
@@ -57,7 +57,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             )
         elif kept > SLOWEST_DECAY:
             reasons[name] = (
-                f"its decay rate is above {SLOWEST_DECAY} by the end of a long run, so errors "
+                f"its decay rate is above {SLOWEST_DECAY}, now or later in the run, so errors "
                 "would add up"
             )
         elif operand in cancelling:

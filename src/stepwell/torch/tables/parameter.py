@@ -260,7 +260,7 @@ def _name_of(func: Any) -> str:
     if name in ("__get__", "__set__"):
         return f".{func.__self__.__name__}"
     if name == "detach":
-        return "detach(), which a model's state_dict() also calls"
+        return "model.state_dict() or detach()"
     return "indexing" if name in ("__getitem__", "__setitem__") else f"{name or func}()"
 
 

@@ -165,7 +165,7 @@ def test_bad_rows_for_reset(rows, error, words):
     [
         ((4, 4), [0, 1, 2, 3], IndexError, "the old parameter 0 of group 0 has 3 rows.*pass -1"),
         ((1, 4), [-2], IndexError, "row -2.*or -1 for a row that starts with fresh state"),
-        ((5, 4), [0, 1, 2], ValueError, "has 5 rows, but the argument `rows` selects 3. Pass one"),
+        ((5, 4), [0, 1, 2], ValueError, "has 5 rows, but the argument `rows` selects 3. A mask"),
         ((3, 5), None, ValueError, r"is \(4,\) in .*, but \(5,\) in the replacement.*only"),
     ],
 )
@@ -244,3 +244,23 @@ for value in (1.0, np.inf): opt.step([sw.Rows([0], np.full((1, 2), value))])
 def test_another_librarys_class_name_leads_to_ours(name, words):
     with pytest.raises(AttributeError, match=words):
         getattr(optim, name)
+
+
+def test_a_class_refuses_a_rule_that_only_has_its_slots():
+    @sw.rule(state=("exp_avg", "exp_avg_sq"))
+    def lookalike(p, g, s, t, *, lr, betas=(0.9, 0.999), eps=1e-8):
+        s.exp_avg, s.exp_avg_sq = s.exp_avg + g, s.exp_avg_sq + g
+        return lr * s.exp_avg * s.exp_avg_sq
+
+    weight = torch.ones(2)
+    weight.grad = torch.ones(2)
+    saved = []
+    for recipe in (sw.adam(), lookalike.using(lr=0.1)):
+        (optimizer := optim.RecipeOptimizer([weight], recipe)).step()
+        saved.append(optimizer.state_dict())
+    (adamw := optim.AdamW([weight])).load_state_dict(saved[0])
+    with pytest.raises(ValueError, match="saved by lookalike, not by adamw"):
+        adamw.load_state_dict(saved[1])
+    saved[1]["param_groups"][0]["recipe"] = "adamw"
+    adamw.load_state_dict(saved[1])
+    assert adamw.state[weight]["exp_avg"].tolist() == [1, 1]

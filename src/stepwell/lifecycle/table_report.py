@@ -77,7 +77,9 @@ class TableReport:
             ]
             if is_plain and not chooser.refusal and reason not in NEED_NO_REMEDY:
                 wait = counted(chooser.steps_left, "step")
-                lines.append(f"stepwell will try skipping rows again within {wait}.")
+                lines.append(
+                    f"stepwell will try skipping rows again within {wait}, or at the next defer()."
+                )
         else:
             lines = [f"{start}: {_method(kernels)}."]
         if self.steps:

@@ -48,6 +48,7 @@ _ADVICE = {name: f"Use {ours}." for name, ours in SYNONYMS.items()} | {
         ),
         ("is_paged min_8bit_size block_wise block_size", "Leave it out: it has no counterpart."),
         ("learning_rate", "The learning rate is called lr."),
+        ("warmup_steps", "For a warm-up, use a learning-rate scheduler."),
         ("defer", "Build the optimizer without it, and then call the method defer()."),
         (
             "relative_step scale_parameter warmup_init",

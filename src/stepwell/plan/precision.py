@@ -57,8 +57,7 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             )
         elif kept > SLOWEST_DECAY:
             reasons[name] = (
-                f"its decay rate is above {SLOWEST_DECAY}, now or later in the run, so errors "
-                "would add up"
+                f"its decay rate reaches a value above {SLOWEST_DECAY}, so errors would add up"
             )
         elif operand in cancelling:
             reasons[name] = (

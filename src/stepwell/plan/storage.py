@@ -249,5 +249,5 @@ def check_saves_memory(settings: Iterable[Setting]) -> None:
         raise ValueError(
             f"state_dtype={setting.values['state_dtype']!r} would save no memory with "
             f"{setting.recipe.name}: its state {name!r} must stay wider than 8 bits, because "
-            f'{setting.fragile[name]}. Pass state_dtype="bfloat16" to halve it'
+            f'{setting.fragile[name]}. Leave out state_dtype, or pass state_dtype="bfloat16"'
         )

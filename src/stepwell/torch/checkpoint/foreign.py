@@ -94,6 +94,14 @@ def check_decay(group: Group) -> None:
 def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> None:
     """Reject a saved group whose slots and keys match another optimizer better than ``recipe``."""
     slots = frozenset(str(key).partition(":")[0] for key in set[object]().union(*states))
+    # RecipeOptimizer saves its recipe's name. Adam and AdamW are two names for one rule.
+    names = {recipe.name, *(x.recipe.name for x in SIGNATURES if x.recipe.rule is recipe.rule)}
+    if isinstance(name := saved.get("recipe"), str) and name not in names:
+        raise ValueError(
+            f"a parameter group was saved by {name}, not by {recipe.name}. Load the checkpoint "
+            "into a RecipeOptimizer with that recipe. To change the algorithm on purpose, set "
+            f"'recipe' to {recipe.name!r} in the checkpoint's param_groups"
+        )
     # Either key names the rule, so there is no need to guess.
     if not slots or saved.keys() & {"recipe", "use_muon"}:
         return

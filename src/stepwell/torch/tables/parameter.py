@@ -260,7 +260,7 @@ def _name_of(func: Any) -> str:
     if name in ("__get__", "__set__"):
         return f".{func.__self__.__name__}"
     if name == "detach":
-        return "model.state_dict() or detach()"
+        return "detach(), probably called by model.state_dict()"
     return "indexing" if name in ("__getitem__", "__setitem__") else f"{name or func}()"
 
 

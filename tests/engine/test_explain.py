@@ -103,3 +103,15 @@ def test_float32_state_of_16_bit_weights_is_listed():
     optimizer = optim.AdamW([weight], ema_decay=0.9)
     optimizer.step()
     assert str(sw.explain(optimizer)).endswith("\n    the ema_decay average: float32")
+
+
+def test_parameters_without_a_gradient_are_counted():
+    weights = [torch.ones(2) for _ in range(3)]
+    weights[0].grad = torch.ones(2)
+    optimizer = optim.AdamW(weights)
+    optimizer.step()
+    assert str(sw.explain(optimizer)).endswith("Not listed, for lack of a gradient: 2 parameters.")
+    for weight in weights:
+        weight.grad = torch.ones(2)
+    optimizer.step()
+    assert "Not listed" not in str(sw.explain(optimizer))

@@ -140,7 +140,7 @@ def centered(p, g, s, t, *, lr):
         (sw.sgd(momentum=1), set(), "without decay"),
         (tensorflow.FtrlOptimizer(0.1), set(), "without decay"),
         (sw.adam(amsgrad=True), {"exp_avg"}, "state that never decays"),
-        (sw.adam(betas=(0.9, 0.9999)), {"exp_avg"}, "reaches a value above 0.9995"),
+        (sw.adam(betas=(0.9, 0.9999)), {"exp_avg"}, "it keeps over 99.95% of its old value"),
         (sw.rmsprop(centered=True), set(), "the result of that subtraction zero"),
         (
             sw.schedule_free_adamw().using(train_mode=True),

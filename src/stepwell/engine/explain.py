@@ -167,8 +167,8 @@ def explain(optimizer: object, *, details: bool = False) -> Explanation:
     """Return a report on how an optimizer ran its last step.
 
     The report gives the back end, the size of the optimizer state, and the options that are set. It
-    lists each update rule with the parameters that use it. If the step could not use compiled
-    kernels, the report says why.
+    lists each update rule with the parameters that it has updated. If the step could not use
+    compiled kernels, the report says why.
 
     Print the report to read it. The report also has these attributes:
 

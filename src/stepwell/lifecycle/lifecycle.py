@@ -6,7 +6,7 @@ from threading import get_ident
 from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple
 
 from stepwell.engine.engine import Engine
-from stepwell.engine.explain import Explanation, explanation
+from stepwell.engine.explain import Explanation, counted, explanation
 from stepwell.engine.interrupts import uninterrupted
 from stepwell.engine.norms import NOT_MONITORED, Norms
 from stepwell.lifecycle import modes, resizing
@@ -251,14 +251,19 @@ class Lifecycle(Generic[P]):
                 if name != "step" and isinstance(value, array_type)
             )
             engines = self._engines()
+            summaries = [summary for engine in engines for summary in engine.summaries]
             found = explanation(
                 frozenset(backend for engine in engines for backend in engine.ran),
-                [summary for engine in engines for summary in engine.summaries],
+                summaries,
                 list(dict.fromkeys(param.setting for param in params)),
                 slots,
                 sum(engine.planned_steps for engine in engines),
                 idle={table.deferral.label for table in self.tables if table.report.idle_steps},
             )
+            listed = {label for summary in summaries for label in summary.labels}
+            if listed and (count := sum(param.label not in listed for param in params)):
+                unlisted = f"Not listed, for lack of a gradient: {counted(count, 'parameter')}."
+                found = found.followed_by([unlisted])
             return found.followed_by(self.tables.describe())
 
     def for_copy(self) -> dict[str, object]:

@@ -13,6 +13,9 @@ from typing import NamedTuple
 _OVERHEAD = 300_000
 _GPU_FACTOR = 30  # How much faster a GPU takes a dense step, estimated from its memory's bandwidth.
 _DENSE_GRADIENT = 0.6  # For each element, making and zeroing a dense gradient.
+# For each element of a table that is not watched, making and adding the dense gradient of each
+# lookup after a step's first.
+_FURTHER_GRADIENT = 1.2
 _LISTED = 3  # For each element of a listed row, reading it out of order and catching it up twice.
 _REPLAY = 0.8  # For each element, replaying one step.
 _MAX_SLOWDOWN = (
@@ -28,10 +31,6 @@ _TOO_SMALL = "the table is so small that a dense step is faster. Nothing needs t
 _TOO_MANY_ROWS = (
     "each batch has so many ids, counting repeats, that a dense step should be faster. If most of "
     "those ids are repeats, try defer(..., always=True)"
-)
-_TOO_MANY_LOOKUPS = (
-    "each step looks the table up several times, and for a table of this size that costs more than "
-    "skipping rows saves. Look up all of a step's ids in one call"
 )
 NEED_NO_REMEDY = _TOO_SMALL, _TOO_MANY_ROWS  # The reasons for dense steps that are no mistake.
 _READ_OFTEN = (
@@ -135,15 +134,15 @@ class Chooser:
             reason = self.why_dense
         elif caught_up > listed:
             reason = _READ_OFTEN
-        elif self.lookups > self._steps and listed < sweeping:
-            reason = _TOO_MANY_LOOKUPS
         else:
             reason = _TOO_MANY_ROWS
         watched = (
             (self._steps + self.lookups) * size.overhead + dense + min(sweeping, listed + caught_up)
         )
+        further_lookups = max(0, self.lookups - self._steps)
+        plain = self._steps * dense_step + further_lookups * _FURTHER_GRADIENT * size.elements
         # A CUDA graph that was captured while a table was not watched would later read stale rows.
-        if watched > _MAX_SLOWDOWN * self._steps * dense_step and not size.on_gpu:
+        if watched > _MAX_SLOWDOWN * plain and not size.on_gpu:
             self._start(Strategy.PLAIN, _PLAIN_STEPS, reason)
         elif sweeping < listed + caught_up:
             self._start(Strategy.SWEEP, _SWEEP_STEPS, reason)

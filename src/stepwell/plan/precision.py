@@ -57,7 +57,8 @@ def fragile_slots(plan: Plan, numbers: Sequence[float]) -> dict[str, str]:
             )
         elif kept > SLOWEST_DECAY:
             reasons[name] = (
-                f"its decay rate reaches a value above {SLOWEST_DECAY}, so errors would add up"
+                f"it keeps over {SLOWEST_DECAY:.2%} of its old value in a step, so errors would "
+                "add up"
             )
         elif operand in cancelling:
             reasons[name] = (

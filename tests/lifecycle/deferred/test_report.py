@@ -129,16 +129,12 @@ def test_a_lasting_cause_says_when_its_removal_will_be_noticed():
     assert "its last step was dense" not in run.train(1)
 
 
-@pytest.mark.parametrize(
-    ("lookups", "ids", "cause"),
-    [(2, 4, "each step looks the table up several times"), (1, 250_000, "each batch has so many")],
-)
-def test_many_lookups_are_told_from_many_ids(lookups, ids, cause):
-    bias = nn.Parameter(torch.zeros(500_000))
-    optimizer = optim.AdamW([bias])
-    optimizer.defer(bias)
-    for _ in range(6):
-        sum(bias[torch.arange(ids)].sum() for _ in range(lookups)).backward()
+def test_a_large_table_with_a_lookup_for_each_field_skips_rows():
+    table = nn.Embedding(100_000, 17)
+    optimizer = optim.AdamW(table.parameters())
+    optimizer.defer(table)
+    for step in range(10):
+        sum(table(torch.tensor([step, field])).sum() for field in range(26)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert f"Cause: {cause}" in str(sw.explain(optimizer))
+    assert "Steps that updated every row: 0 of 10." in str(sw.explain(optimizer))

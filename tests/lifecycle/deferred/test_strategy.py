@@ -26,7 +26,7 @@ LARGE, MEDIUM = (Size(height, 16, on_gpu=False) for height in (2_000_000, 30_000
     [
         (LARGE, {"entries": 16_000}, Strategy.LAG),
         (MEDIUM, {"entries": 400}, Strategy.LAG),
-        (MEDIUM, {"entries": 400, "lookups": 16}, Strategy.PLAIN),
+        (MEDIUM, {"entries": 400, "lookups": 16}, Strategy.LAG),
         (LARGE, {"entries": 16_000, "catch_ups": 1}, Strategy.LAG),
         (LARGE, {"entries": 16_000, "catch_ups": 4}, Strategy.SWEEP),
         (MEDIUM, {"entries": 400, "catch_ups": 4}, Strategy.PLAIN),
@@ -203,7 +203,10 @@ def test_a_copy_of_the_model_is_not_deferred(make):
             lambda twins: twins.weight @ torch.ones(WIDTH).double(),
             "a use of the whole weight in matmul()",
         ),
-        (lambda twins: twins.weight[:, 0], "a use of the whole weight in indexing"),
+        (
+            lambda twins: twins.weight[:, 0],
+            "a use of the whole weight in indexing by something other than row numbers",
+        ),
         (lambda twins: [twins.weight.data], "a use of the whole weight in .data"),
         (lambda twins: twins.model.eval(), "the model's eval()"),
         (lambda twins: twins.model[0].__prepare_scriptable__(), "torch.jit.script"),

@@ -260,8 +260,12 @@ def _name_of(func: Any) -> str:
     if name in ("__get__", "__set__"):
         return f".{func.__self__.__name__}"
     if name == "detach":
-        return "detach(), probably called by model.state_dict()"
-    return "indexing" if name in ("__getitem__", "__setitem__") else f"{name or func}()"
+        return "detach() (your own call, or one that model.state_dict() made)"
+    return (
+        "indexing by something other than row numbers"
+        if name in ("__getitem__", "__setitem__")
+        else f"{name or func}()"
+    )
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -66,6 +66,7 @@ class TableReport:
             lines = [
                 f"{start}, but {idle}.",
                 "That is normal if it is frozen, or if those batches did not use it.",
+                "If the model now has a new layer in its place, call optimizer.replace().",
             ]
         elif is_dense:
             when = "last step was" if self._last_was_dense else "next step will be"
@@ -97,6 +98,8 @@ class TableReport:
             times, steps = counted(self._catch_ups, "time"), counted(self.steps, "step")
             yield f"Between steps, the whole table had to catch up {times} in {steps}."
             yield f"  Latest cause: {self._why_caught_up}."
+            if self._catch_ups > max(2, self.steps / 2):
+                yield "  That is slow, because each time costs more than a dense step."
 
 
 def _sentences(text: str) -> list[str]:

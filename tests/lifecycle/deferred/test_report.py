@@ -138,3 +138,11 @@ def test_a_large_table_with_a_lookup_for_each_field_skips_rows():
         optimizer.step()
         optimizer.zero_grad()
     assert "Steps that updated every row: 0 of 10." in str(sw.explain(optimizer))
+
+
+def test_catching_up_in_most_steps_is_called_slow():
+    run = Run()
+    for step in range(1, 5):
+        run.train(1)
+        run.model.eval()
+        assert ("That is slow" in str(sw.explain(run.optimizer))) == (step > 2)

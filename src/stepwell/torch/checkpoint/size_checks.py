@@ -14,9 +14,8 @@ from stepwell.torch import compat
 # The end of the error for a saved tensor of the wrong shape.
 SHAPE_REMEDY = (
     ". Build the optimizer with the same parameters, in the same order, as the one that saved the "
-    "checkpoint. Each parameter must have the shape that it had when you saved, so build a resized "
-    "table at its saved size. To train this parameter from fresh optimizer state instead, delete "
-    "its entry from the checkpoint's 'state'"
+    "checkpoint. Each parameter must have the shape that it had when you saved. To train this "
+    "parameter from fresh optimizer state instead, delete its entry from the checkpoint's 'state'"
 )
 
 

@@ -25,8 +25,11 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
     """Raise ``ValueError`` unless deferring this table gives the dense optimizer's result."""
     setting, cause = setting_for(setting, label, param), None
     if not param.ndim:
-        cause = "it has no rows"
-    elif setting.differentiable:
+        raise ValueError(
+            f"{label} cannot be deferred: it has no rows. Pass defer() only the parameters that "
+            "you look up by row, or the layers that hold them"
+        )
+    if setting.differentiable:
         cause = "differentiable=True needs every row to be updated at every step"
     elif not setting.plan.program.ignores_zeros:
         lazy = (

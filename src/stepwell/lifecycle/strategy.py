@@ -26,7 +26,10 @@ _TRIAL_STEPS, _LAG_STEPS, _SWEEP_STEPS, _PLAIN_STEPS = 4, 16, 256, 512
 # A replay does a dense step's arithmetic without its memory traffic. But each of its steps waits
 # for the last, so it is faster only if a row has at least this many elements to work on meanwhile.
 _REPLAYED_WIDTH = 64
-SLOW_REPLAY = "the steps that a row missed would have to be applied one by one, which is no faster"
+SLOW_REPLAY = (
+    "the steps that a row missed would have to be applied one by one, which is no faster than "
+    "dense steps"
+)
 _TOO_SMALL = "the table is so small that a dense step is faster. Nothing needs to be done"
 _TOO_MANY_ROWS = (
     "each batch has so many ids, counting repeats, that a dense step should be faster. If most of "

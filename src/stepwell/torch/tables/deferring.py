@@ -26,7 +26,7 @@ def _weights_of(given: object, stepped: set[int]) -> list[Any]:
             return [given]
         what = f"tensor of shape {tuple(given.shape)}" if isinstance(given, Tensor) else "item"
         raise ValueError(
-            f"defer takes modules, and weights that this optimizer steps, but the given {what} is "
+            f"defer takes modules, and weights that are in this optimizer, but the given {what} is "
             "neither. Pass the Parameter itself, not a view or its .data, and give it to the "
             "optimizer first"
         )

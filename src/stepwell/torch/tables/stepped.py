@@ -22,9 +22,9 @@ from stepwell.types import State
 
 _EMPTY = "this rank has none of its rows"
 _DENSE_GRADIENT = (
-    "its gradient had to be stored for every row. That happens if your code reads or changes the "
-    "gradient's elements, as clip_grad_value_ does. It also happens if a step's lookups together "
-    "have more ids than the table has rows"
+    "stepwell had to build a full-size gradient tensor for it. That happens if your code reads or "
+    "changes the gradient's elements, as clip_grad_value_ does. It can also happen if a step makes "
+    "two or more lookups, and the lookups together have more ids than the table has rows"
 )
 _TIED = "That is normal for a tied output head, a full softmax or a penalty on the whole table"
 _DENSE_SHARD = "the weight is also used outside its layer, or other code reads its gradient"

@@ -35,9 +35,10 @@ class RecipeState(NamedTuple):
         count: The steps taken so far, as int32.
         slots: The rule's state. For each name, such as ``exp_avg``, it has a pytree with the
             parameters' structure. A leaf that does not use that state has a single zero there.
-        skipped: For each leaf, the number of steps that it skipped because it had no gradient. If
-            there are no leaves it is one zero, since Orbax refuses an empty array. A 16-bit leaf's
-            number is negative, since it also holds a salt that varies the rounding noise by run.
+        skipped: For each leaf, the number of steps in which that leaf had no gradient. For a 16-bit
+            leaf, the entry is a negative number that packs this count together with a seed for
+            stochastic rounding. If there are no leaves, the array holds one zero, because Orbax
+            cannot save an empty array.
     """
 
     count: jax.Array  # type: ignore[assignment]

@@ -239,7 +239,10 @@ def test_a_tied_head_steps_densely_and_explain_says_why():
     twins = Twins(model).train()
     twins.check(by_rows=False)
     text = str(sw.explain(twins.ours))
-    assert "the weight is used in linear(), so every row gets a gradient" in text
+    assert (
+        "the weight is used in linear(), which reads all its rows, so every row gets a gradient"
+        in text
+    )
     assert "normal for a tied output head" in text
 
 

@@ -24,7 +24,9 @@ def _weights_of(given: object, stepped: set[int]) -> list[Any]:
     if not isinstance(given, nn.Module):
         if id(given) in stepped:
             return [given]
-        what = f"tensor of shape {tuple(given.shape)}" if isinstance(given, Tensor) else "item"
+        what = type(given).__name__
+        if isinstance(given, Tensor):
+            what = f"tensor of shape {tuple(given.shape)}"
         raise ValueError(
             f"defer takes modules, and weights that are in this optimizer, but the given {what} is "
             "neither. Pass the Parameter itself, not a view or its .data, and give it to the "

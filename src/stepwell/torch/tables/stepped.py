@@ -23,8 +23,9 @@ from stepwell.types import State
 _EMPTY = "this rank has none of its rows"
 _DENSE_GRADIENT = (
     "stepwell had to build a full-size gradient tensor for it. That happens if your code reads or "
-    "changes the gradient's elements, as clip_grad_value_ does. It can also happen if a step makes "
-    "two or more lookups, and the lookups together have more ids than the table has rows"
+    "changes the gradient's elements, as clip_grad_value_ does. It can also happen if several "
+    "lookups together have about as many ids as the table has rows, or more. To avoid that, look "
+    "up all of a step's ids in one call"
 )
 _TIED = "That is normal for a tied output head, a full softmax or a penalty on the whole table"
 _DENSE_SHARD = "the weight is also used outside its layer, or other code reads its gradient"
@@ -148,7 +149,7 @@ class SteppedTable(Table):
         reason = f"the weight is used in {' and in '.join(uses)}"
         if all(use.startswith(LOOKUP_WITH) for use in uses):
             return f"{reason}, which defer() cannot speed up"
-        return f"{reason}, so every row gets a gradient. {_TIED}"
+        return f"{reason}, which reads all its rows, so every row gets a gradient. {_TIED}"
 
     def _new_inputs(self, state: State, setting: Setting) -> TableStep:
         with compat.without_dispatch():

@@ -61,7 +61,7 @@ print(sw.__file__)
     bare = {"PATH": str(python.parent), "HOME": str(tmp_path / "no home")}
     bare |= {name: os.environ[name] for name in ["SYSTEMROOT"] if os.name == "nt"}
     output = run_python(example + checks, python, cwd=tmp_path, env=bare)
-    assert output.startswith("back ends of the last step: cpu\n")
+    assert output.startswith('The last step ran on compiled CPU kernels (backend "cpu").\n')
     assert output.splitlines()[-1].startswith(str(tmp_path))
 
     report = parse(run(python, "-m", "stepwell", cwd=tmp_path, env=bare))

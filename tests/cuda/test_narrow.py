@@ -63,7 +63,7 @@ def test_a_decay_that_the_host_cannot_read_keeps_its_slot_wide(gpu):
     with gpu.never_waiting():
         optimizer.step()
     assert {"exp_avg:codes", "exp_avg_sq"} < optimizer.state[twins.here[0]].keys()
-    assert "on a GPU" in str(sw.explain(optimizer))
+    assert "or from a GPU value" in str(sw.explain(optimizer))
 
 
 def test_the_average_is_made_and_swapped_in_on_a_device_that_is_not_current(cupy_gpu):

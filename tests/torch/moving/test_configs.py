@@ -105,7 +105,7 @@ def test_a_fine_tune_that_is_killed_and_resumed_ends_as_an_unbroken_one(job, tmp
     def finish():
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
         assert done.returncode == 0, done.stderr[-3000:]
-        assert "exp_avg: int8" in done.stdout
+        assert "exp_avg, exp_avg_sq: int8" in done.stdout
         return safetensors.torch.load_file(next(folder.glob("*.safetensors"))), done.stdout.count(
             "'loss'"
         )

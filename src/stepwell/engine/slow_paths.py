@@ -38,7 +38,7 @@ def _why_swept(setting: Setting) -> str:
     return f"the {' and the '.join(causes)} of {recipe.name}" if causes else recipe.name
 
 
-def _gains_from_deferral(dense: Plan) -> bool:
+def gains_from_deferral(dense: Plan) -> bool:
     """Tell whether a deferred row would catch up in constant time, and not replay each step."""
     if why_not_deferred(dense):
         return False
@@ -95,7 +95,7 @@ class SlowPathWarnings:
 
     def _about_sweep(self, job: Job) -> str:
         remedy, by_rows = "Pass lazy=True", job.live.sparse and len(job.live.sparse.leading) == 1
-        if self._defers and by_rows and _gains_from_deferral(job.setting.plan):
+        if self._defers and by_rows and gains_from_deferral(job.setting.plan):
             remedy = (
                 "The optimizer's defer() gives the same result, and updates only the rows in use. "
                 "Or pass lazy=True"

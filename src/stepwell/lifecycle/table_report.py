@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from stepwell.engine.explain import counted
+from stepwell.engine.slow_paths import gains_from_deferral
 from stepwell.graph.levels import Level
 from stepwell.lifecycle.row_kernels import RowKernels
 from stepwell.lifecycle.strategy import NEED_NO_REMEDY, SLOW_REPLAY, Chooser, Strategy
-from stepwell.plan.deferred.plans import deferred, why_not_deferred
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import form_of, plan
 from stepwell.types import Group
@@ -163,7 +163,4 @@ def _is_quick(setting: Setting, values: Group) -> bool:
         )
     except (TypeError, ValueError):  # The rule does not allow this combination.
         return False
-    if by_rows.program.ignores_zeros:
-        return True
-    catch_up = None if why_not_deferred(dense) else deferred(dense).step.program.catch_up
-    return catch_up is not None and catch_up.takes_constant_time
+    return by_rows.program.ignores_zeros or gains_from_deferral(dense)

@@ -94,9 +94,8 @@ def check_decay(group: Group) -> None:
 def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> None:
     """Reject a saved group whose slots and keys match another optimizer better than ``recipe``."""
     slots = frozenset(str(key).partition(":")[0] for key in set[object]().union(*states))
-    # RecipeOptimizer saves its recipe's name. Adam and AdamW are two names for one rule.
-    names = {recipe.name, *(x.recipe.name for x in SIGNATURES if x.recipe.rule is recipe.rule)}
-    if isinstance(name := saved.get("recipe"), str) and name not in names:
+    # RecipeOptimizer saves its recipe's name.
+    if isinstance(name := saved.get("recipe"), str) and not _is_name_of(recipe, name):
         raise ValueError(
             f"a parameter group was saved by {name}, not by {recipe.name}. Load the checkpoint "
             "into a RecipeOptimizer with that recipe. To change the algorithm on purpose, set "
@@ -112,6 +111,13 @@ def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> Non
             f"a group was saved by {other}, not by {recipe.name}. Load the checkpoint into the "
             "kind of optimizer that saved it"
         )
+
+
+def _is_name_of(recipe: Recipe, name: str) -> bool:
+    """Tell whether ``name`` stands for the recipe's rule. Adam and AdamW are two names for one."""
+    return name == recipe.name or any(
+        one.recipe.name == name and one.recipe.rule is recipe.rule for one in SIGNATURES
+    )
 
 
 @functools.lru_cache(maxsize=64)

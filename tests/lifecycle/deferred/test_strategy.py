@@ -108,6 +108,39 @@ def test_a_loop_that_zeroes_gradients_in_place_gets_rows_again():
     twins.assert_behind().check()
 
 
+class GradientAccesses(torch.overrides.TorchFunctionMode):
+    """Counts the reads and the assignments of any tensor's ``grad``."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += getattr(func, "__self__", None) is torch.Tensor.grad
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.usefixtures("tiny_overhead")
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(lambda opt, _: opt.state_dict(), id="state_dict"),
+        pytest.param(lambda opt, _: copy.deepcopy(opt), id="deepcopy"),
+        pytest.param(lambda opt, _: pickle.dumps(opt), id="pickle"),
+        pytest.param(lambda opt, weight: opt.defer(weight), id="defer"),
+    ],
+)
+def test_a_call_that_resumes_deferring_leaves_the_gradient_to_the_training_thread(call):
+    """Any thread may make the call, and torch crashes if two threads use one ``grad``."""
+    twins = Twins(loss=penalized, always=False).train(5)
+    assert type(twins.weight) is nn.Parameter
+    with GradientAccesses() as accesses:
+        call(twins.ours, twins.weight)
+        assert accesses.count == 0
+        assert type(twins.weight.grad) is torch.Tensor
+        assert accesses.count == 1
+    assert type(twins.weight) is DeferredParameter
+    twins.train(15).assert_behind().check()
+
+
 @pytest.mark.usefixtures("tiny_overhead")
 def test_a_rule_that_must_replay_narrow_rows_steps_all_of_them():
     twins = Twins(name="Adam", always=False).train(4)

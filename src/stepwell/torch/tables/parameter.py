@@ -68,6 +68,7 @@ class Table(DeferredTable):
         self.check_read: Callable[[Tensor], None] | None = None
         self._uses = 0  # The number of reads in progress. The weight is not released during one.
         self._orphaned = self._was_looked_up = False
+        self._may_have_plain_gradient = True
         self._dense_uses = 0, set[str]()  # The number of steps before these uses, and the uses.
 
     def follow_strategy(self) -> None:
@@ -87,16 +88,22 @@ class Table(DeferredTable):
     def attach(self) -> None:
         """Start intercepting the weight's reads, by making it a ``DeferredParameter``."""
         weight: Any = self.array
-        if (
-            type(grad := weight.grad) is Tensor
-            and grad.layout is torch.strided
-            and not grad.grad_fn
-        ):
-            # A loop that zeroes its gradients in place would otherwise keep this one dense.
-            is_unused = not (compat.count_aliases(grad) or grad.any())
-            weight.grad = TableGradient.holding(None if is_unused else grad.detach(), like=grad)
         compat.watch_data_assignments(_catch_up_weight)
+        self._may_have_plain_gradient = True
         weight.table, weight.__class__ = self, DeferredParameter
+
+    def _wrap_plain_gradient(self) -> None:
+        """Wrap a gradient from before :meth:`attach`, which would stay dense if zeroed in place.
+
+        Only the thread that trains may call this. ``attach`` must not, since a ``state_dict()`` in
+        another thread leads there. torch has no lock for ``grad``: reading it during another
+        thread's ``zero_grad()`` crashes, and assigning it during a backward pass loses a gradient.
+        """
+        self._may_have_plain_gradient = False
+        grad = self.array.grad
+        if type(grad) is Tensor and grad.layout is torch.strided and not grad.grad_fn:
+            is_unused = not (compat.count_aliases(grad) or grad.any())
+            self.array.grad = TableGradient.holding(None if is_unused else grad.detach(), like=grad)
 
     def detach(self) -> None:
         """Make the weight a plain parameter again. All its rows must already be caught up."""
@@ -164,7 +171,10 @@ class Table(DeferredTable):
             self.deferral.refuse_capture(self.array)
         if self.check_read:
             self.check_read(self.array)
-        self.chooser.lookups += of_rows and torch.is_grad_enabled()
+        if of_rows and torch.is_grad_enabled():
+            self.chooser.lookups += 1
+            if self._may_have_plain_gradient:
+                self._wrap_plain_gradient()
         if of_rows and not self._was_looked_up:
             self._was_looked_up = True
             if not self.layers and (layer := callers.calling_layer(self.array)) is not None:

@@ -17,6 +17,10 @@ _DENSE_GRADIENT = 0.6  # For each element, making and zeroing a dense gradient.
 # lookup after a step's first.
 _FURTHER_GRADIENT = 1.2
 _LISTED = 3  # For each element of a listed row, reading it out of order and catching it up twice.
+# For each id of a table that is not watched, how much longer torch's backward pass takes than ours.
+_DENSE_ID = 100
+_CATCH_UP = 2  # For each element, catching up a whole table.
+_NARROWEST = 16  # A row with fewer elements takes as long to catch up as one with this many.
 _REPLAY = 0.8  # For each element, replaying one step.
 _MAX_SLOWDOWN = (
     1.05  # A table stays watched even if that costs this much, since its use may change.
@@ -72,6 +76,15 @@ class Size(NamedTuple):
         return self.width >= _REPLAYED_WIDTH and not self.on_gpu
 
     @property
+    def padded_width(self) -> int:
+        return max(self.width, _NARROWEST)
+
+    @property
+    def catch_up_cost(self) -> int:
+        """The cost of catching up every row once."""
+        return _CATCH_UP * self.height * self.padded_width + 2 * self.overhead
+
+    @property
     def overhead(self) -> int:
         """The cost of the table's extra work in Python, for one lookup or for one step."""
         return _OVERHEAD * (_GPU_FACTOR if self.on_gpu else 1)
@@ -106,6 +119,7 @@ class Chooser:
         self.strategy, self.reason, self._steps = strategy, reason, steps
         self.steps_left = steps
         self.lookups = self.entries = self.dense_gradients = self.catch_ups = 0
+        self._debt = 0.0  # The cost of earlier catch-ups that skipping rows has not yet earned back.
 
     def is_too_small(self, size: Size) -> bool:
         """Tell whether a dense step is faster for a table of this size, however it is used."""
@@ -128,9 +142,12 @@ class Chooser:
         dense_step = (1 + _DENSE_GRADIENT) * size.elements
         dense = self.dense_gradients * dense_step
         sweeping = (self._steps - self.dense_gradients) * size.elements
-        listed = _LISTED * self.entries * size.width + self.replays * _REPLAY * sweeping
+        listed = _LISTED * self.entries * size.padded_width + self.replays * _REPLAY * sweeping
         listed = math.inf if self.replays and not size.replays_quickly else listed
-        caught_up = self.catch_ups * (size.elements + 2 * size.overhead)
+        # One catch-up of narrow rows costs as much as dozens of steps, but it may be a rare event.
+        # So its cost is carried on as a debt, and only a debt above that cost counts.
+        debt = self._debt + self.catch_ups * size.catch_up_cost
+        caught_up = max(0, debt - size.catch_up_cost)
         if self.replays and listed > dense + caught_up:
             reason = SLOW_REPLAY
         elif dense > max(listed, caught_up):
@@ -144,6 +161,7 @@ class Chooser:
         )
         further_lookups = max(0, self.lookups - self._steps)
         plain = self._steps * dense_step + further_lookups * _FURTHER_GRADIENT * size.elements
+        plain += _DENSE_ID * self.entries
         # A CUDA graph that was captured while a table was not watched would later read stale rows.
         if watched > _MAX_SLOWDOWN * plain and not size.on_gpu:
             self._start(Strategy.PLAIN, _PLAIN_STEPS, reason)
@@ -151,3 +169,4 @@ class Chooser:
             self._start(Strategy.SWEEP, _SWEEP_STEPS, reason)
         else:
             self._start(Strategy.LAG, _LAG_STEPS if self.strategy is Strategy.LAG else _TRIAL_STEPS)
+            self._debt = max(0, debt - (sweeping - listed))

@@ -34,6 +34,10 @@ LARGE, MEDIUM = (Size(height, 16, on_gpu=False) for height in (2_000_000, 30_000
         (MEDIUM, {"dense_gradients": 4}, Strategy.PLAIN),
         (LARGE, {"dense_gradients": 4}, Strategy.LAG),
         (LARGE._replace(on_gpu=True), {"dense_gradients": 4}, Strategy.LAG),
+        (MEDIUM, {"entries": 30_000}, Strategy.LAG),
+        (MEDIUM, {"entries": 120_000}, Strategy.SWEEP),
+        (LARGE._replace(width=1), {"entries": 16_000}, Strategy.LAG),
+        (LARGE._replace(width=1), {"entries": 800_000}, Strategy.SWEEP),
         (LARGE, {"replays": True}, Strategy.SWEEP),
         (LARGE._replace(width=64), {"replays": True}, Strategy.LAG),
     ],
@@ -46,6 +50,25 @@ def test_the_choice_after_four_steps(size, counts, strategy):
     vars(chosen).update({"lookups": 4, **counts})
     chosen.choose(size)
     assert chosen.strategy is strategy
+
+
+@pytest.mark.parametrize(
+    ("width", "interval", "skips_rows"),
+    [(1, 10, False), (1, 20, False), (1, 100, True), (4, 5, False), (4, 20, True), (64, 5, True)],
+)
+def test_narrow_rows_are_skipped_only_if_the_whole_table_is_rarely_read(
+    width, interval, skips_rows
+):
+    size, chooser, chosen = LARGE._replace(width=width), Chooser(always=False), []
+    for step in range(200):
+        chooser.entries += 512
+        chooser.lookups += 1
+        chooser.catch_ups += step % interval == 0 and chooser.strategy is Strategy.LAG
+        chooser.steps_left -= 1
+        if not chooser.steps_left:
+            chooser.choose(size)
+        chosen.append(chooser.strategy)
+    assert ({*chosen} == {Strategy.LAG}) is skips_rows
 
 
 def test_a_small_table_is_left_as_a_plain_parameter():

@@ -108,7 +108,7 @@ class Row:
         if self.rule.policy.lazy:
             return "left alone"
         idle = plan(self.recipe, self.recipe.hyperparams, Guards()).program.ignores_zeros
-        return "zero gradient (no effect)" if idle else "zero gradient"
+        return "get a zero gradient (no effect)" if idle else "get a zero gradient"
 
     def missing_gradient(self) -> str:
         return MISSING[self.rule.policy.missing]
@@ -124,7 +124,7 @@ COLUMNS = {
     "Momentum": Row.momentum,
     "State": Row.slots,
     "Weight decay": Row.decay,
-    "Unlisted rows": Row.unlisted_rows,
+    "Rows not in a sparse gradient": Row.unlisted_rows,
     "No gradient": Row.missing_gradient,
     "Step count": Row.count,
 }

@@ -72,7 +72,7 @@ def test_matrices_and_vectors_are_merged_only_if_they_read_alike():
     text = str(sw.explain(stepped([(9, 9), 9], sw.adafactor(), state_dtype="bfloat16")))
     assert "adafactor, for 2-D parameters" in text
     assert "one number for each column: col_var" in text
-    assert "row_var, col_var: float32 (state_dtype does not apply to such small state)" in text
+    assert "row_var, col_var: float32 (state_dtype applies only to state with one" in text
 
 
 def test_an_option_of_only_some_parameters_is_marked():
@@ -110,8 +110,24 @@ def test_parameters_without_a_gradient_are_counted():
     weights[0].grad = torch.ones(2)
     optimizer = optim.AdamW(weights)
     optimizer.step()
-    assert str(sw.explain(optimizer)).endswith("Not listed, for lack of a gradient: 2 parameters.")
+    assert str(sw.explain(optimizer)).endswith("step had no gradient for 2 other parameters.")
     for weight in weights:
         weight.grad = torch.ones(2)
     optimizer.step()
-    assert "Not listed" not in str(sw.explain(optimizer))
+    assert "no gradient" not in str(sw.explain(optimizer))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "foreach", "interpret"])
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_the_report_follows_which_parameters_had_a_gradient_in_the_last_step(name, backend):
+    weights = {key: torch.ones(2, 2) for key in "abc"}
+    optimizer = getattr(optim, name)(weights.items(), backend=backend)
+    for idle in ("", "", "b", "b", "", "ac", "c", ""):
+        for key, weight in weights.items():
+            weight.grad = None if key in idle else torch.ones(2, 2)
+        optimizer.step()
+        text = str(sw.explain(optimizer))
+        named = re.findall(r"\(([abc, ]+)\).*:\n +There was no gradient", text)
+        others = re.findall(r"no gradient for (\d) other", text)
+        assert set("".join(named)) <= {*idle, ",", " "}
+        assert sum(x.count(",") + 1 for x in named) + sum(map(int, others)) == len(idle)

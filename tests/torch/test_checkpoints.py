@@ -207,7 +207,7 @@ def test_another_kind_of_optimizers_checkpoint_is_refused(saver, loader):
     saved = getattr(torch.optim, saver)(make()).state_dict()
     recipe = getattr(sw, loader.lower())()
     for optimizer in (getattr(optim, loader)(make()), optim.RecipeOptimizer(make(), recipe)):
-        with pytest.raises(ValueError, match=f"so it is not from {recipe.name}"):
+        with pytest.raises(ValueError, match=f"which {recipe.name} needs"):
             optimizer.load_state_dict(saved)
 
 

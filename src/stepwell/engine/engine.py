@@ -64,6 +64,9 @@ class Engine:
         self.norms = NormReader()
         self._norm: float | Callable[[], float] | None = None
         self._replay: Replay | None = None
+        self._repeated: Replay | None = None  # Set if the last step was replayed.
+        # For each job of the last bound step: its position, its label, and if it had a gradient.
+        self._bound_jobs: list[tuple[int, str, bool]] = []
         # A replay is valid only while these four stay the same.
         self._settings: list[Setting] = []
         self._ranks: Ranks | None = None
@@ -97,6 +100,15 @@ class Engine:
         """How many steps were skipped for an inf or a NaN. This waits for a GPU."""
         return self._backends.skips.count + sum(one.skipped_steps() for one in self._backends)
 
+    def idle_labels(self) -> set[str]:
+        """Return the labels in ``summaries`` that had no gradient in the last step."""
+        replay = self._repeated
+        return {
+            label
+            for index, label, was_active in self._bound_jobs
+            if not (replay.had_gradient(index) if replay else was_active)
+        }
+
     def step(self, owner: Owner, step: Step) -> None:
         """Update the parameters, or raise an error and change nothing."""
         if not self.repeat(owner, step):
@@ -116,7 +128,8 @@ class Engine:
         if not self._run(replay.bound, step, written):
             return False
         self.ran = replay.finish(grads, written)
-        self._replay, self._slow_paths.replanned = replay, 0
+        self._replay = self._repeated = replay
+        self._slow_paths.replanned = 0
         return True
 
     def start(self, owner: Owner, step: Step) -> None:
@@ -125,7 +138,7 @@ class Engine:
             self._bind_and_run(owner, step)
 
     def _bind_and_run(self, owner: Owner, step: Step) -> None:
-        self._replay = None
+        self._replay = self._repeated = None
         self.planned_steps += 1
         binding, converted = self._bind(owner, step)
         backends, sums, jobs = self._backends, binding.sums, binding.jobs
@@ -150,6 +163,7 @@ class Engine:
         if active and not binding.makes_state and all(backends[j.backend].compiled for j in jobs):
             self._slow_paths.note_replanning()
         self.summaries, self.norms = summarize(jobs), NormReader(jobs, sums)
+        self._bound_jobs = [(job.index, job.label, job.live.active) for job in jobs]
         self.ran = frozenset(job.backend for job in active)
         compiling = {name for name in self.ran if backends[name].compiled}
         compiled = [job for job in active if job.backend in compiling]

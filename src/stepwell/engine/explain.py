@@ -138,7 +138,7 @@ class Explanation:
 def _first(lines: Sequence[str]) -> Sequence[str]:
     if len(lines) <= _MOST_LINES:
         return lines
-    rest = f"... and {len(lines) - _MOST_LINES + 1} more, which details=True shows"
+    rest = f"This list has {len(lines)} entries. Pass details=True to see all of them."
     return [*lines[: _MOST_LINES - 1], rest]
 
 
@@ -210,7 +210,7 @@ def explanation(
 ) -> Explanation:
     """Build an optimizer's explanation from its engine's last step and its state arrays.
 
-    ``idle`` has the labels of parameters that are known to have had no gradient in that step.
+    ``idle`` has the labels of parameters that had no gradient in that step.
     """
     # Keyed by id, since several states can hold one array.
     state_bytes = sum({id(slot): slot.nbytes for slot in slots}.values())
@@ -254,7 +254,7 @@ def _options(settings: Sequence[Setting]) -> Iterator[str]:
 
 
 def _split(summary: Summary, idle: Container[str]) -> Iterator[Summary]:
-    """Set apart the parameters that had no gradient, which a replayed step does not record."""
+    """Set apart the parameters that had no gradient."""
     for is_idle, labels in _grouped(summary.labels, idle.__contains__).items():
         yield summary._replace(labels=labels, rows=_NO_GRADIENT if is_idle else summary.rows)
 
@@ -305,7 +305,10 @@ def _extent(level: Level, ndim: int | None) -> str:
         return "a shape of its own"
     if ndim == 2 and level.axes == {1}:
         return "one number for each column"
-    return _EXTENTS.get(level, f"one number for each {level.name}")
+    if level in _EXTENTS or ndim is None:
+        return _EXTENTS[level]
+    sizes = (f"p.shape[{axis}]" if axis in level.axes else "1" for axis in range(ndim))
+    return f"shape ({', '.join(sizes)}) for a parameter p"
 
 
 def _state(plan: Plan) -> tuple[str, ...]:
@@ -350,7 +353,7 @@ def _storage(summary: Summary) -> Iterator[str]:
         elif k == PARAM or (option is None and ITEM_BYTES[summary.dtypes[PARAM]] > 2):
             continue
         if not is_full_size and option not in (None, summary.dtypes[k]):
-            text += " (state_dtype does not apply to such small state)"
+            text += " (state_dtype applies only to state with one number for each weight)"
         elif k != PARAM and (reason := setting.fragile.get(name, summary.no_blocks)):
             text += f"; not {8 * ITEM_BYTES[option]} bits, because {reason}"
         # A reason that is about one slot calls it "it", so that slot gets a line of its own.
@@ -362,8 +365,11 @@ def _storage(summary: Summary) -> Iterator[str]:
 def _listings(rules: Sequence[_Rule]) -> list[str]:
     """Return what ``details=True`` adds: each rule's memory traffic and operations, and a key."""
     lines, code = list[str](), list[str]()
+    seen = set[str]()
     for title, (passes, body), summaries in _sections(rules, listing):
-        lines += ["", f"A step of {title}: {counted(passes, 'pass')} over memory"]
+        variant = " with other settings" if title in seen else ""
+        seen.add(title)
+        lines += ["", f"A step of {title}{variant}: {counted(passes, 'pass')} over memory"]
         stepped = (summary for summary in summaries if summary.rows != _NO_GRADIENT)
         kinds = _grouped(stepped, lambda x: (x.rows, x.remark, x.dtypes, x.formats))
         lines += [f"  {line}" for alike in kinds.values() for line in _traffic(alike)]

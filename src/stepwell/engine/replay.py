@@ -66,6 +66,7 @@ class Replay:
             i for batch in bound.batches if isinstance(batch, LibraryBatch) for i in batch.indices
         }
         self._in_library = [j for j in jobs if j.index not in compiled or j.index in helped]
+        self._library_job_of = {job.index: job for job in self._in_library}
         self._watcher, self.usable = None, bool(jobs) and all(b.repeatable for b in batches)
         if batches and self.usable:
             from stepwell.engine.watch import Watcher  # noqa: PLC0415  (it needs the compiler)
@@ -117,6 +118,13 @@ class Replay:
         elif len(self._backends) == 1:
             return self._backends if written else frozenset()
         return frozenset(name for i, name in self._backend_of.items() if grads[i] is not None)
+
+    def had_gradient(self, index: int) -> bool:
+        """Tell whether the parameter of a job had a gradient in the last replayed step."""
+        if job := self._library_job_of.get(index):
+            return job.live.active
+        assert self._watcher is not None
+        return self._watcher.had_gradient(index)
 
     def _drop_arrays(self) -> None:
         for job in self._in_library:

@@ -349,8 +349,8 @@ def check_complete(setting: Setting, label: str, saved: StateView, counted: bool
         remedy = (
             "Add that key, with the number of steps that the parameter has taken"
             if missing == ["step"]
-            else "Add that key, or load a complete checkpoint from the same kind of optimizer. "
-            "To train this parameter from fresh state instead, remove all of its state"
+            else "If you are loading a checkpoint, check that the same kind of optimizer saved it. "
+            "To train this parameter from fresh state instead, delete its whole entry in the state"
         )
         raise ValueError(f"the state of {label} lacks {missing[0]!r}. {remedy}")
     planned.remember(kind, True)

@@ -194,6 +194,10 @@ class Watcher:
                 return None
         return None if finding & _MOVED and not self._follow(params, states) else written
 
+    def had_gradient(self, index: int) -> bool:
+        """Tell whether a watched parameter had a gradient in the last call of :meth:`load`."""
+        return self._addresses[index] != ABSENT
+
     def _follow(self, params: list[Array], states: list[Any]) -> bool:
         """Give the kernels the new addresses of parameters or state arrays whose memory has moved.
 

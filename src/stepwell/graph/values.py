@@ -140,7 +140,8 @@ class Value:
         raise TypeError(
             "a traced value has no truth value, so `if`, `and`, `or`, `min` and `max` cannot use "
             f"it. {PLACEHOLDER} "
-            "Use sw.where(condition, a, b), sw.minimum or sw.maximum. An `if` can test only "
+            "Use sw.where(condition, a, b), sw.minimum or sw.maximum. To combine comparisons, "
+            "write (a > 0) & (b > 0), with the parentheses. An `if` can test only "
             "p.ndim and hyperparameters that are bools, strings or None. To skip code when a "
             "hyperparameter such as momentum is 0, pass switches={'momentum': 0} to sw.rule, and "
             "test `if momentum is not None`. To branch on p.shape, put that code in a function and "

@@ -258,12 +258,12 @@ class Lifecycle(Generic[P]):
                 list(dict.fromkeys(param.setting for param in params)),
                 slots,
                 sum(engine.planned_steps for engine in engines),
-                idle={table.deferral.label for table in self.tables if table.report.idle_steps},
+                idle={label for engine in engines for label in engine.idle_labels()},
             )
             listed = {label for summary in summaries for label in summary.labels}
             if listed and (count := sum(param.label not in listed for param in params)):
-                unlisted = f"Not listed, for lack of a gradient: {counted(count, 'parameter')}."
-                found = found.followed_by([unlisted])
+                others = counted(count, "other parameter")
+                found = found.followed_by([f"The last step had no gradient for {others}."])
             return found.followed_by(self.tables.describe())
 
     def for_copy(self) -> dict[str, object]:

@@ -26,7 +26,7 @@ _KEY = (
     (r"\bs\.", "s.name", "the optimizer state of that name"),
     (r"\bx\d", "x1, x2, ...", "intermediate values; the numbers are only labels"),
     (r"= .*\bstep\b", "step", "how many steps the parameter has taken, counting this one"),
-    (r"\bscale\b", "scale", "clip_norm's factor on the gradient, from the sums of pass 1"),
+    (r"\bscale\b", "scale", "the factor by which clip_norm multiplies the gradient"),
     (r"ema_average", "ema_average", "the average of the weights that ema_decay keeps"),
     (r"ema_clock", "ema_clock", "an internal counter of ema_decay, which you can ignore"),
     (r"ema_row_clock", "ema_row_clock", "a counter like ema_clock, for each row"),

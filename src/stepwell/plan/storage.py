@@ -248,6 +248,7 @@ def check_saves_memory(settings: Iterable[Setting]) -> None:
     for setting, name in wide[:1]:
         raise ValueError(
             f"state_dtype={setting.values['state_dtype']!r} would save no memory with "
-            f"{setting.recipe.name}: its state {name!r} must stay wider than 8 bits, because "
+            f"{setting.recipe.name}, since none of its state can have 8 bits. For example, its "
+            f"state {name!r} must stay wider than 8 bits, because "
             f'{setting.fragile[name]}. Leave out state_dtype, or pass state_dtype="bfloat16"'
         )

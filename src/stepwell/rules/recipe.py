@@ -105,9 +105,10 @@ class Rule:
         - ``decoupled_weight_decay=True`` makes ``weight_decay`` work as in AdamW instead.
         - ``maximize=True`` negates the gradient.
 
-        If your function declares one of these arguments, the function must apply that argument
-        itself. If the function declares ``weight_decay`` but not ``decoupled_weight_decay``,
-        passing ``decoupled_weight_decay`` is an error.
+        To apply weight decay yourself, give your function an argument named ``weight_decay``.
+        stepwell then applies no decay, and takes ``decoupled_weight_decay`` only if your function
+        has that argument too. Likewise, a function with an argument named ``maximize`` must negate
+        the gradient itself.
         """
         return Recipe(self, hyperparams, self.name)
 

@@ -276,8 +276,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient.
 
-        If a gradient or a hyperparameter is invalid, this raises an error before it updates any
-        parameter.
+        If a hyperparameter is out of range, or a gradient has a shape or dtype that does not fit
+        its parameter, this raises an error before it updates any parameter. An inf or a NaN in a
+        gradient is not such an error. The option ``skip_nonfinite`` handles those values.
 
         Args:
             closure: A function that computes the loss and the gradients. ``step`` calls it before
@@ -344,7 +345,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 stepwell defers every ``Embedding`` and ``EmbeddingBag`` weight that is in both the
                 module and this optimizer.
             always: By default, a step still updates every row when that is faster, as it is for a
-                small table. Pass ``True`` to postpone updates in that case too.
+                small table. Pass ``True`` to postpone updates in that case too. If you defer a
+                table twice, the second call's value applies.
 
         Raises:
             ValueError: If a table cannot be deferred. For example, FSDP has sharded the table, or
@@ -361,9 +363,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._lifecycle.tables.catch_up()
 
     def reset(self, param: Tensor, rows: Array = None) -> None:
-        """Reset one parameter's optimizer state, as if the optimizer were new.
+        """Set one parameter's optimizer state back to its initial values.
 
-        The parameter's weights do not change.
+        The parameter's weights do not change, and the state's memory is not freed.
 
         Args:
             param: One of this optimizer's parameters.

@@ -124,9 +124,8 @@ class TorchParams:
             else f"of type {type(key).__name__}, not a tensor"
         )
         raise ValueError(
-            f"the first argument of reset() or replace() is {found_instead}. Pass a whole "
-            "parameter that the optimizer already has, such as layer.weight. In replace(), the old "
-            "parameter comes first"
+            f"the first argument is {found_instead}. Pass a whole parameter that the optimizer "
+            "already has, such as layer.weight. In replace(), the old parameter comes first"
         )
 
     def local(self, array: Array) -> Array:

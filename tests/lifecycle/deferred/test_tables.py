@@ -243,7 +243,7 @@ def test_a_tied_head_steps_densely_and_explain_says_why():
         "the weight is used in linear(), which reads all its rows, so every row gets a gradient"
         in text
     )
-    assert "normal for a tied output head" in text
+    assert "A tied output head" in text
 
 
 GRADIENT_USES = {

@@ -58,8 +58,8 @@ def translated(recipe: Recipe, live: Group, saved: Group) -> Group:
             and not isinstance(recipe.declared(name).default, bool)
         ):
             raise ValueError(
-                f"a saved group lacks {name!r}, so it is not from {recipe.name}, or it is from a "
-                "library that stores other settings. Load the checkpoint into the kind of "
+                f"a parameter group of the checkpoint lacks {name!r}, which {recipe.name} needs. "
+                "The checkpoint is probably from a different optimizer. Load it into the kind of "
                 "optimizer that saved it"
             )
     if _DECOUPLED not in saved:

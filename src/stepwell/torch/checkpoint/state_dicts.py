@@ -228,9 +228,10 @@ def _check_sizes(saved: list[int], live: list[int]) -> None:
             else "contains a parameter group that doesn't match the size of optimizer's group"
         )
         raise ValueError(
-            f"loaded state dict {cause}. The saved groups have {reprlib.repr(saved)} parameters, "
-            f"and this optimizer's have {reprlib.repr(live)}. Build the optimizer with the "
-            "same class and the same groups as the one that saved the checkpoint"
+            f"loaded state dict {cause}. The number of parameters in each group is "
+            f"{reprlib.repr(saved)} in the checkpoint, and {reprlib.repr(live)} in this optimizer. "
+            "Build the optimizer with the same class and the same groups as the one that saved the "
+            "checkpoint"
         )
 
 

@@ -37,9 +37,9 @@ def unwatched_reader(weight: Tensor, behind: bool, known_holders: int) -> str | 
     if compat.count_aliases(weight) > 2 * behind:
         return (
             "another tensor shares its memory. It may be a view, `weight.data`, part of a "
-            "`model.state_dict()` or the input of `from_pretrained`. The autograd graph of a "
-            "result that you kept can hold such a view too. Delete that tensor if you still have "
-            "it, or keep a clone in its place"
+            "`model.state_dict()` or the tensor that you made the weight from. The autograd graph "
+            "of a result that you kept can hold such a view too. Delete that tensor if you still "
+            "have it, or keep a clone in its place"
         )
     if compat.native_holders(weight) > known_holders:
         return (

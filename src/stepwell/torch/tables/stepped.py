@@ -24,10 +24,10 @@ _EMPTY = "this rank has none of its rows"
 _DENSE_GRADIENT = (
     "stepwell had to build a full-size gradient tensor for it. That happens if your code reads or "
     "changes the gradient's elements, as clip_grad_value_ does. It can also happen if several "
-    "lookups together have about as many ids as the table has rows, or more. To avoid that, look "
-    "up all of a step's ids in one call"
+    "lookups together have about as many ids as the table has rows, or more. In that case, the "
+    "step uses too much of the table for defer() to help"
 )
-_TIED = "That is normal for a tied output head, a full softmax or a penalty on the whole table"
+_TIED = "A tied output head, a full softmax and a penalty on the whole table all have this effect"
 _DENSE_SHARD = "the weight is also used outside its layer, or other code reads its gradient"
 _SHARD_TABLES = "Call stepwell.torch.shard_tables(model) first"
 

@@ -42,7 +42,7 @@ def test_the_whole_report_on_16_bit_weights_with_options():
         "  1 bfloat16 parameter (bias), 4 weights in all:",
         "    the weights: bfloat16, rounded stochastically",
         "    exp_avg, exp_avg_sq: bfloat16, rounded stochastically; not 8 bits, because "
-        "8 bits save little on a parameter of fewer than 8 weights",
+        "a parameter of fewer than 8 weights would save almost no memory",
         average,
     ]
 
@@ -103,6 +103,17 @@ def test_float32_state_of_16_bit_weights_is_listed():
     optimizer = optim.AdamW([weight], ema_decay=0.9)
     optimizer.step()
     assert str(sw.explain(optimizer)).endswith("\n    the ema_decay average: float32")
+
+
+def test_the_listings_of_one_rule_say_how_they_differ():
+    weights = [torch.ones(2) for _ in range(2)]
+    groups = [{"params": weights[:1], "lr": 0.5}, {"params": weights[1:], "weight_decay": 0}]
+    optimizer = optim.AdamW(groups)
+    for weight in weights:
+        weight.grad = torch.ones(2)
+    optimizer.step()
+    titles = re.findall("A step of (.*):", str(sw.explain(optimizer, details=True)))
+    assert titles == ["adamw with weight_decay=0.01", "adamw with weight_decay=0.0"]
 
 
 def test_parameters_without_a_gradient_are_counted():

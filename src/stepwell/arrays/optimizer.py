@@ -123,8 +123,8 @@ class Optimizer:
     def step(self, grads: Iterable[Array] | Mapping[Any, Array]) -> None:
         """Update the parameters from their gradients.
 
-        If a gradient or a hyperparameter is invalid, this raises an error before it updates any
-        parameter. The gradients are never modified.
+        If a hyperparameter is out of range, or a gradient has the wrong shape or dtype, this raises
+        an error before it updates any parameter. The gradients are never modified.
 
         Args:
             grads: A container with the same structure as ``params``. Each entry is one of these:
@@ -193,7 +193,7 @@ class Optimizer:
         self._lifecycle.tables.catch_up()
 
     def reset(self, key: Hashable, rows: Array = None) -> None:
-        """Reset one parameter's optimizer state, as if the optimizer were new.
+        """Set one parameter's optimizer state back to its initial values.
 
         The parameter's weights do not change.
 

@@ -166,9 +166,9 @@ class Explained(Protocol):
 def explain(optimizer: object, *, details: bool = False) -> Explanation:
     """Return a report on how an optimizer ran its last step.
 
-    The report gives the back end, the size of the optimizer state, and the options that are set. It
-    lists each update rule with the parameters that it has updated. If the step could not use
-    compiled kernels, the report says why.
+    The report gives the back end, the size of the optimizer state, and the options that you set. It
+    lists each update rule with its parameters. If compiled kernels could not update some
+    parameter, the report says why.
 
     Print the report to read it. The report also has these attributes:
 
@@ -179,7 +179,7 @@ def explain(optimizer: object, *, details: bool = False) -> Explanation:
     Args:
         optimizer: A stepwell optimizer. Accelerate's or Lightning's wrapper of one works too.
         details: If True, also report the operations of a step, and the bytes that a step reads and
-            writes. Long lists of parameters and tables are then printed in full.
+            writes. The report then also describes every deferred table, not only the first few.
 
     Example:
         >>> import numpy as np, stepwell as sw
@@ -365,10 +365,12 @@ def _storage(summary: Summary) -> Iterator[str]:
 def _listings(rules: Sequence[_Rule]) -> list[str]:
     """Return what ``details=True`` adds: each rule's memory traffic and operations, and a key."""
     lines, code = list[str](), list[str]()
-    seen = set[str]()
-    for title, (passes, body), summaries in _sections(rules, listing):
-        variant = " with other settings" if title in seen else ""
-        seen.add(title)
+    sections = list(_sections(rules, listing))
+    for title, (passes, body), summaries in sections:
+        others = [
+            x for name, _, its in sections if name == title and its is not summaries for x in its
+        ]
+        variant = _distinction(summaries, others)
         lines += ["", f"A step of {title}{variant}: {counted(passes, 'pass')} over memory"]
         stepped = (summary for summary in summaries if summary.rows != _NO_GRADIENT)
         kinds = _grouped(stepped, lambda x: (x.rows, x.remark, x.dtypes, x.formats))
@@ -376,6 +378,19 @@ def _listings(rules: Sequence[_Rule]) -> list[str]:
         lines += [f"  {line}" for line in body]
         code += body
     return ["", "Key to the steps below:", *key_to(code), *lines] if lines else []
+
+
+def _distinction(own: Sequence[Summary], others: Sequence[Summary]) -> str:
+    """Name the settings that are on for some parameters and off for others of the same rule."""
+    if not own:
+        return ""
+    found = [
+        f"{name}={value!r}"
+        for name, value in own[0].setting.values.items()
+        if isinstance(value, int | float | None)
+        and any(bool(other.setting.values.get(name)) != bool(value) for other in others)
+    ]
+    return f" with {' and '.join(found)}" if found else ""
 
 
 def _traffic(alike: Sequence[Summary]) -> Iterator[str]:

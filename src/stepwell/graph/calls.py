@@ -30,12 +30,12 @@ def call(
     parameter. Each result must have that first axis too.
 
     Args:
-        function: The function to run. It receives hyperparameters as Python numbers, and constants
+        function: The function to run. It receives hyperparameters as Python floats, and constants
             such as strings unchanged.
         *values: The arguments for ``function``.
         like: A value of the rule that has the same shape as the result, such as ``p`` or ``s.m``.
             Only its shape is used. If the result is one number for each parameter tensor, pass
-            ``t``. If ``function`` returns a tuple, pass a tuple with one value for each result.
+            ``like=t``. If ``function`` returns a tuple, pass a tuple with a value for each result.
             Without ``like``, the shape comes from:
 
             - ``otherwise``, if you passed it and it is not a Python number.
@@ -47,20 +47,20 @@ def call(
         when: Run ``function`` only when this condition is true, such as ``t == 1``. The condition
             must be one truth value for each parameter tensor. If you also pass ``every``, both
             conditions must be true. Requires ``otherwise``.
-        otherwise: The result of ``call`` in the steps in which ``function`` does not run.
+        otherwise: The result of ``call`` for a parameter for which ``function`` does not run.
         copy: Pass ``False`` only if ``function`` neither changes its arguments nor returns views of
             them. stepwell can then skip copying the arguments.
         precision: Lets ``function`` compute in bfloat16. It is one of these:
 
             - ``None``: the arguments are not cast.
             - ``"bfloat16"``: every array argument is cast to bfloat16. That includes ``t`` and
-              norms, but not hyperparameters. The result may be rounded to bfloat16, and the rule
-              receives it as float32.
+              norms, but not hyperparameters. ``function`` may return bfloat16, and the rule
+              receives that result as float32.
             - ``"fastest"``: the same as ``"bfloat16"`` on CUDA, and on CPUs with bfloat16
               instructions. On other CPUs, the same as ``None``.
 
             ``precision`` affects only torch parameters on the CPU or CUDA. It is ignored for
-            float64 parameters, and with ``differentiable=True``.
+            float64 parameters, and in an optimizer that has ``differentiable=True``.
 
         batch_axes: The number of leading axes of the parameter that are batch axes for
             ``function``. For example, pass 1 if the parameter's shape is (experts, outputs, inputs)

@@ -98,7 +98,7 @@ def max(x: Term, axis: Axis = None) -> Term:
 
 
 def row_mean(x: Term) -> Term:
-    """Return the mean over each row, where a row is one index of the first axis."""
+    """Return the mean over all axes but the first. Those axes stay in the result with length 1."""
     if isinstance(x, Value) and x.node.level is Level.ELEMENT:
         # Unlike mean(), this does not need the number of axes.
         return _record("mean", x, Level.ROW)
@@ -127,14 +127,14 @@ def total(x: Term) -> Term:
     """Return the sum of ``x`` over all its elements, and over all parameters that use this rule.
 
     The sum covers every parameter group. A parameter that is skipped because it has no gradient
-    adds nothing. ``x`` may be smaller than the parameter. For example, ``sw.total(sw.norm(g))``
-    adds one norm for each parameter tensor.
+    adds nothing. ``x`` may have fewer elements than the parameter. For example,
+    ``sw.total(sw.norm(g))`` adds one norm for each parameter tensor.
 
     In distributed training:
 
     - The sum includes all shards of a DTensor.
     - The sum includes the parameters that ``ZeroRedundancyOptimizer`` gives to other ranks.
-    - A parameter that has a copy on several ranks, as under DDP, is counted once.
+    - A parameter that data parallelism copies to several ranks, as DDP does, is counted once.
     - With the option ``model_parallel``, the sums of all ranks in that process group are added. So
       a weight that two pipeline stages share is counted twice.
     """

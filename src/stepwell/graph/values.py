@@ -139,13 +139,14 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "a traced value has no truth value, so `if`, `and`, `or`, `min` and `max` cannot use "
-            f"it. {PLACEHOLDER} "
-            "Use sw.where(condition, a, b), sw.minimum or sw.maximum. To combine comparisons, "
-            "write (a > 0) & (b > 0), with the parentheses. An `if` can test only "
-            "p.ndim and hyperparameters that are bools, strings or None. To skip code when a "
-            "hyperparameter such as momentum is 0, pass switches={'momentum': 0} to sw.rule, and "
-            "test `if momentum is not None`. To branch on p.shape, put that code in a function and "
-            "run it with sw.call"
+            f"it. {PLACEHOLDER}"
+            "\n- In place of min and max, use sw.minimum and sw.maximum."
+            "\n- In place of `and` and `or`, use & and |, as in (a > 0) & (b > 0)."
+            "\n- In place of `if`, use sw.where(condition, a, b). An `if` can test only p.ndim and "
+            "hyperparameters that are bools, strings or None."
+            "\n- To skip code when a hyperparameter such as momentum is 0, pass "
+            "switches={'momentum': 0} to sw.rule, and test `if momentum is not None`."
+            "\n- To branch on p.shape, put that code in a function and run it with sw.call"
         )
 
     def __float__(self) -> NoReturn:

@@ -34,7 +34,7 @@ SLOW_REPLAY = (
     "the steps that a row missed would have to be applied one by one, which is no faster than "
     "dense steps"
 )
-_TOO_SMALL = "the table is so small that a dense step is faster. Nothing needs to be done"
+_TOO_SMALL = "the table is so small that a dense step should be faster. Nothing needs to be done"
 _TOO_MANY_ROWS = (
     "each batch has so many ids, counting repeats, that a dense step should be faster. If most of "
     "those ids are repeats, try defer(..., always=True)"

@@ -23,8 +23,8 @@ class Assign:
 
     Without ``Assign``, stepwell subtracts the returned value from the weights.
 
-    - If a rule returns ``Assign(value)``, the new weights are ``value``. With decoupled weight
-      decay, they are ``value - lr * weight_decay * p``.
+    - If a rule returns ``Assign(value)``, the new weights are ``value``. If stepwell applies
+      decoupled weight decay for that rule, they are ``value - lr * weight_decay * p``.
     - If a wrapper returns ``Assign(value)``, the new weights are always exactly ``value``.
     """
 

@@ -106,9 +106,8 @@ class Rule:
         - ``maximize=True`` negates the gradient.
 
         To apply weight decay yourself, give your function an argument named ``weight_decay``.
-        stepwell then applies no decay, and takes ``decoupled_weight_decay`` only if your function
-        has that argument too. Likewise, a function with an argument named ``maximize`` must negate
-        the gradient itself.
+        stepwell then applies no decay of its own. Likewise, a function with an argument named
+        ``maximize`` must negate the gradient itself.
         """
         return Recipe(self, hyperparams, self.name)
 

@@ -50,7 +50,7 @@ def rule(
     parameter's step count, which is 1 in its first step. Each piece of state is called a slot. Read
     a slot as ``s.m``, and change it by assignment, as in ``s.m = beta * s.m + g``.
 
-    The function returns the step, which stepwell subtracts from the parameter. The step must
+    The function returns the amount that stepwell subtracts from the parameter. That amount must
     include the factor ``lr``. To give the new weights instead, return :class:`Assign`.
 
     stepwell traces the function: it calls the function with placeholders, records the operations,

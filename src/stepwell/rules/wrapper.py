@@ -154,8 +154,11 @@ def wrapper(
 ) -> Wrapper | Callable[[Callable[..., Term]], Wrapper]:
     """Turn a function ``(update, p, g, s, t, *, ...)`` into a wrapper, which modifies any recipe.
 
-    ``p``, ``g``, ``s`` and ``t`` are as in :func:`rule`. The function must call ``update(p, g)``
-    exactly once. That call runs the wrapped recipe, and returns an object with four attributes:
+    ``p`` is the parameter, ``s`` holds the wrapper's own slots, and ``t`` is the step count. ``g``
+    is the gradient, before ``maximize`` and weight decay are applied. The function must call
+    ``update(p, g)`` exactly once, and may pass it a changed gradient.
+
+    That call runs the wrapped recipe, and returns an object with four attributes:
 
     - ``step``: the amount that the wrapped recipe subtracts from the weights, without decoupled
       weight decay.
@@ -163,14 +166,15 @@ def wrapper(
     - ``weight``: the new weights, ``p - step - decay``.
     - ``grad``: the gradient after ``maximize`` and coupled weight decay have been applied.
 
-    Some rules apply weight decay themselves, by returning ``u + factor * p``. For such a rule,
-    ``step`` is ``u``, and ``decay`` is ``factor * p``.
+    A rule may apply weight decay itself. If it returns exactly the form ``u + factor * p``, then
+    ``step`` is ``u``, and ``decay`` is ``factor * p``. With another form, such as
+    ``lr * (u + weight_decay * p)``, ``step`` includes the decay, and ``decay`` is 0.
 
     The function's return value sets the new weights:
 
     - Return the object from ``update(p, g)`` to keep the wrapped recipe's new weights.
     - Return ``Assign(value)`` to set the weights to ``value``.
-    - Return any other value to subtract it from the weights. To keep decoupled weight decay, add
+    - Return any other value to subtract it from ``p``. To keep decoupled weight decay, add
       ``decay`` to that value.
 
     The decorator takes ``state``, ``limits`` and ``switches``, as :func:`rule` does. If the

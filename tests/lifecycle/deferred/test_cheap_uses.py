@@ -50,7 +50,7 @@ def test_explain_tells_of_lookups_that_together_outnumber_the_rows():
         return sum(model(ids_of(step + i, HEIGHT)).sin().sum() for i in range(3))
 
     twins = Twins(loss=loss).train(2)
-    assert "several lookups together have about as many ids" in str(sw.explain(twins.ours))
+    assert "a step looks up far too many ids" in str(sw.explain(twins.ours))
     twins.check(by_rows=False)
 
 

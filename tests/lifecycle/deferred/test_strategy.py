@@ -261,7 +261,7 @@ def test_a_copy_of_the_model_is_not_deferred(make):
         ),
         (
             lambda twins: twins.weight[:, 0],
-            "a use of the whole weight in indexing by something other than row numbers",
+            "a use of the whole weight in an indexing operation such as weight[:, 0]",
         ),
         (lambda twins: [twins.weight.data], "a use of the whole weight in .data"),
         (lambda twins: twins.model.eval(), "the model's eval()"),

@@ -180,7 +180,7 @@ def test_groups_of_the_users_own_keep_their_values(build):
         (1e-3, 0),
         (5e-5, 0.1),
     ]
-    with pytest.raises(ValueError, match="in those groups only"):
+    with pytest.raises(ValueError, match="set it in your groups"):
         build(optim.AdamW, keywords(), model, weight_decay=0.1)
 
 

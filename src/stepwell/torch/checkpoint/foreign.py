@@ -98,8 +98,9 @@ def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> Non
     if isinstance(name := saved.get("recipe"), str) and not _is_name_of(recipe, name):
         raise ValueError(
             f"a parameter group was saved by {name}, not by {recipe.name}. Load the checkpoint "
-            "into a RecipeOptimizer with that recipe. To change the algorithm on purpose, set "
-            f"'recipe' to {recipe.name!r} in the checkpoint's param_groups"
+            "into a RecipeOptimizer with that recipe. If both algorithms have state of the same "
+            f"names and you mean to switch, set 'recipe' to {recipe.name!r} in the checkpoint's "
+            "param_groups"
         )
     # Either key names the rule, so there is no need to guess.
     if not slots or saved.keys() & {"recipe", "use_muon"}:

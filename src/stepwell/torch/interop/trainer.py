@@ -147,8 +147,9 @@ def _merge_decay(optimizer: Optimizer, trainer: Any, *, is_given: bool) -> None:
     groups = [x for x in optimizer.param_groups if not decayed.isdisjoint(map(id, x["params"]))]
     if groups and trainers and all(group.get("weight_decay") != trainers for group in groups):
         raise ValueError(
-            f"TrainingArguments has weight_decay={trainers}, but {type(optimizer).__name__} was "
-            "given parameter groups that do not. Set it in those groups only"
+            f"weight_decay={trainers} in TrainingArguments would have no effect, because you gave "
+            f"{type(optimizer).__name__} your own parameter groups. Remove weight_decay from "
+            "TrainingArguments, and set it in your groups"
         )
     if not is_given:
         return

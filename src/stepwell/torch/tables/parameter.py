@@ -272,7 +272,7 @@ def _name_of(func: Any) -> str:
     if name == "detach":
         return "detach() (your own call, or one that model.state_dict() made)"
     return (
-        "indexing by something other than row numbers"
+        "an indexing operation such as weight[:, 0]"
         if name in ("__getitem__", "__setitem__")
         else f"{name or func}()"
     )

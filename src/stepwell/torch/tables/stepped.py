@@ -22,10 +22,9 @@ from stepwell.types import State
 
 _EMPTY = "this rank has none of its rows"
 _DENSE_GRADIENT = (
-    "stepwell had to build a full-size gradient tensor for it. That happens if your code reads or "
-    "changes the gradient's elements, as clip_grad_value_ does. It can also happen if several "
-    "lookups together have about as many ids as the table has rows, or more. In that case, the "
-    "step uses too much of the table for defer() to help"
+    "stepwell had to build a full-size gradient tensor for it. That happens if your code uses the "
+    "gradient's elements, as clip_grad_value_ does. It also happens if a step looks up far too "
+    "many ids for defer() to help"
 )
 _TIED = "A tied output head, a full softmax and a penalty on the whole table all have this effect"
 _DENSE_SHARD = "the weight is also used outside its layer, or other code reads its gradient"

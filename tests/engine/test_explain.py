@@ -42,7 +42,7 @@ def test_the_whole_report_on_16_bit_weights_with_options():
         "  1 bfloat16 parameter (bias), 4 weights in all:",
         "    the weights: bfloat16, rounded stochastically",
         "    exp_avg, exp_avg_sq: bfloat16, rounded stochastically; not 8 bits, because "
-        "a parameter of fewer than 8 weights would save almost no memory",
+        "that would save little memory on a parameter of under 8 weights",
         average,
     ]
 

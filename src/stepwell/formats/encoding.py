@@ -87,7 +87,7 @@ class Encoding(ABC):
             return "each weight is updated separately, so each would need its own scale"
         if math.prod(shape[len(shape) > 1 :]) < self.least_width:
             unit = "row" if len(shape) > 1 else "parameter"
-            return f"a {unit} of fewer than {self.least_width} weights would save almost no memory"
+            return f"that would save little memory on a {unit} of under {self.least_width} weights"
         return None
 
 

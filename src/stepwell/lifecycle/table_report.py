@@ -78,9 +78,10 @@ class TableReport:
             ]
             if is_plain and not chooser.refusal and reason not in NEED_NO_REMEDY:
                 wait = counted(chooser.steps_left, "step")
-                lines.append(
-                    f"stepwell will try skipping rows again within {wait}, or at the next defer()."
-                )
+                lines += [
+                    "stepwell does not notice at once if you remove this cause.",
+                    f"It will check again within {wait}, or when you next call defer().",
+                ]
         else:
             lines = [f"{start}: {_method(kernels)}."]
         if self.steps:
@@ -100,6 +101,8 @@ class TableReport:
             yield f"  Latest cause: {self._why_caught_up}."
             if self._catch_ups > max(2, self.steps / 2):
                 yield "  That is slow, because each time costs more than a dense step."
+            elif self._catch_ups > max(2, _RARE * self.steps):
+                yield "  Training would be faster if that happened less often."
 
 
 def _sentences(text: str) -> list[str]:

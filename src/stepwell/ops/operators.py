@@ -123,8 +123,8 @@ def adagrad(
 
     Args:
         param: The weights.
-        grad: An array, :class:`stepwell.Rows` or a COO tensor. The sparse ones need
-            ``out=(param, moment)``.
+        grad: An array, :class:`stepwell.Rows` or a COO tensor. With either of the last two,
+            you must also pass ``out=(param, moment)``.
         moment: The sum of the squared gradients.
         lr: A number, or an array of one element.
         epsilon: Added to ``sqrt(moment)``.
@@ -165,8 +165,8 @@ def apply(
     Args:
         recipe: The rule and its hyperparameters.
         param: The weights.
-        grad: An array, :class:`stepwell.Rows` or a COO tensor. The sparse ones need
-            ``out=(param, state)``.
+        grad: An array, :class:`stepwell.Rows` or a COO tensor. With either of the last two,
+            you must also pass ``out=(param, state)``.
         state: The optimizer state, by name. Pass an empty dict to start. For 16-bit weights, step 1
             adds the key ``"weight:salt"`` to it. That is a hash of the starting weights, which
             seeds their stochastic rounding.

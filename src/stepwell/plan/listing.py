@@ -22,10 +22,10 @@ _ALIASES = {
 }
 # Each entry of the key: a pattern that finds its use in a listing, the term, and its meaning.
 _KEY = (
-    (r"", "p, g", "a parameter before the step, and its gradient"),
+    (r"", "p, g", "a parameter and its gradient"),
     (r"\bs\.", "s.name", "the optimizer state of that name"),
     (r"\bx\d", "x1, x2, ...", "intermediate values; the numbers are only labels"),
-    (r"= .*\bstep\b", "step", "how many steps the parameter has taken, counting this one"),
+    (r"= .*\bstep\b", "step", "the step count, t: 1 in the parameter's first step"),
     (r"\bscale\b", "scale", "the factor by which clip_norm multiplies the gradient"),
     (r"ema_average", "ema_average", "the average of the weights that ema_decay keeps"),
     (r"ema_clock", "ema_clock", "an internal counter of ema_decay, which you can ignore"),

@@ -384,7 +384,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         Args:
             old: One of this optimizer's parameters.
-            new: The parameter to update from now on. If you resized ``old`` in place, pass ``old``.
+            new: The parameter to update from now on. If you resized ``old`` in place, call
+                ``replace(old, old)``.
             rows: Says which old row's state each new row gets. It is one of these:
 
                 - ``None``: new row ``i`` gets the state of old row ``i``. Added rows get the

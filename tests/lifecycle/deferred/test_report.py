@@ -122,9 +122,7 @@ def test_a_lasting_cause_says_when_its_removal_will_be_noticed():
     alias = run.model.item.weight.data
     run.train(40)
     del alias
-    wait = int(
-        re.search(r"stepwell will try skipping rows again within (\d+) steps", run.train(1))[1]
-    )
+    wait = int(re.search(r"It will check again within (\d+) steps", run.train(1))[1])
     assert "its last step was dense" in run.train(wait)
     assert "its last step was dense" not in run.train(1)
 

@@ -97,8 +97,8 @@ def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> Non
     # RecipeOptimizer saves its recipe's name.
     if isinstance(name := saved.get("recipe"), str) and not _is_name_of(recipe, name):
         raise ValueError(
-            f"a parameter group was saved by {name}, not by {recipe.name}. Load the checkpoint "
-            "into a RecipeOptimizer with that recipe. If both algorithms have state of the same "
+            f"this checkpoint was saved by {name}, not by {recipe.name}. Load it into a "
+            f"RecipeOptimizer with the recipe {name}. If both algorithms have state of the same "
             f"names and you mean to switch, set 'recipe' to {recipe.name!r} in the checkpoint's "
             "param_groups"
         )
@@ -108,9 +108,11 @@ def check_rule(recipe: Recipe, saved: Group, states: Iterable[StateView]) -> Non
     if other := _better_match(
         recipe if recipe.rule.is_built_in else recipe.name, slots, frozenset(saved)
     ):
+        if other == "adam" and saved.get(_DECOUPLED):  # Adam and AdamW have the same state.
+            other = "adamw"
         raise ValueError(
-            f"a group was saved by {other}, not by {recipe.name}. Load the checkpoint into the "
-            "kind of optimizer that saved it"
+            f"this checkpoint was saved by {other}, not by {recipe.name}. Load it into the kind of "
+            "optimizer that saved it"
         )
 
 

@@ -116,6 +116,15 @@ def test_the_listings_of_one_rule_say_how_they_differ():
     assert titles == ["adamw with weight_decay=0.01", "adamw with weight_decay=0.0"]
 
 
+def test_skipped_steps_are_counted():
+    weight = torch.ones(2)
+    weight.grad = torch.full_like(weight, torch.nan)
+    optimizer = optim.AdamW([weight], clip_norm=1.0)
+    with pytest.warns(UserWarning, match="skipped"):
+        optimizer.step()
+    assert "The optimizer has skipped 1 step, because" in str(sw.explain(optimizer))
+
+
 def test_parameters_without_a_gradient_are_counted():
     weights = [torch.ones(2) for _ in range(3)]
     weights[0].grad = torch.ones(2)

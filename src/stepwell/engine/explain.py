@@ -138,7 +138,7 @@ class Explanation:
 def _first(lines: Sequence[str]) -> Sequence[str]:
     if len(lines) <= _MOST_LINES:
         return lines
-    rest = f"This list has {len(lines)} entries. Pass details=True to see all of them."
+    rest = f"{len(lines) - _MOST_LINES + 1} more like these are left out. details=True shows them."
     return [*lines[: _MOST_LINES - 1], rest]
 
 

@@ -94,13 +94,10 @@ class SlowPathWarnings:
             self._warn("sweep", self._about_sweep(job))
 
     def _about_sweep(self, job: Job) -> str:
-        remedy, by_rows = "Pass lazy=True", job.live.sparse and len(job.live.sparse.leading) == 1
+        remedy, by_rows = "", job.live.sparse and len(job.live.sparse.leading) == 1
         if self._defers and by_rows and gains_from_deferral(job.setting.plan):
-            remedy = (
-                "The optimizer's defer() gives the same result, and updates only the rows in use. "
-                "Or pass lazy=True"
-            )
-        remedy = f"{remedy} to leave those rows alone; that changes the result. "
+            remedy = "The optimizer's defer() gives the same result faster. "
+        remedy += "Pass lazy=True to update only rows with a gradient, which changes the result. "
         can_be_lazy = not any(slot.shape for slot in job.setting.plan.slots.values())
         return (
             f"{job.label} has a sparse gradient, but {_why_swept(job.setting)} also changes the "

@@ -350,6 +350,7 @@ def check_complete(setting: Setting, label: str, saved: StateView, counted: bool
             "Add that key, with the number of steps that the parameter has taken"
             if missing == ["step"]
             else "If you are loading a checkpoint, check that the same kind of optimizer saved it. "
+            "If this state is new in your own rule, add its starting value to the checkpoint. "
             "To train this parameter from fresh state instead, delete its entry in the state dict"
         )
         raise ValueError(f"the state of {label} lacks {missing[0]!r}. {remedy}")

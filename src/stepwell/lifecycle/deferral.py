@@ -34,13 +34,13 @@ def check_deferrable(setting: Setting, label: str, param: Array) -> None:
     elif not setting.plan.program.ignores_zeros:
         lazy = (
             "with lazy=True, a row that has no gradient is never updated, so defer() would have no "
-            "updates to postpone. To use defer(), pass lazy=False"
+            "updates to postpone. defer() needs lazy=False"
         )
         cause = lazy if setting.skips_unlisted_rows else why_not_deferred(setting.plan)
     if cause:
         raise ValueError(
-            f"{label} cannot be deferred under {setting.recipe.name}: {cause}. To keep "
-            "these settings, leave out defer()"
+            f"{label} cannot be deferred under {setting.recipe.name}: {cause}. To keep the "
+            "optimizer as you built it, leave out defer()"
         )
 
 

@@ -264,6 +264,9 @@ class Lifecycle(Generic[P]):
             if listed and (count := sum(param.label not in listed for param in params)):
                 others = counted(count, "other parameter")
                 found = found.followed_by([f"The last step had no gradient for {others}."])
+            if count := self.skipped_steps:
+                skipped = f"{counted(count, 'step')}, because a gradient held an inf or a NaN"
+                found = found.followed_by([f"The optimizer has skipped {skipped}."])
             return found.followed_by(self.tables.describe())
 
     def for_copy(self) -> dict[str, object]:

@@ -7,7 +7,7 @@ from stepwell.engine.explain import counted
 from stepwell.engine.slow_paths import gains_from_deferral
 from stepwell.graph.levels import Level
 from stepwell.lifecycle.row_kernels import RowKernels
-from stepwell.lifecycle.strategy import NEED_NO_REMEDY, SLOW_REPLAY, Chooser, Strategy
+from stepwell.lifecycle.strategy import NEED_NO_REMEDY, SLOW_REPLAY, Chooser, Size, Strategy
 from stepwell.plan.settings import Setting
 from stepwell.plan.trace import form_of, plan
 from stepwell.types import Group
@@ -47,11 +47,18 @@ class TableReport:
     def note_catch_up(self, cause: str) -> None:
         self._catch_ups, self._why_caught_up = self._catch_ups + 1, cause
 
+    def _catch_up_share(self, size: Size) -> float:
+        """Return the catch-ups for each step, where one of narrow rows counts as several."""
+        weight = size.padded_width / max(size.width, 1)
+        return weight * self._catch_ups / self.steps if self._catch_ups > 2 else 0
+
     @property
     def slow_steps(self) -> int:
         return self._dense_steps + self._catch_ups
 
-    def describe(self, kernels: RowKernels | None, chooser: Chooser, *, is_replaced: bool) -> str:
+    def describe(
+        self, kernels: RowKernels | None, chooser: Chooser, size: Size, *, is_replaced: bool
+    ) -> str:
         """Return the table's lines in ``sw.explain``.
 
         ``is_replaced`` says that its layer has been given another weight.
@@ -87,7 +94,11 @@ class TableReport:
         if self.steps:
             lines += self._counts(kernels, with_cause=not (is_dense and self._last_was_dense))
             is_slow = is_dense or _replays(kernels) or self.slow_steps > _RARE * self.steps
-            if not (is_slow or self.idle_steps):
+            if (share := self._catch_up_share(size)) > 1 / 2:
+                lines.append("  That is slow, because each time costs more than a dense step.")
+            elif share > _RARE:
+                lines.append("  Training would be faster if that happened less often.")
+            elif not (is_slow or self.idle_steps):
                 lines.append("The table is training fast.")
         return "\n  ".join(lines)
 
@@ -99,10 +110,6 @@ class TableReport:
             times, steps = counted(self._catch_ups, "time"), counted(self.steps, "step")
             yield f"Between steps, the whole table had to catch up {times} in {steps}."
             yield f"  Latest cause: {self._why_caught_up}."
-            if self._catch_ups > max(2, self.steps / 2):
-                yield "  That is slow, because each time costs more than a dense step."
-            elif self._catch_ups > max(2, _RARE * self.steps):
-                yield "  Training would be faster if that happened less often."
 
 
 def _sentences(text: str) -> list[str]:

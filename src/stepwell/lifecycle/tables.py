@@ -36,6 +36,7 @@ class DeferredTable:
         deferral: The steps that its rows have missed.
         chooser: Chooses whether its rows are left behind.
         report: What ``explain`` says of it.
+        size: Its size when it was last measured.
         reader: Describes what could read the table without a catch-up, such as a view, and so
             forced the last step to update every row. ``None`` if there was nothing.
     """
@@ -62,8 +63,8 @@ class DeferredTable:
         """Return the table's present size and place, which the user may have changed."""
         with type(self).bypassing_watch():
             shape, device = self.array.shape, self.deferral.framework.device(self.array)
-        self._size = Size(shape[0], math.prod(shape[1:]), on_gpu=device.name != "cpu")
-        return self._size
+        self.size = Size(shape[0], math.prod(shape[1:]), on_gpu=device.name != "cpu")
+        return self.size
 
     def follow_strategy(self) -> None:
         """Start or stop watching the table's reads, as the strategy requires."""
@@ -117,7 +118,7 @@ class DeferredTable:
         plan, chooser = self.deferral.plan(inputs).plan, self.chooser
         chooser.replays = plan is not None and not plan.takes_constant_time
         return plan is not None and (
-            not chooser.replays or chooser.always or self._size.replays_quickly
+            not chooser.replays or chooser.always or self.size.replays_quickly
         )
 
     def prepare(self, step: Step, index: int, inputs: TableStep, entries: int | None) -> None:
@@ -162,7 +163,7 @@ class DeferredTable:
     @property
     def importance(self) -> tuple[bool, bool, int, int]:
         """Ranks the table in a report: replaced ones first, then large ones, slowest first."""
-        size, is_large = self._size, not self.chooser.is_too_small(self._size)
+        size, is_large = self.size, not self.chooser.is_too_small(self.size)
         return self.is_replaced(), is_large, self.report.slow_steps, size.elements
 
     def _why_swept(self, inputs: TableStep) -> str | None:
@@ -271,7 +272,7 @@ class DeferredTables:
         """Describe each table, the most important first, since a short report shows only a few."""
         tables = sorted(self._by_id.values(), key=lambda table: table.importance, reverse=True)
         return [
-            t.report.describe(t.deferral.kernels, t.chooser, is_replaced=t.is_replaced())
+            t.report.describe(t.deferral.kernels, t.chooser, t.size, is_replaced=t.is_replaced())
             for t in tables
         ]
 

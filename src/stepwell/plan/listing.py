@@ -25,7 +25,7 @@ _KEY = (
     (r"", "p, g", "a parameter and its gradient"),
     (r"\bs\.", "s.name", "the optimizer state of that name"),
     (r"\bx\d", "x1, x2, ...", "intermediate values; the numbers are only labels"),
-    (r"= .*\bstep\b", "step", "the step count, t: 1 in the parameter's first step"),
+    (r"= .*\bstep\b", "step", "the parameter's step count, which is 1 in its first step"),
     (r"\bscale\b", "scale", "the factor by which clip_norm multiplies the gradient"),
     (r"ema_average", "ema_average", "the average of the weights that ema_decay keeps"),
     (r"ema_clock", "ema_clock", "an internal counter of ema_decay, which you can ignore"),

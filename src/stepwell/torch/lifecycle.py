@@ -166,7 +166,7 @@ class TorchLifecycle(Lifecycle[TorchParams]):
                 "this step trained nothing, because all of the optimizer's parameters "
                 "are frozen. If the model was given adapters such as LoRA's after the optimizer "
                 "was built, build the optimizer again. Under Trainer, pass "
-                "optimizer_cls_and_kwargs= in place of optimizers="
+                "optimizer_cls_and_kwargs, and not a ready-made optimizer"
             )
 
     def update_in_backward(self, loss: Tensor, run: Run) -> None:

@@ -144,3 +144,12 @@ def test_catching_up_in_most_steps_is_called_slow():
         run.train(1)
         run.model.eval()
         assert ("That is slow" in str(sw.explain(run.optimizer))) == (step > 2)
+
+
+@pytest.mark.parametrize(("width", "is_fast"), [(1, False), (16, True)])
+def test_a_catch_up_of_narrow_rows_counts_for_more(width, is_fast):
+    run = Run(nn.Embedding(50, width))
+    for _ in range(3):
+        run.train(20)
+        run.model.eval()
+    assert ("The table is training fast" in run.train(1)) is is_fast

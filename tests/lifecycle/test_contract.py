@@ -362,3 +362,26 @@ def test_a_step_without_gradients_moves_only_the_average(start):
     run.ours.step([None, None])
     run.model.step([None, None])
     run.check_that_it_goes_on()
+
+
+@pytest.mark.parametrize("is_deferred", [False, True])
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_pruning_without_rows_is_refused_if_it_would_misplace_the_state(start, is_deferred):
+    run = start("adamw")
+    if is_deferred:
+        run.ours.defer(TABLE)
+        run.step()
+    with pytest.raises(ValueError, match=r"row 1 of the replacement .* Pass `rows`"):
+        run.ours.replace(TABLE, run.ours.read(TABLE)[[0, 2, 4]])
+    run.check_that_it_goes_on()
+
+
+@pytest.mark.parametrize("weights", ["the first rows", "zeros", "random"])
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_shrinking_without_rows_keeps_the_state_of_the_first_rows(start, weights):
+    run = start("adamw")
+    run.write([5], np.zeros((1, SHAPE[1])))
+    before = run.ours.state(TABLE)["exp_avg"]
+    new = {"zeros": np.zeros((3, SHAPE[1])), "random": run.draw(3)}
+    run.ours.replace(TABLE, new.get(weights, run.ours.read(TABLE)[:3]))
+    assert np.array_equal(run.ours.state(TABLE)["exp_avg"], before[:3])

@@ -165,7 +165,7 @@ def test_bad_rows_for_reset(rows, error, words):
     [
         ((4, 4), [0, 1, 2, 3], IndexError, "the old parameter 0 of group 0 has 3 rows.*pass -1"),
         ((1, 4), [-2], IndexError, "row -2.*or -1 for a row that starts with fresh state"),
-        ((5, 4), [0, 1, 2], ValueError, "has 5 rows, but the argument `rows` selects 3. A mask"),
+        ((5, 4), [0, 1, 2], ValueError, "has 5 rows, but the argument `rows` selects 3. Integers"),
         ((3, 5), None, ValueError, r"is \(4,\) in .*, but \(5,\) in the replacement.*only"),
     ],
 )

@@ -250,7 +250,8 @@ def _options(settings: Sequence[Setting]) -> Iterator[str]:
     for name in OPTIONS:
         values = dict.fromkeys(setting.values[name] for setting in settings)
         if given := " or ".join(repr(value) for value in values if value is not None):
-            yield f"{name}={given}{' (for some parameters)' * (None in values)}"
+            is_partial = None in values and name != "skip_nonfinite"  # A skip is of all groups.
+            yield f"{name}={given}{' (for some parameters)' * is_partial}"
 
 
 def _split(summary: Summary, idle: Container[str]) -> Iterator[Summary]:

@@ -61,6 +61,23 @@ def reset(
     return param, checked
 
 
+def _check_leading_rows_kept(label: str, old: Array, new: Array) -> None:
+    """Raise an error if a shorter replacement evidently holds other rows than the old first ones.
+
+    The evidence is that its first changed row is a copy of another old row. Weights that are yet to
+    be filled in are no such copy, and a row of equal numbers could match by chance.
+    """
+    old, new = old.reshape(len(old), -1), new.reshape(len(new), -1)
+    changed = (new != old[: len(new)]).any(1)
+    row = new[position := int((changed * 1).argmax())]
+    if changed[position] and (row != row[0]).any() and (old == row).all(1).any():
+        raise ValueError(
+            f"row {position} of the replacement of {label} is a copy of another old row, so it "
+            "would get the wrong optimizer state. Pass `rows`: the numbers of the old rows that "
+            "you kept, or a boolean mask of them"
+        )
+
+
 def replace(
     params: Params, tables: DeferredTables, positions: Sequence[int], new: Array, rows: object
 ) -> tuple[Param, np.ndarray]:
@@ -82,6 +99,9 @@ def replace(
         describe(framework, params.local(old), label),
         describe(framework, params.local(new), f"the replacement of {label}"),
     )
+    if rows is None and param.state and old.ndim > 1 and 0 not in new.shape and len(new) < len(old):
+        with computing(framework, new, framework.describe(params.local(new))):
+            _check_leading_rows_kept(label, params.local(old), params.local(new))
     restart = restart_of(params, param._replace(array=new))
     # After a resize in place, only the state shows the old number of rows.
     height = len(old) if old.ndim and new is not old else restart.height()

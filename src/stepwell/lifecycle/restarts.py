@@ -252,9 +252,9 @@ class Restart:
             if len(ids := read_rows(label, rows, height, or_fresh=True)) != wanted:
                 raise ValueError(
                     f"the replacement of {label} has {wanted} rows, but the argument `rows` "
-                    f"selects {len(ids)}. A mask needs one True for each row of the replacement. "
-                    "A list needs one number for each such row: the old row whose state it gets, "
-                    "or -1 for fresh state"
+                    f"selects {len(ids)}. Integers, even 0s and 1s, are read as old row numbers, "
+                    "so give one for each row of the replacement, or -1 for fresh state. A mask "
+                    "must have the dtype bool, with one True for each row of the replacement"
                 )
             source, target = ids[ids != FRESH], np.flatnonzero(ids != FRESH)
         restarted = self._rule_slots() if self._mixes_rows() else []

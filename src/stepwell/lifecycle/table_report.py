@@ -109,6 +109,8 @@ class TableReport:
         if self._catch_ups:
             times, steps = counted(self._catch_ups, "time"), counted(self.steps, "step")
             yield f"Between steps, the whole table had to catch up {times} in {steps}."
+            if self._dense_steps:
+                yield "  That does not count reads after a dense step, which need no catching up."
             yield f"  Latest cause: {self._why_caught_up}."
 
 

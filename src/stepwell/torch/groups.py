@@ -75,13 +75,13 @@ def warn_of_misspellings(
 
 
 def inherited(groups: Sequence[Group]) -> Group:
-    """Return the options that an added group takes from the existing groups.
+    """Return the options that an added group takes from the existing groups, where they agree.
 
     The optimizer's defaults would not do, because the groups may have been edited since.
     """
     first = groups[0] if groups else {}
-    agreed = (k for k in CLIPPING if k in first and all(g.get(k) == first[k] for g in groups))
-    return {name: first[name] for name in (*SHARED, *agreed) if name in first}
+    names = (name for name in (*SHARED, *CLIPPING) if name in first)
+    return {k: first[k] for k in names if all(group.get(k) == first[k] for group in groups)}
 
 
 class AddedParameters:

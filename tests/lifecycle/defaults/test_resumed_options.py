@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import stepwell as sw
+import stepwell.torch as optim
 from tests.lifecycle.defaults.test_distributed_checkpoints import FLAT, Run
 from tests.lifecycle.front_ends import pickled
 from tests.torch.common import assert_equal
@@ -71,6 +72,17 @@ def test_an_option_whose_key_was_deleted_stays_off(way, tmp_path):
 def test_an_option_that_the_run_never_had_can_be_added(first, way, tmp_path):
     resumed = resume(Run(**first).train([0]), Run(clip_norm=1.0), way, tmp_path)
     assert resumed.optimizer.param_groups[0]["clip_norm"] == 1
+
+
+def test_an_added_group_follows_the_other_groups_only_where_they_agree():
+    groups = [{"params": [torch.ones(2)], "ema_decay": None}, {"params": [torch.ones(2)]}]
+    optimizer = optim.AdamW(groups, ema_decay=0.9)
+    optimizer.add_param_group({"params": [torch.ones(2)]})
+    assert optimizer.param_groups[-1]["ema_decay"] == 0.9
+    for group in optimizer.param_groups:
+        group["ema_decay"] = 0.5
+    optimizer.add_param_group({"params": [torch.ones(2)]})
+    assert optimizer.param_groups[-1]["ema_decay"] == 0.5
 
 
 def test_an_added_group_does_not_hold_an_option_that_was_passed_as_none():

@@ -6,7 +6,6 @@ The module ``loading`` validates each parameter's state.
 from __future__ import annotations
 
 import copy
-import reprlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -227,11 +226,14 @@ def _check_sizes(saved: list[int], live: list[int]) -> None:
             if len(saved) != len(live)
             else "contains a parameter group that doesn't match the size of optimizer's group"
         )
+        if len(saved) != len(live):
+            sizes = f"The checkpoint has {len(saved)} and this optimizer has {len(live)}"
+        else:
+            i = next(i for i, size in enumerate(saved) if size != live[i])
+            sizes = f"Group {i} has {saved[i]} parameters in the checkpoint, and {live[i]} here"
         raise ValueError(
-            f"loaded state dict {cause}. The number of parameters in each group is "
-            f"{reprlib.repr(saved)} in the checkpoint, and {reprlib.repr(live)} in this optimizer. "
-            "Build the optimizer with the same class and the same groups as the one that saved the "
-            "checkpoint"
+            f"loaded state dict {cause}. {sizes}. Build the optimizer with the same class and the "
+            "same groups as the one that saved the checkpoint"
         )
 
 

@@ -142,7 +142,7 @@ def test_what_the_kernels_cannot_take_warns_once_and_is_explained():
 def test_explain():
     opt = sw.Optimizer([ones(10), ones(5)], sw.adam())
     assert (sw.explain(opt).backends, sw.explain(opt).state_bytes) == (set(), 0)
-    assert "adam\n  State with one number for each weight: exp_avg," in str(sw.explain(opt))
+    assert "adam\n  State tensors with the parameter's shape: exp_avg," in str(sw.explain(opt))
     assert "adam: 1 pass over" in str(sw.explain(opt, details=True))
     opt.step([ones(10), ones(5)])
     assert sw.explain(opt).state_bytes == 15 * 8

@@ -34,7 +34,7 @@ def test_the_whole_report_on_16_bit_weights_with_options():
         "Options: state_dtype='int8', clip_norm=1.0, ema_decay=0.9",
         "",
         "Update rule: adamw",
-        "  State with one number for each weight: exp_avg, exp_avg_sq, the ema_decay average",
+        "  State tensors with the parameter's shape: exp_avg, exp_avg_sq, the ema_decay average",
         "  1 bfloat16 parameter (weight), 64 weights in all:",
         "    the weights: bfloat16, rounded stochastically",
         "    exp_avg, exp_avg_sq: int8, with one float32 scale for each block of up to 128 numbers",
@@ -72,7 +72,7 @@ def test_matrices_and_vectors_are_merged_only_if_they_read_alike():
     text = str(sw.explain(stepped([(9, 9), 9], sw.adafactor(), state_dtype="bfloat16")))
     assert "adafactor, for 2-D parameters" in text
     assert "one number for each column: col_var" in text
-    assert "row_var, col_var: float32 (state_dtype applies only to state with one" in text
+    assert "row_var, col_var: float32 (state_dtype applies only to state with the" in text
 
 
 def test_an_option_of_only_some_parameters_is_marked():

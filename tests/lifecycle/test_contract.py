@@ -371,7 +371,7 @@ def test_pruning_without_rows_is_refused_if_it_would_misplace_the_state(start, i
     if is_deferred:
         run.ours.defer(TABLE)
         run.step()
-    with pytest.raises(ValueError, match=r"row 1 of the replacement .* Pass `rows`"):
+    with pytest.raises(ValueError, match=r"the new row 1 is an old row .* Pass `rows`"):
         run.ours.replace(TABLE, run.ours.read(TABLE)[[0, 2, 4]])
     run.check_that_it_goes_on()
 

@@ -31,7 +31,7 @@ _BACKENDS = {
     "interpret": "the slow interpreter",
 }
 _EXTENTS = {
-    Level.ELEMENT: "one number for each weight",
+    Level.ELEMENT: "the parameter's shape",
     Level.ROW: "one number for each row",
     Level.TENSOR: "one number for each parameter tensor",
     Level.OPTIMIZER: "one number that all parameters share",
@@ -317,7 +317,7 @@ def _state(plan: Plan) -> tuple[str, ...]:
     own = (slot for slot in plan.slots if slot not in BOOKKEEPING)
     by_extent = _grouped(own, lambda slot: _extent(plan.level_of(slot), plan.ndim))
     return tuple(
-        f"State with {extent}: {', '.join(map(_slot_name, slots))}"
+        f"State tensors with {extent}: {', '.join(map(_slot_name, slots))}"
         for extent, slots in by_extent.items()
     ) or ("It keeps no state.",)
 
@@ -332,8 +332,9 @@ def _parameters(alike: Sequence[Summary]) -> str:
     names = [match[1] for label in labels if (match := re.fullmatch("parameter '(.*)'", label))]
     if len(names) == count:
         return f"{text} ({', '.join(names)})"
-    shapes = dict.fromkeys(str(tuple(summary.shape)) for summary in alike)
-    return f"{text} of {'shapes' if len(shapes) > 1 else 'shape'} {' and '.join(shapes)}"
+    *others, last = dict.fromkeys(str(tuple(summary.shape)) for summary in alike)
+    shapes = f"shapes {', '.join(others)} and {last}" if others else f"shape {last}"
+    return f"{text} of {shapes}"
 
 
 def _storage(summary: Summary) -> Iterator[str]:
@@ -354,7 +355,7 @@ def _storage(summary: Summary) -> Iterator[str]:
         elif k == PARAM or (option is None and ITEM_BYTES[summary.dtypes[PARAM]] > 2):
             continue
         if not is_full_size and option not in (None, summary.dtypes[k]):
-            text += " (state_dtype applies only to state with one number for each weight)"
+            text += " (state_dtype applies only to state with the parameter's shape)"
         elif k != PARAM and (reason := setting.fragile.get(name, summary.no_blocks)):
             text += f"; not {8 * ITEM_BYTES[option]} bits, because {reason}"
         # A reason that is about one slot calls it "it", so that slot gets a line of its own.

@@ -72,9 +72,9 @@ def _check_leading_rows_kept(label: str, old: Array, new: Array) -> None:
     row = new[position := int((changed * 1).argmax())]
     if changed[position] and (row != row[0]).any() and (old == row).all(1).any():
         raise ValueError(
-            f"row {position} of the replacement of {label} is a copy of another old row, so it "
-            "would get the wrong optimizer state. Pass `rows`: the numbers of the old rows that "
-            "you kept, or a boolean mask of them"
+            f"rows of {label} have moved in the replacement: the new row {position} is an old row "
+            "that had a different number. Pass `rows`, so that each row keeps its own optimizer "
+            "state. Give the numbers of the old rows that you kept, or a boolean mask of them"
         )
 
 

@@ -103,14 +103,12 @@ class TableReport:
         return "\n  ".join(lines)
 
     def _counts(self, kernels: RowKernels | None, *, with_cause: bool) -> Iterator[str]:
-        yield f"Steps that updated every row: {self._dense_steps:,} of {self.steps:,}."
+        yield f"Steps that had to update every row: {self._dense_steps:,} of {self.steps:,}."
         if self._dense_steps and with_cause:  # The advice is left out, since the cause is gone.
             yield f"  Cause at the time: {_sentences(_specific(self._why_dense, kernels))[0]}"
         if self._catch_ups:
             times, steps = counted(self._catch_ups, "time"), counted(self.steps, "step")
-            yield f"Between steps, the whole table had to catch up {times} in {steps}."
-            if self._dense_steps:
-                yield "  That does not count reads after a dense step, which need no catching up."
+            yield f"In addition, the whole table had to catch up {times} in {steps}."
             yield f"  Latest cause: {self._why_caught_up}."
 
 

@@ -69,7 +69,7 @@ def twins_of(shape, read=READS["tensor"], **options):
 
 def assert_never_whole(twins):
     text = str(sw.explain(twins.ours))
-    assert "updated every row: 0 of" in text
+    assert "update every row: 0 of" in text
     assert "the whole table had to catch up" not in text
 
 

@@ -135,7 +135,7 @@ def test_a_large_table_with_a_lookup_for_each_field_skips_rows():
         sum(table(torch.tensor([step, field])).sum() for field in range(26)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert "Steps that updated every row: 0 of 10." in str(sw.explain(optimizer))
+    assert "Steps that had to update every row: 0 of 10." in str(sw.explain(optimizer))
 
 
 def test_catching_up_in_most_steps_is_called_slow():

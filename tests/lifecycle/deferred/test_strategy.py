@@ -209,7 +209,7 @@ def test_a_new_optimizer_goes_on_deferring(earlier_is_alive):
     twins.theirs = torch.optim.AdamW(twins.dense.parameters())
     twins.train().assert_behind()
     assert "0.weight is deferred: a row" in (text := str(sw.explain(twins.ours)))
-    assert "updated every row: 0 of 12" in text
+    assert "update every row: 0 of 12" in text
     earlier.clear()
     twins.train().assert_behind().check()
 
@@ -217,7 +217,7 @@ def test_a_new_optimizer_goes_on_deferring(earlier_is_alive):
 def test_an_optimizer_that_never_steps_takes_nothing_over():
     twins = Twins().train()
     _other = optim.SGD(twins.model.parameters(), momentum=0.9)
-    assert "updated every row: 0 of" in str(sw.explain(twins.train().ours))
+    assert "update every row: 0 of" in str(sw.explain(twins.train().ours))
 
 
 def test_a_new_optimizer_that_cannot_defer_steps_densely():

@@ -77,7 +77,7 @@ class Twins:
             assert ("only the rows that have a gradient" in text) == by_rows
         else:
             assert "had no gradient in the latest" in text
-            assert ("updated every row: 0 of" in text) == by_rows
+            assert ("update every row: 0 of" in text) == by_rows
         for ours, theirs in zip(self.model.parameters(), self.dense.parameters(), strict=True):
             near(ours.detach(), theirs.detach())
             for key, value in self.theirs.state[theirs].items():

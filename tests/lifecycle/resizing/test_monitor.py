@@ -57,7 +57,7 @@ def test_every_recipe_gives_its_norms_and_its_usual_result(make):
 def test_every_back_end_agrees_and_adds_no_pass(backend, recipe, options):
     both = check_dense(recipe, backend, **options)
     texts = (str(sw.explain(optimizer, details=True)) for optimizer in both)
-    ours, theirs = (re.findall("State with .*|A step of .*", text) for text in texts)
+    ours, theirs = (re.findall("State tensors with .*|A step of .*", text) for text in texts)
     assert ours == theirs != []
 
 

@@ -113,7 +113,18 @@ def test_the_listings_of_one_rule_say_how_they_differ():
         weight.grad = torch.ones(2)
     optimizer.step()
     titles = re.findall("A step of (.*):", str(sw.explain(optimizer, details=True)))
-    assert titles == ["adamw with weight_decay=0.01", "adamw with weight_decay=0.0"]
+    assert titles == ["adamw, with weight_decay", "adamw, without weight_decay"]
+
+
+def test_the_report_describes_only_the_kind_of_step_that_ran_last():
+    weights = {name: nn.Parameter(torch.ones(2)) for name in "ab"}
+    optimizer = optim.AdamW(weights.items())
+    for used in ("ab", "a"):
+        sum(weights[name].sum() for name in used).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.step_in_backward(sum(weight.sum() for weight in weights.values()))
+    assert str(sw.explain(optimizer)).endswith("2 float32 parameters (a, b), 4 weights in all")
 
 
 def test_skipped_steps_are_counted():

@@ -376,6 +376,15 @@ def test_pruning_without_rows_is_refused_if_it_would_misplace_the_state(start, i
     run.check_that_it_goes_on()
 
 
+@pytest.mark.parametrize("passed_over", [0, np.nan])
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_pruning_without_rows_is_noticed_after_a_row_that_proves_nothing(start, passed_over):
+    run = start("adamw")
+    run.write([1], np.full((1, SHAPE[1]), passed_over, float))
+    with pytest.raises(ValueError, match="the new row 1 is an old row"):
+        run.ours.replace(TABLE, run.ours.read(TABLE)[[1, 3]])
+
+
 @pytest.mark.parametrize("weights", ["the first rows", "zeros", "random"])
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 def test_shrinking_without_rows_keeps_the_state_of_the_first_rows(start, weights):

@@ -383,16 +383,20 @@ def _listings(rules: Sequence[_Rule]) -> list[str]:
 
 
 def _distinction(own: Sequence[Summary], others: Sequence[Summary]) -> str:
-    """Name the settings that are on for some parameters and off for others of the same rule."""
+    """Name the features that are on for some parameters and off for others of the same rule."""
     if not own:
         return ""
-    found = [
-        f"{name}={value!r}"
-        for name, value in own[0].setting.values.items()
-        if isinstance(value, int | float | None)
-        and any(bool(other.setting.values.get(name)) != bool(value) for other in others)
-    ]
-    return f" with {' and '.join(found)}" if found else ""
+    recipe, found = own[0].setting.recipe, list[str]()
+    switches = (
+        name
+        for name, value in recipe.hyperparams.items()
+        if isinstance(value, bool) or recipe.declared(name).off is not None
+    )
+    for name in (*switches, "clip_norm", "clip_value", "ema_decay", "monitor"):
+        ours, theirs = ({bool(x.setting.values.get(name)) for x in one} for one in (own, others))
+        if len(ours) == 1 and theirs - ours:
+            found.append(f", {'with' if True in ours else 'without'} {name}")
+    return "".join(found)
 
 
 def _traffic(alike: Sequence[Summary]) -> Iterator[str]:

@@ -86,11 +86,10 @@ def max(x: Term, axis: Axis = None) -> Term:
     Each reduced axis stays in the result with length 1, as with torch's ``keepdim=True``.
     The result is NaN if any of the values is NaN.
     """
-    # In `sw.max(ratio, 1)`, the 1 is not meant as an axis. But a vector's slots can be scalars.
+    # In `sw.max(ratio, 1)`, the 1 is not meant as an axis. Axis 0 may be: a vector's slot with
+    # `reduced=0` is a scalar too.
     is_scalar = isinstance(x, Value) and x.node.is_scalar
-    if isinstance(axis, Value | float) or (
-        is_scalar and isinstance(axis, int) and (x.ndim != 1 or axis > 0)
-    ):
+    if isinstance(axis, Value | float) or (is_scalar and isinstance(axis, int) and axis > 0):
         raise TypeError(
             "sw.max reduces one value along axes; for the larger of two, use sw.maximum"
         )

@@ -146,7 +146,7 @@ class Value:
             "hyperparameters that are bools, strings or None."
             "\n- To skip code when a hyperparameter such as momentum is 0, pass "
             "switches={'momentum': 0} to sw.rule, and test `if momentum is not None`."
-            "\n- To branch on p.shape, put that code in a function and run it with sw.call"
+            "\n- To branch on p.shape, use sw.where, or run that code in a function with sw.call"
         )
 
     def __float__(self) -> NoReturn:

@@ -211,6 +211,12 @@ class Lifecycle(Generic[P]):
     def _engines(self) -> list[Engine]:
         return list(filter(None, [self.engine, *self.backward_engines.values()]))
 
+    def _last_engines(self) -> list[Engine]:
+        """Return the engines that took the last step."""
+        if self.stepped_singly and self.backward_engines:
+            return list(self.backward_engines.values())
+        return [self.engine] if self.engine else []
+
     @property
     def grad_norm(self) -> float | None:
         return self.engine.grad_norm if self.engine else None
@@ -250,14 +256,14 @@ class Lifecycle(Generic[P]):
                 for name, value in raw_state(param.state).items()
                 if name != "step" and isinstance(value, array_type)
             )
-            engines = self._engines()
+            engines = self._last_engines()
             summaries = [summary for engine in engines for summary in engine.summaries]
             found = explanation(
                 frozenset(backend for engine in engines for backend in engine.ran),
                 summaries,
                 list(dict.fromkeys(param.setting for param in params)),
                 slots,
-                sum(engine.planned_steps for engine in engines),
+                sum(engine.planned_steps for engine in self._engines()),
                 idle={label for engine in engines for label in engine.idle_labels()},
             )
             listed = {label for summary in summaries for label in summary.labels}

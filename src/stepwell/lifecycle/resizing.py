@@ -64,13 +64,14 @@ def reset(
 def _check_leading_rows_kept(label: str, old: Array, new: Array) -> None:
     """Raise an error if a shorter replacement evidently holds other rows than the old first ones.
 
-    The evidence is that its first changed row is a copy of another old row. Weights that are yet to
-    be filled in are no such copy, and a row of equal numbers could match by chance.
+    The evidence is that its first changed row is a copy of another old row, which newly initialized
+    weights are not. Rows of equal numbers, such as zeros, are passed over: they match by chance.
     """
     old, new = old.reshape(len(old), -1), new.reshape(len(new), -1)
-    changed = (new != old[: len(new)]).any(1)
+    is_number = new == new  # noqa: PLR0124  (a NaN differs from itself)
+    changed = ((new != old[: len(new)]) & is_number).any(1) & (new != new[:, :1]).any(1)
     row = new[position := int((changed * 1).argmax())]
-    if changed[position] and (row != row[0]).any() and (old == row).all(1).any():
+    if changed[position] and (old == row).all(1).any():
         raise ValueError(
             f"rows of {label} have moved in the replacement: the new row {position} is an old row "
             "that had a different number. Pass `rows`, so that each row keeps its own optimizer "
@@ -94,13 +95,12 @@ def replace(
         raise ValueError(f"the replacement of {label} is a parameter of this optimizer already")
     if table := tables.of(old):
         table.before_replacement(new)
-    check_replacement(
-        label,
-        describe(framework, params.local(old), label),
-        describe(framework, params.local(new), f"the replacement of {label}"),
-    )
-    if rows is None and param.state and old.ndim > 1 and 0 not in new.shape and len(new) < len(old):
-        with computing(framework, new, framework.describe(params.local(new))):
+    described = describe(framework, params.local(new), f"the replacement of {label}")
+    check_replacement(label, describe(framework, params.local(old), label), described)
+    is_shorter = old.ndim > 1 and 0 not in new.shape and len(new) < len(old)
+    # A tensor that kernels cannot read, such as a meta tensor, may have no values to compare.
+    if is_shorter and rows is None and param.state and not described.fallback_reason:
+        with computing(framework, new, described):
             _check_leading_rows_kept(label, params.local(old), params.local(new))
     restart = restart_of(params, param._replace(array=new))
     # After a resize in place, only the state shows the old number of rows.

@@ -119,9 +119,8 @@ class Chooser:
         self.strategy, self.reason, self._steps = strategy, reason, steps
         self.steps_left = steps
         self.lookups = self.entries = self.dense_gradients = self.catch_ups = 0
-        self._debt = (
-            0.0  # The cost of earlier catch-ups that skipping rows has not yet earned back.
-        )
+        # The cost of earlier catch-ups that skipping rows has not yet earned back.
+        self._debt = 0.0
 
     def is_too_small(self, size: Size) -> bool:
         """Tell whether a dense step is faster for a table of this size, however it is used."""

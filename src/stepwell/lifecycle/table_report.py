@@ -95,11 +95,13 @@ class TableReport:
             lines += self._counts(kernels, with_cause=not (is_dense and self._last_was_dense))
             is_slow = is_dense or _replays(kernels) or self.slow_steps > _RARE * self.steps
             if (share := self._catch_up_share(size)) > 1 / 2:
-                lines.append("  That is slow, because each time costs more than a dense step.")
+                lines.append(
+                    "  That is slow: it happens so often that it cancels the gain of defer()."
+                )
             elif share > _RARE:
                 lines.append("  Training would be faster if that happened less often.")
             elif not (is_slow or self.idle_steps):
-                lines.append("The table is training fast.")
+                lines.append("defer() is making this table's steps fast.")
         return "\n  ".join(lines)
 
     def _counts(self, kernels: RowKernels | None, *, with_cause: bool) -> Iterator[str]:

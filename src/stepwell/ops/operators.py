@@ -76,8 +76,8 @@ def rmsprop(
         decay: The coefficient of the moving average ``mean_squares``.
         momentum: The factor that multiplies ``mom`` in each step.
         epsilon: Added to ``mean_squares`` under the square root.
-        step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
-            restart the state, since the same number gives the same rounding noise.
+        step: The number of this step, from 1. Stochastic rounding needs it. Never use a number
+            twice, even after you zero the state: it would give the same rounding noise again.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
         out: Arrays for the three results, or ``None`` for a new one. The update may overwrite
             ``grad``.
@@ -128,8 +128,8 @@ def adagrad(
         moment: The sum of the squared gradients.
         lr: A number, or an array of one element.
         epsilon: Added to ``sqrt(moment)``.
-        step: The number of this step, from 1. Stochastic rounding needs it. Keep counting when you
-            restart the state, since the same number gives the same rounding noise.
+        step: The number of this step, from 1. Stochastic rounding needs it. Never use a number
+            twice, even after you zero the state: it would give the same rounding noise again.
         rounding: How 16-bit results are rounded: ``"stochastic"`` or ``"nearest"``.
         out: Arrays for the two results, or ``None`` for a new one.
 

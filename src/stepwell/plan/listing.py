@@ -175,7 +175,7 @@ def listing(plan: Plan) -> tuple[int, tuple[str, ...]]:
             order = set(ancestors(nodes, [*cut.nodes, *dict(stores).values()], listed)) - listed
             if order:
                 text += lines(
-                    "between the passes, finish the reductions and run any sw.call",
+                    "outside the compiled passes, finish the reductions and run any sw.call",
                     sorted(order),
                     stores,
                 )

@@ -18,7 +18,7 @@ CLIPPING = ("clip_norm", "clip_value")
 # If the user gave these, loading a checkpoint does not change them.
 STORAGE = ("rounding", "state_dtype")
 PER_PARAMETER = ("lazy", *STORAGE, *CLIPPING)
-# A parameter group that is added later copies these from the existing groups.
+# A parameter group that is added later copies these from the existing groups, where those agree.
 SHARED = ("skip_nonfinite", "seed", "ema_decay", "monitor")
 OPTIONS = (*PER_PARAMETER, *SHARED)  # Stored and saved in each group, beside its hyperparameters.
 _CHOICES = {"rounding": get_args(Rounding), "state_dtype": STATE_DTYPES}

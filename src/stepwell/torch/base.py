@@ -225,7 +225,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 param_group = dict(param_group)
             if is_built:
                 _check_keys(param_group, params.backend)
-                for name, value in inherited(self.param_groups).items():
+                for name, value in inherited(self.param_groups, self.defaults).items():
                     param_group.setdefault(name, value)
             param_group |= plain_values(param_group, self.defaults)
             unset = [k for k in OPTIONS if self.defaults.get(k, 0) is None and k not in param_group]

@@ -16,8 +16,8 @@ class EncodedState(dict[str, Array]):
         raise KeyError(
             f"{key!r} is held as {encoding.name}, under {' and '.join(encoding.keys(key))}, so "
             "there is no float tensor to read or edit. To read it, load this optimizer's "
-            "state_dict() into one with state_dtype='float32'. To change it, assign a whole "
-            f"tensor: state[{key!r}] = torch.zeros_like(p)"
+            "state_dict() into a new optimizer that has state_dtype='float32'. To change it, "
+            f"assign a whole tensor: state[{key!r}] = torch.zeros_like(p)"
         )
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -74,14 +74,22 @@ def warn_of_misspellings(
             )
 
 
-def inherited(groups: Sequence[Group]) -> Group:
+def inherited(groups: Sequence[Group], defaults: GroupView) -> Group:
     """Return the options that an added group takes from the existing groups, where they agree.
 
     The optimizer's defaults would not do, because the groups may have been edited since.
     """
     first = groups[0] if groups else {}
-    names = (name for name in (*SHARED, *CLIPPING) if name in first)
-    return {k: first[k] for k in names if all(group.get(k) == first[k] for group in groups)}
+    return {
+        name: first[name]
+        for name in (*SHARED, *CLIPPING)
+        if name in first
+        and (
+            name == "skip_nonfinite"  # It applies to every group, even if only one has it.
+            or (name in defaults and defaults[name] == first[name])  # This spares the loop.
+            or all(group.get(name) == first[name] for group in groups)
+        )
+    }
 
 
 class AddedParameters:

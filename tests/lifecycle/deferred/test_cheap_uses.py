@@ -42,7 +42,7 @@ def test_explain_tells_of_a_read_of_the_whole_table():
     twins.train(3, between=lambda model: model[0].weight.sum())
     text = str(sw.explain(twins.ours))
     assert "3 times in 6 steps.\n    Latest cause: a use of the whole weight in sum()." in text
-    assert "training fast" not in text
+    assert "steps fast" not in text
 
 
 def test_explain_tells_of_lookups_that_together_outnumber_the_rows():

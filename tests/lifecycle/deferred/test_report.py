@@ -113,7 +113,7 @@ def test_a_cause_that_has_gone_comes_without_advice():
     assert "1 of 21.\n    Cause at the time: another tensor shares its memory.\n" in text
     assert "Delete" not in text
     assert "sparse" not in text
-    assert text.endswith("The table is training fast.")
+    assert text.endswith("defer() is making this table's steps fast.")
     assert "deferred:" not in str(sw.explain(run.optimizer, details=True)).split("item.weight")[0]
 
 
@@ -152,4 +152,4 @@ def test_a_catch_up_of_narrow_rows_counts_for_more(width, is_fast):
     for _ in range(3):
         run.train(20)
         run.model.eval()
-    assert ("The table is training fast" in run.train(1)) is is_fast
+    assert ("defer() is making this table's steps fast" in run.train(1)) is is_fast

@@ -131,6 +131,24 @@ def test_a_loop_that_zeroes_gradients_in_place_gets_rows_again():
     twins.assert_behind().check()
 
 
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_gradient_from_before_defer_can_still_be_zeroed_in_place(is_held):
+    ours, theirs = (nn.Embedding.from_pretrained(torch.ones(9, 2), freeze=False) for _ in range(2))
+    for layer, module in ((ours, optim), (theirs, torch.optim)):
+        layer.weight.grad = torch.zeros(9, 2)
+        optimizer = module.AdamW(layer.parameters(), lr=0.1)
+        if layer is ours:
+            optimizer.defer(layer, always=True)
+        held = layer.weight.grad if is_held else None
+        with torch.inference_mode(), torch.enable_grad():
+            layer(torch.tensor([0]))
+        for row in range(3):
+            layer(torch.tensor([row])).sum().backward()
+            optimizer.step()
+            (held if is_held else layer.weight.grad).zero_()
+    torch.testing.assert_close(ours.weight.detach(), theirs.weight.detach())
+
+
 class GradientAccesses(torch.overrides.TorchFunctionMode):
     """Counts the reads and the assignments of any tensor's ``grad``."""
 

@@ -161,7 +161,7 @@ def test_parameters_of_one_shape_are_stacked_up_to_a_limit(monkeypatch):
     assert [t for *_, t in seen[2:]] == [[2, 2], [2, 1], [2]]
     assert [weight[0, 0] for weight in weights] == [0, -4, -8, -12, -8]
     text = str(sw.explain(optimizer, details=True))
-    assert "between the passes, finish the reductions and run any sw.call" in text
+    assert "outside the compiled passes, finish the reductions and run any sw.call" in text
     assert "the step also needs temporary (scratch) arrays, of" in text
 
 

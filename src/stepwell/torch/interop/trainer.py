@@ -125,7 +125,8 @@ def _check_clipping(optimizer: Optimizer, args: Any) -> None:
     if own > trainers or _was_changed(args, "max_grad_norm"):
         raise ValueError(
             f"Trainer clips to max_grad_norm={trainers}, but optimizer_cls_and_kwargs has "
-            f"clip_norm={own}. To use clip_norm, set max_grad_norm=0 in TrainingArguments"
+            f"clip_norm={own}. Only the smaller limit would have an effect. To use clip_norm, set "
+            "max_grad_norm=0 in TrainingArguments"
         )
 
 

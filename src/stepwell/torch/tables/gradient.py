@@ -80,9 +80,9 @@ class TableGradient(Tensor):
         return cls(part.leading + part.values.shape[1:], part.values, _Content([part]))
 
     @classmethod
-    def holding(cls, dense: Tensor | None, like: Tensor) -> Self:
-        """Make a gradient with the values of ``dense``, or with zeros for ``None``."""
-        return cls(like.shape, like, _Content(dense=dense))
+    def holding(cls, dense: Tensor) -> Self:
+        """Make a gradient that shares the memory of ``dense``."""
+        return cls(dense.shape, dense, _Content(dense=dense))
 
     def hold(self, *parts: Sparse) -> None:
         """Replace the gradient's values with the sum of ``parts``. With no parts, it is zero."""

@@ -101,9 +101,13 @@ class Table(DeferredTable):
         """
         self._may_have_plain_gradient = False
         grad = self.array.grad
-        if type(grad) is Tensor and grad.layout is torch.strided and not grad.grad_fn:
-            is_unused = not (compat.count_aliases(grad) or grad.any())
-            self.array.grad = TableGradient.holding(None if is_unused else grad.detach(), like=grad)
+        if type(grad) is not Tensor or grad.layout is not torch.strided or grad.grad_fn:
+            return
+        with torch.inference_mode(False):
+            grad = grad.detach()  # The original is now an alias, for as long as the user holds it.
+            self.array.grad = wrapped = TableGradient.holding(grad)
+        if not (compat.count_aliases(grad) or grad.any()):
+            wrapped.hold()
 
     def detach(self) -> None:
         """Make the weight a plain parameter again. All its rows must already be caught up."""

@@ -141,7 +141,9 @@ def test_parameters_without_a_gradient_are_counted():
     weights[0].grad = torch.ones(2)
     optimizer = optim.AdamW(weights)
     optimizer.step()
-    assert str(sw.explain(optimizer)).endswith("step had no gradient for 2 other parameters.")
+    assert str(sw.explain(optimizer)).endswith(
+        "2 more parameters, with no gradient in the last step."
+    )
     for weight in weights:
         weight.grad = torch.ones(2)
     optimizer.step()
@@ -159,6 +161,6 @@ def test_the_report_follows_which_parameters_had_a_gradient_in_the_last_step(nam
         optimizer.step()
         text = str(sw.explain(optimizer))
         named = re.findall(r"\(([abc, ]+)\).*:\n +There was no gradient", text)
-        others = re.findall(r"no gradient for (\d) other", text)
+        others = re.findall(r"Not listed above: (\d) more", text)
         assert set("".join(named)) <= {*idle, ",", " "}
         assert sum(x.count(",") + 1 for x in named) + sum(map(int, others)) == len(idle)

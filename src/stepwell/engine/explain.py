@@ -38,7 +38,7 @@ _EXTENTS = {
 }
 _EVERY_ROW = "A step updates every row, including the rows that the batch did not use."
 _SOME_ROWS = "A step updates only the rows that have a gradient."
-_NO_GRADIENT = "There was no gradient in the last step."
+_NO_GRADIENT = "There was no gradient for these weights in the last step."
 
 
 class Summary(NamedTuple):

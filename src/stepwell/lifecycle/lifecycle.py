@@ -268,8 +268,8 @@ class Lifecycle(Generic[P]):
             )
             listed = {label for summary in summaries for label in summary.labels}
             if listed and (count := sum(param.label not in listed for param in params)):
-                others = counted(count, "other parameter")
-                found = found.followed_by([f"The last step had no gradient for {others}."])
+                others = f"{counted(count, 'more parameter')}, with no gradient in the last step"
+                found = found.followed_by([f"Not listed above: {others}."])
             if count := self.skipped_steps:
                 skipped = f"{counted(count, 'step')}, because a gradient held an inf or a NaN"
                 found = found.followed_by([f"The optimizer has skipped {skipped}."])

@@ -112,7 +112,7 @@ def test_data_parallel_keeps_copies_equal_without_ddp():
 def test_ranks_choose_one_strategy_for_a_replicated_table():
     layer = DistributedDataParallel(nn.Embedding(20_000, 32, sparse=True))
     (optimizer := optim.AdamW(layer.parameters())).defer(layer)
-    for _ in range(12):
+    for _ in range(24):
         fit(layer, optimizer, 1)
         if dist.get_rank() == 0:
             layer.module.weight.sum()

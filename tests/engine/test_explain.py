@@ -72,7 +72,8 @@ def test_matrices_and_vectors_are_merged_only_if_they_read_alike():
     text = str(sw.explain(stepped([(9, 9), 9], sw.adafactor(), state_dtype="bfloat16")))
     assert "adafactor, for 2-D parameters" in text
     assert "one number for each column: col_var" in text
-    assert "row_var, col_var: float32 (state_dtype applies only to state with the" in text
+    reason = "state_dtype applies only to state with the parameter's shape"
+    assert f"row_var, col_var: float32 ({reason})" in text
 
 
 def test_an_option_of_only_some_parameters_is_marked():
@@ -142,7 +143,7 @@ def test_parameters_without_a_gradient_are_counted():
     optimizer = optim.AdamW(weights)
     optimizer.step()
     assert str(sw.explain(optimizer)).endswith(
-        "2 more parameters, with no gradient in the last step."
+        "Not listed above: 2 more parameters, with no gradient in the last step."
     )
     for weight in weights:
         weight.grad = torch.ones(2)

@@ -102,12 +102,8 @@ class Engine:
 
     def idle_labels(self) -> set[str]:
         """Return the labels in ``summaries`` that had no gradient in the last step."""
-        replay = self._repeated
-        return {
-            label
-            for index, label, was_active in self._bound_jobs
-            if not (replay.had_gradient(index) if replay else was_active)
-        }
+        replayed = self._repeated.had_gradients() if self._repeated else {}
+        return {label for i, label, at_bind in self._bound_jobs if not replayed.get(i, at_bind)}
 
     def step(self, owner: Owner, step: Step) -> None:
         """Update the parameters, or raise an error and change nothing."""

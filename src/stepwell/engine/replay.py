@@ -66,7 +66,6 @@ class Replay:
             i for batch in bound.batches if isinstance(batch, LibraryBatch) for i in batch.indices
         }
         self._in_library = [j for j in jobs if j.index not in compiled or j.index in helped]
-        self._library_job_of = {job.index: job for job in self._in_library}
         self._watcher, self.usable = None, bool(jobs) and all(b.repeatable for b in batches)
         if batches and self.usable:
             from stepwell.engine.watch import Watcher  # noqa: PLC0415  (it needs the compiler)
@@ -119,12 +118,11 @@ class Replay:
             return self._backends if written else frozenset()
         return frozenset(name for i, name in self._backend_of.items() if grads[i] is not None)
 
-    def had_gradient(self, index: int) -> bool:
-        """Tell whether the parameter of a job had a gradient in the last replayed step."""
-        if job := self._library_job_of.get(index):
-            return job.live.active
-        assert self._watcher is not None
-        return self._watcher.had_gradient(index)
+    def had_gradients(self) -> dict[int, bool]:
+        """Tell, by position, whether each job's parameter had a gradient in the last replay."""
+        watcher = self._watcher
+        watched = {i: watcher.had_gradient(i) for i in self._backend_of} if watcher else {}
+        return watched | {job.index: job.live.active for job in self._in_library}
 
     def _drop_arrays(self) -> None:
         for job in self._in_library:

@@ -47,7 +47,8 @@ def test_a_layer_with_another_weight_is_reported_and_warns_once(change, always):
     assert "item.weight is deferred, but had no gradient in the latest 100 steps" in text
     assert "its layer now holds another weight" in text
     assert "optimizer.replace(old_weight, new_weight)" in text
-    assert "200 weights in all:\n    There was no gradient for these weights" in text
+    idle = "There was no gradient for these weights in the last step."
+    assert f"200 weights in all:\n    {idle}" in text
     assert "only the rows" not in text
 
 

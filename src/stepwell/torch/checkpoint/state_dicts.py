@@ -220,21 +220,19 @@ class Loader(NamedTuple):
 
 def _check_sizes(saved: list[int], live: list[int]) -> None:
     """Raise torch's error if the groups' sizes differ, followed by those sizes and what to do."""
-    if saved != live:
-        cause = (
-            "has a different number of parameter groups"
-            if len(saved) != len(live)
-            else "contains a parameter group that doesn't match the size of optimizer's group"
-        )
-        if len(saved) != len(live):
-            sizes = f"The checkpoint has {len(saved)} and this optimizer has {len(live)}"
-        else:
-            i = next(i for i, size in enumerate(saved) if size != live[i])
-            sizes = f"Group {i} has {saved[i]} parameters in the checkpoint, and {live[i]} here"
-        raise ValueError(
-            f"loaded state dict {cause}. {sizes}. Build the optimizer with the same class and the "
-            "same groups as the one that saved the checkpoint"
-        )
+    if saved == live:
+        return
+    if len(saved) != len(live):
+        cause = "has a different number of parameter groups"
+        sizes = f"The checkpoint has {len(saved)} and this optimizer has {len(live)}"
+    else:
+        i = next(i for i, size in enumerate(saved) if size != live[i])
+        cause = "contains a parameter group that doesn't match the size of optimizer's group"
+        sizes = f"Group {i} has {saved[i]} parameters in the checkpoint, and {live[i]} here"
+    raise ValueError(
+        f"loaded state dict {cause}. {sizes}. Build the optimizer with the same class and the "
+        "same groups as the one that saved the checkpoint"
+    )
 
 
 def _check_had_places(number: int, group: Group, has_state: Sequence[bool]) -> None:
